@@ -1,0 +1,3 @@
+//! The `allhands` program.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! Collective communication over TCP and shared memory, for host and CUDA buffers.

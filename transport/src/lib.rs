@@ -1,0 +1,3 @@
+//! Moves bytes between ranks, and finds out who has failed. It knows no collective and no element type.
+
+pub mod store;
