@@ -1,0 +1,254 @@
+//! One non-blocking byte stream to a peer.
+
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::net::{Shutdown, SocketAddr};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::time::{Duration, Instant};
+
+use mio::unix::SourceFd;
+use mio::{Interest, Registry, Token};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::{
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags, SocketFlags, SocketType,
+};
+use socket2::{Socket, TcpKeepalive};
+
+use crate::fork::Guarded;
+
+/// A non-blocking stream: TCP without Nagle's delay, TLS over TCP, or a Unix socket.
+///
+/// Reads and writes never raise `SIGPIPE` and never return `Interrupted`. Without TLS each is one system call. With
+/// TLS, `write` may keep a bounded amount back, and `flush` returns `WouldBlock` until all of it is in the socket.
+/// `read` returns `WouldBlock` only once the socket itself has, so wait for readiness only after seeing that: a
+/// short read does not show that a TLS connection is drained.
+#[derive(Debug)]
+pub struct Connection {
+    wire: Wire,
+    local: bool,
+}
+
+impl Connection {
+    /// Two ends of a Unix stream within this process, with no handshake.
+    pub fn local_pair() -> io::Result<(Self, Self)> {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let (one, other) = rustix::net::socketpair(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+        Ok((Self::new(one.into(), true)?, Self::new(other.into(), true)?))
+    }
+
+    /// Wraps a TCP stream as it is, with no handshake.
+    pub fn from_tcp(stream: std::net::TcpStream) -> io::Result<Self> {
+        stream.set_nonblocking(true)?;
+        Self::new(stream.into(), false)
+    }
+
+    /// Wraps a socket that is already non-blocking and close-on-exec.
+    pub(super) fn new(socket: Socket, local: bool) -> io::Result<Self> {
+        let wire = Wire(Guarded::new(socket));
+        if !local {
+            wire.0.set_tcp_nodelay(true)?;
+        }
+        Ok(Self { wire, local })
+    }
+
+    /// Whether this is a Unix socket, which can carry descriptors.
+    pub fn is_local(&self) -> bool {
+        self.local
+    }
+
+    /// The address of this end of a TCP connection.
+    pub fn local_address(&self) -> io::Result<SocketAddr> {
+        let address = self.socket().local_addr()?.as_socket().ok_or(io::ErrorKind::Unsupported)?;
+        Ok(SocketAddr::new(address.ip().to_canonical(), address.port()))
+    }
+
+    /// Tells the peer that nothing more will be written. Call it once `flush` has succeeded.
+    pub fn shutdown_write(&self) -> io::Result<()> {
+        self.socket().shutdown(Shutdown::Write)
+    }
+
+    /// How much the socket holds that the peer's kernel has not acknowledged. On a Unix socket it is the memory
+    /// taken by what the peer has not read.
+    pub fn unacknowledged_bytes(&self) -> io::Result<usize> {
+        let mut bytes: libc::c_int = 0;
+        // SAFETY: SIOCOUTQ, which Linux defines as TIOCOUTQ, writes one int.
+        if unsafe { libc::ioctl(self.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) } < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        Ok(usize::try_from(bytes).unwrap_or(0))
+    }
+
+    /// Makes the connection fail once the peer's host has not answered for `limit`, or two seconds if that is more.
+    /// Does nothing on a Unix socket.
+    ///
+    /// The peer's kernel answers for a busy or stopped process, but only while its receive buffer has room: use
+    /// this on connections that carry little.
+    pub fn watch_for_silence(&self, limit: Duration) -> io::Result<()> {
+        if self.local {
+            return Ok(());
+        }
+        // The kernel takes whole seconds up to 32767 for keep-alive, and an int of milliseconds for the timeout.
+        let part = |divisor: u64| Duration::from_secs((limit.as_secs() / divisor).clamp(1, 32767));
+        self.socket().set_tcp_keepalive(&TcpKeepalive::new().with_time(part(3)).with_interval(part(10)))?;
+        let limit = limit.clamp(Duration::from_secs(2), Duration::from_millis(i32::MAX as u64));
+        self.socket().set_tcp_user_timeout(Some(limit))
+    }
+
+    /// Undoes [`watch_for_silence`](Self::watch_for_silence).
+    pub fn tolerate_silence(&self) -> io::Result<()> {
+        if self.local {
+            return Ok(());
+        }
+        self.socket().set_keepalive(false)?;
+        self.socket().set_tcp_user_timeout(None)
+    }
+
+    /// Blocks until the socket is ready for `interest` or has failed. Returns `TimedOut` at `deadline`.
+    pub fn wait(&self, interest: Interest, deadline: Instant) -> io::Result<()> {
+        let mut flags = PollFlags::empty();
+        flags.set(PollFlags::IN, interest.is_readable());
+        flags.set(PollFlags::OUT, interest.is_writable());
+        let ready = retry_on_intr(|| {
+            let left = Timespec::try_from(deadline.saturating_duration_since(Instant::now())).ok();
+            rustix::event::poll(&mut [PollFd::new(self, flags)], left.as_ref())
+        })?;
+        if ready == 0 { Err(io::ErrorKind::TimedOut.into()) } else { Ok(()) }
+    }
+
+    /// Sends one byte over a Unix socket, and with it a copy of `descriptor`.
+    pub fn send_byte_with_fd(&self, byte: u8, descriptor: Option<BorrowedFd<'_>>) -> io::Result<()> {
+        self.require_local()?;
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if descriptor.is_some() {
+            control.push(SendAncillaryMessage::ScmRights(descriptor.as_slice()));
+        }
+        retry_on_intr(|| rustix::net::sendmsg(self, &[IoSlice::new(&[byte])], &mut control, SendFlags::NOSIGNAL))?;
+        Ok(())
+    }
+
+    /// Receives what [`send_byte_with_fd`](Self::send_byte_with_fd) sent. The descriptor is close-on-exec, and is
+    /// `None` if this process had no room for it. The end of the stream is `UnexpectedEof`.
+    pub fn receive_byte_with_fd(&self) -> io::Result<(u8, Option<OwnedFd>)> {
+        self.require_local()?;
+        let mut byte = [0];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let received = retry_on_intr(|| {
+            rustix::net::recvmsg(self, &mut [IoSliceMut::new(&mut byte)], &mut control, RecvFlags::CMSG_CLOEXEC)
+        })?;
+        if received.bytes == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        let descriptor = control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+            _ => None,
+        });
+        Ok((byte[0], descriptor))
+    }
+
+    pub(super) fn socket(&self) -> &Socket {
+        &self.wire.0
+    }
+
+    fn require_local(&self) -> io::Result<()> {
+        if self.local { Ok(()) } else { Err(Errno::OPNOTSUPP.into()) }
+    }
+}
+
+impl Read for Connection {
+    #[inline]
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.wire.read(buffer)
+    }
+
+    #[inline]
+    fn read_vectored(&mut self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+        self.wire.read_vectored(buffers)
+    }
+}
+
+impl Write for Connection {
+    #[inline]
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.wire.write(bytes)
+    }
+
+    #[inline]
+    fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        self.wire.write_vectored(slices)
+    }
+
+    #[inline]
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl AsFd for Connection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.wire.0.as_fd()
+    }
+}
+
+impl AsRawFd for Connection {
+    fn as_raw_fd(&self) -> RawFd {
+        self.wire.0.as_raw_fd()
+    }
+}
+
+impl mio::event::Source for Connection {
+    fn register(&mut self, registry: &Registry, token: Token, interest: Interest) -> io::Result<()> {
+        SourceFd(&self.as_raw_fd()).register(registry, token, interest)
+    }
+
+    fn reregister(&mut self, registry: &Registry, token: Token, interest: Interest) -> io::Result<()> {
+        SourceFd(&self.as_raw_fd()).reregister(registry, token, interest)
+    }
+
+    fn deregister(&mut self, registry: &Registry) -> io::Result<()> {
+        SourceFd(&self.as_raw_fd()).deregister(registry)
+    }
+}
+
+/// The socket beneath any encryption.
+#[derive(Debug)]
+struct Wire(Guarded<Socket>);
+
+/// Linux refuses a vectored call with more slices than this.
+const MAX_SLICES: usize = libc::UIO_MAXIOV as usize;
+
+impl Read for Wire {
+    #[inline]
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        Ok(retry_on_intr(|| rustix::net::recv(&self.0, &mut *buffer, RecvFlags::empty()))?.0)
+    }
+
+    #[inline]
+    fn read_vectored(&mut self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+        let count = buffers.len().min(MAX_SLICES);
+        let mut control = RecvAncillaryBuffer::default();
+        let receive = || rustix::net::recvmsg(&self.0, &mut buffers[..count], &mut control, RecvFlags::empty());
+        Ok(retry_on_intr(receive)?.bytes)
+    }
+}
+
+impl Write for Wire {
+    #[inline]
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(retry_on_intr(|| rustix::net::send(&self.0, bytes, SendFlags::NOSIGNAL))?)
+    }
+
+    #[inline]
+    fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        let slices = &slices[..slices.len().min(MAX_SLICES)];
+        let mut control = SendAncillaryBuffer::default();
+        Ok(retry_on_intr(|| rustix::net::sendmsg(&self.0, slices, &mut control, SendFlags::NOSIGNAL))?)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

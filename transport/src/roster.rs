@@ -1,0 +1,164 @@
+//! Who is in a job and where each rank can be reached.
+
+use std::net::SocketAddr;
+use std::os::unix::fs::MetadataExt;
+use std::{fmt, fs, thread};
+
+use rustix::thread::{CpuSet, sched_getaffinity};
+use serde::{Deserialize, Deserializer, Serialize};
+use sha2::{Digest, Sha256};
+
+/// The most bytes that [`plain_text`] keeps, before the mark that shows a cut.
+pub const MAX_TEXT_BYTES: usize = 2048;
+
+/// Linux's own limit on a host name.
+const MAX_HOST_NAME_BYTES: usize = 64;
+
+/// The table that every rank holds once the job has met.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Roster {
+    /// Tells this run from every other, earlier runs of the same program included.
+    pub job: u128,
+    /// One record for each rank, in rank order.
+    pub members: Vec<Member>,
+}
+
+impl Roster {
+    /// Whether every rank shares one kernel and one network namespace.
+    pub fn is_on_one_host(&self) -> bool {
+        self.members.windows(2).all(|pair| pair[0].host_key == pair[1].host_key)
+    }
+}
+
+/// What one rank tells the others about itself.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Member {
+    /// For messages only. Short plain text, whatever a peer sent.
+    #[serde(deserialize_with = "deserialize_host_name")]
+    pub host_name: String,
+    /// The process id, for messages only.
+    pub pid: u32,
+    /// Equal for ranks that share a kernel and a network namespace, and so loopback and abstract Unix sockets.
+    pub host_key: HostKey,
+    /// Equal for ranks that share a kernel, and so its cores.
+    pub machine_key: HostKey,
+    /// The cores that the rank may run on: core `n` is bit `n % 64` of word `n / 64`. Empty if unknown.
+    pub cpus: Vec<u64>,
+    /// How many threads the rank can run at once, given its affinity and its control group's quota.
+    pub cpu_quota: usize,
+    /// Where the rank listens for TCP, best first.
+    pub addresses: Vec<SocketAddr>,
+    /// The name of the rank's abstract Unix socket, if it has one.
+    pub local_name: Option<String>,
+}
+
+impl Member {
+    /// The record of this process, listening at the given places.
+    pub fn of_this_process(addresses: Vec<SocketAddr>, local_name: Option<String>) -> Self {
+        let host_name = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        // Without /proc, the host name is the best evidence left.
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| host_name.clone());
+        let network = fs::metadata("/proc/thread-self/ns/net").or_else(|_| fs::metadata("/proc/self/ns/net"));
+        let network = network.map_or(0, |namespace| namespace.ino());
+        Self {
+            host_name: escape(&host_name, MAX_HOST_NAME_BYTES),
+            pid: std::process::id(),
+            host_key: HostKey::named(&format!("{boot} {network}")),
+            machine_key: HostKey::named(&boot),
+            cpus: affinity_mask(),
+            cpu_quota: thread::available_parallelism().map_or(1, usize::from),
+            addresses,
+            local_name,
+        }
+    }
+}
+
+/// The identity of a host. Host names will not do: containers share them, and one machine can have several.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct HostKey([u8; 16]);
+
+impl HostKey {
+    /// The key of the host that `identity` describes. Equal texts give equal keys.
+    pub fn named(identity: &str) -> Self {
+        let digest = Sha256::digest(identity);
+        Self(std::array::from_fn(|index| digest[index]))
+    }
+}
+
+impl fmt::Debug for HostKey {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "HostKey({:032x})", u128::from_be_bytes(self.0))
+    }
+}
+
+/// Makes a peer's text safe to show: one line of bounded length, with unprintable characters escaped.
+///
+/// Applying it twice changes nothing more, so text may pass through several ranks.
+pub fn plain_text(text: &str) -> String {
+    escape(text, MAX_TEXT_BYTES)
+}
+
+fn escape(text: &str, limit_bytes: usize) -> String {
+    let mut plain = String::new();
+    for character in text.chars() {
+        match character {
+            '\\' | '\'' | '"' => plain.push(character),
+            _ => plain.extend(character.escape_debug()),
+        }
+        if plain.len() > limit_bytes {
+            while plain.len() > limit_bytes {
+                plain.pop();
+            }
+            // Dots up to a fixed length, so that a second pass cuts at the same place.
+            plain.extend(std::iter::repeat_n('.', limit_bytes + 3 - plain.len()));
+            break;
+        }
+    }
+    plain
+}
+
+fn deserialize_host_name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    Ok(escape(&String::deserialize(deserializer)?, MAX_HOST_NAME_BYTES))
+}
+
+fn affinity_mask() -> Vec<u64> {
+    let Ok(allowed) = sched_getaffinity(None) else { return Vec::new() };
+    let mut mask = Vec::new();
+    for core in (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)) {
+        mask.resize(core / 64 + 1, 0);
+        mask[core / 64] |= 1 << (core % 64);
+    }
+    mask
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn terminal_escapes_and_line_breaks_become_text() {
+        assert_eq!(plain_text("a\x1b[2J\nb\u{202e} \"größe\""), r#"a\u{1b}[2J\nb\u{202e} "größe""#);
+    }
+
+    #[test]
+    fn long_text_is_cut_once() {
+        for text in ["x".repeat(5000), "€".repeat(5000), "\0\x1b".repeat(5000)] {
+            let plain = plain_text(&text);
+            assert_eq!(plain.len(), MAX_TEXT_BYTES + 3);
+            assert_eq!(plain_text(&plain), plain);
+        }
+    }
+
+    #[test]
+    fn a_host_name_is_cleaned_as_it_is_read() {
+        let member = Member { host_name: "node\r\n".repeat(100), ..Member::of_this_process(Vec::new(), None) };
+        let read: Member = postcard::from_bytes(&postcard::to_stdvec(&member).unwrap()).unwrap();
+        assert!(read.host_name.starts_with(r"node\r\nnode") && read.host_name.len() == MAX_HOST_NAME_BYTES + 3);
+    }
+
+    #[test]
+    fn this_process_has_at_least_as_many_cores_as_its_quota() {
+        let member = Member::of_this_process(Vec::new(), None);
+        assert!(member.cpus.iter().map(|word| word.count_ones() as usize).sum::<usize>() >= member.cpu_quota);
+    }
+}
