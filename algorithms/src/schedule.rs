@@ -79,6 +79,13 @@ pub struct Blocks {
     pub ranges: Vec<Range<usize>>,
 }
 
+impl Blocks {
+    /// The blocks' numbers, in order.
+    pub(crate) fn numbers(&self) -> impl Iterator<Item = usize> {
+        self.ranges.iter().flat_map(Range::clone)
+    }
+}
+
 /// The memory that a schedule can name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Buffer {

@@ -1,0 +1,99 @@
+//! How large segments are and how many are in flight. Every tunable of that kind is here.
+
+use std::iter;
+
+use crate::{Request, Sizes, Topology};
+
+const KIB: usize = 1024;
+
+pub(crate) const DEFAULT_WINDOW_BYTES: usize = 4096 * KIB;
+
+/// Small enough for a segment to stay in cache between its writer and its reader.
+const SHARED_MEMORY_BYTES: usize = 128 * KIB;
+/// Large messages may be staged from a device, which wants large copies.
+const SHARED_MEMORY_LARGE_BYTES: usize = 512 * KIB;
+/// Shared memory's segments grow once a message has this many of them: they are at their largest from 16 MiB.
+const SHARED_MEMORY_GROWTH_SEGMENTS: u64 = 32;
+/// Large enough to hide a system call.
+const TCP_BYTES: usize = 512 * KIB;
+/// The least that a pipeline's segments shrink to.
+const PIPELINE_BYTES: usize = 32 * KIB;
+
+const IN_FLIGHT_ON_ONE_HOST: usize = 2;
+/// More, to cover a network's round trip.
+const IN_FLIGHT_ACROSS_HOSTS: usize = 4;
+/// A chain has no round trip to cover, and each of its ranks holds this many segments back before it forwards any.
+const IN_FLIGHT_IN_A_CHAIN: usize = 2;
+
+/// One way to cut a message.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Segments {
+    /// The size of a segment of one block.
+    pub bytes: usize,
+    pub in_flight: usize,
+    /// How many segments the largest block has; at least one.
+    pub count: u64,
+    /// The size that the vector would have if every block were the largest, since the others wait for that one.
+    pub vector_bytes: f64,
+}
+
+/// What a schedule gains from smaller segments.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Pipelining {
+    /// Nothing.
+    None,
+    /// Its levels overlap sooner.
+    Levels,
+    /// Its last rank starts sooner.
+    Chain,
+}
+
+impl Segments {
+    /// The cuts worth pricing, largest first. There is at least one.
+    pub fn candidates(
+        request: &Request,
+        topology: &Topology,
+        blocks: usize,
+        pipelining: Pipelining,
+    ) -> impl Iterator<Item = Self> + use<> {
+        let target = target_bytes(request.bytes, topology);
+        let largest = target.min(request.window_bytes / blocks);
+        let block_bytes = match request.sizes {
+            Sizes::Even => request.bytes.div_ceil(blocks as u64),
+            Sizes::Shared { largest_bytes } => largest_bytes,
+            // The sizes differ from rank to rank and the plan must not, so it assumes one full segment.
+            Sizes::Private => largest as u64,
+        };
+        let in_flight = match pipelining {
+            Pipelining::Chain => IN_FLIGHT_IN_A_CHAIN,
+            _ if topology.hosts() > 1 => IN_FLIGHT_ACROSS_HOSTS,
+            _ => IN_FLIGHT_ON_ONE_HOST,
+        };
+        let element_bytes = request.element_bytes;
+        let halve =
+            move |&bytes: &usize| (pipelining != Pipelining::None && bytes / 2 >= PIPELINE_BYTES).then_some(bytes / 2);
+        iter::successors(Some(largest), halve).map(move |bytes| {
+            let bytes = (bytes / element_bytes).max(1) * element_bytes;
+            let count = block_bytes.div_ceil(bytes as u64).max(1);
+            Self { bytes, in_flight, count, vector_bytes: block_bytes as f64 * blocks as f64 }
+        })
+    }
+
+    /// How many times the schedule is run through, `in_flight` segments at a time.
+    pub fn windows(&self) -> f64 {
+        self.count.div_ceil(self.in_flight as u64) as f64
+    }
+
+    /// The fraction of the message that is in the first window.
+    pub fn window_fraction(&self) -> f64 {
+        (self.in_flight as f64 / self.count as f64).min(1.0)
+    }
+}
+
+fn target_bytes(message_bytes: u64, topology: &Topology) -> usize {
+    if topology.hosts() > 1 || !topology.shared_memory {
+        return TCP_BYTES;
+    }
+    let grown = message_bytes / SHARED_MEMORY_GROWTH_SEGMENTS;
+    1 << grown.clamp(SHARED_MEMORY_BYTES as u64, SHARED_MEMORY_LARGE_BYTES as u64).ilog2()
+}
