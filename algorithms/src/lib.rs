@@ -1,7 +1,7 @@
 //! Collective algorithms as data. No I/O, no clock and no `unsafe`.
 //!
 //! A [`CostModel`] turns a [`Request`] and a [`Topology`] into a [`Plan`], the same on every rank. The plan gives
-//! each rank its [`Schedule`].
+//! each rank its [`Schedule`], and [`check`] proves that together they do what was asked.
 //!
 //! ```
 //! use allhands_algorithms::{Algorithm, Collective, CostModel, Request, Topology};
@@ -10,9 +10,11 @@
 //! let plan = CostModel::default().choose(&Request::new(Collective::AllReduce, 16 << 20), &two_hosts);
 //! assert_eq!(plan.algorithm(), Algorithm::Hierarchical);
 //! assert_eq!(plan.schedule(0, &two_hosts).rounds.len(), plan.rounds());
+//! assert_eq!(plan.check(&two_hosts), Ok(()));
 //! ```
 #![forbid(unsafe_code)]
 
+mod check;
 mod cost;
 mod forms;
 mod hierarchical;
@@ -24,8 +26,11 @@ mod request;
 mod schedule;
 mod segments;
 mod team;
+#[cfg(test)]
+mod tests;
 mod topology;
 
+pub use check::{CheckError, Fault, check};
 pub use cost::{CostModel, LinkCost};
 pub use names::{Algorithm, Collective, ParseNameError};
 pub use plan::Plan;

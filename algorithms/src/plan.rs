@@ -4,7 +4,7 @@ use crate::cost::{LinkKind, Phases};
 use crate::load::ceil_log2;
 use crate::recipe::Recipe;
 use crate::segments::Segments;
-use crate::{Algorithm, Collective, CostModel, Order, Request, Schedule, Topology};
+use crate::{Algorithm, CheckError, Collective, CostModel, Order, Request, Schedule, Topology};
 
 /// Up to this many ranks, [`Order::RoundOnce`] is worth a link to every peer.
 const ROUND_ONCE_RANKS: usize = 16;
@@ -91,6 +91,12 @@ impl Plan {
     pub fn schedule(&self, rank: usize, topology: &Topology) -> Schedule {
         assert!(rank < topology.ranks(), "rank {rank} is outside a group of {}", topology.ranks());
         self.recipe.schedule(&self.request, rank, topology)
+    }
+
+    /// Builds every rank's schedule and proves them with [`check`](crate::check).
+    pub fn check(&self, topology: &Topology) -> Result<(), CheckError> {
+        let schedules: Vec<_> = (0..topology.ranks()).map(|rank| self.schedule(rank, topology)).collect();
+        crate::check(&self.request, &schedules, self.in_flight())
     }
 
     /// The size of a segment of one block: a whole number of elements, and at least one.

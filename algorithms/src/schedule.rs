@@ -33,6 +33,21 @@ pub struct Round {
     pub steps: Vec<Step>,
 }
 
+impl Round {
+    /// The peers that get a frame.
+    pub(crate) fn readers(&self) -> impl Iterator<Item = usize> {
+        self.sends.iter().flat_map(|send| &send.peers).copied()
+    }
+
+    /// The peers whose frames are consumed.
+    pub(crate) fn writers(&self) -> impl Iterator<Item = usize> {
+        self.steps.iter().flat_map(|step| &step.operands).filter_map(|operand| match operand.source {
+            Source::Peer(peer) => Some(peer),
+            Source::Local(_) => None,
+        })
+    }
+}
+
 /// One frame, holding `blocks` end to end, for each of `peers`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Send {
