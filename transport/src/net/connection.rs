@@ -16,18 +16,20 @@ use rustix::net::{
 };
 use socket2::{Socket, TcpKeepalive};
 
+use super::tls;
 use crate::fork::Guarded;
 
 /// A non-blocking stream: TCP without Nagle's delay, TLS over TCP, or a Unix socket.
 ///
 /// Reads and writes never raise `SIGPIPE` and never return `Interrupted`. Without TLS each is one system call. With
 /// TLS, `write` may keep a bounded amount back, and `flush` returns `WouldBlock` until all of it is in the socket.
-/// `read` returns `WouldBlock` only once the socket itself has, so wait for readiness only after seeing that: a
-/// short read does not show that a TLS connection is drained.
+/// `read` returns `WouldBlock` only once the socket itself has. A read that fills its buffer may leave data in the
+/// TLS session, where no poll can see it, so read again before waiting.
 #[derive(Debug)]
 pub struct Connection {
     wire: Wire,
     local: bool,
+    tls: Option<tls::Session>,
 }
 
 impl Connection {
@@ -50,7 +52,7 @@ impl Connection {
         if !local {
             wire.0.set_tcp_nodelay(true)?;
         }
-        Ok(Self { wire, local })
+        Ok(Self { wire, local, tls: None })
     }
 
     /// Whether this is a Unix socket, which can carry descriptors.
@@ -149,6 +151,22 @@ impl Connection {
         Ok((byte[0], descriptor))
     }
 
+    /// Starts or continues the TLS handshake, and gives the session's keying material when it is done.
+    pub(super) fn establish_tls(&mut self, config: &tls::Config, dialler: bool) -> io::Result<[u8; 32]> {
+        match &mut self.tls {
+            Some(session) => session,
+            none => none.insert(config.session(dialler)?),
+        }
+        .establish(&mut self.wire)
+    }
+
+    /// Marks the end of the handshake, during which nothing beyond it may be taken from the socket.
+    pub(super) fn allow_read_ahead(&mut self) {
+        if let Some(session) = &mut self.tls {
+            session.allow_read_ahead();
+        }
+    }
+
     pub(super) fn socket(&self) -> &Socket {
         &self.wire.0
     }
@@ -161,29 +179,41 @@ impl Connection {
 impl Read for Connection {
     #[inline]
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.wire.read(buffer)
+        match &mut self.tls {
+            None => self.wire.read(buffer),
+            Some(session) => session.read(&mut self.wire, &mut [IoSliceMut::new(buffer)]),
+        }
     }
 
     #[inline]
     fn read_vectored(&mut self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
-        self.wire.read_vectored(buffers)
+        match &mut self.tls {
+            None => self.wire.read_vectored(buffers),
+            Some(session) => session.read(&mut self.wire, buffers),
+        }
     }
 }
 
 impl Write for Connection {
     #[inline]
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.wire.write(bytes)
+        match &mut self.tls {
+            None => self.wire.write(bytes),
+            Some(session) => session.write(&mut self.wire, &[IoSlice::new(bytes)]),
+        }
     }
 
     #[inline]
     fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        self.wire.write_vectored(slices)
+        match &mut self.tls {
+            None => self.wire.write_vectored(slices),
+            Some(session) => session.write(&mut self.wire, slices),
+        }
     }
 
     #[inline]
     fn flush(&mut self) -> io::Result<()> {
-        Ok(())
+        self.tls.as_mut().map_or(Ok(()), |session| session.flush(&mut self.wire))
     }
 }
 

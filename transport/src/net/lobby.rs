@@ -1,0 +1,165 @@
+//! Where accepted connections wait until they have proved themselves.
+//!
+//! The lobby has a fixed number of places. When it is full, newcomers stay in the kernel's backlog until a guest
+//! leaves or has overstayed. Guests who have said nothing overstay quickly, so idle strangers cannot keep ranks out,
+//! and a burst of real ranks is served in turn and not evicted. A rank that is evicted anyway dials again.
+
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
+use std::time::{Duration, Instant};
+
+use mio::Token;
+
+use super::handshake::{Identity, Request, Step};
+use super::listeners::Listener;
+use super::negotiation::{Negotiation, is_exhaustion, was_dropped};
+use super::poller::Poller;
+use super::{Connection, Credentials};
+
+/// The most handshakes that are pending at once.
+pub const PLACES: usize = 128;
+/// How long a handshake may take, even with places to spare.
+pub const LONGEST_STAY: Duration = Duration::from_secs(10);
+/// How long a place is safe before a valid hello, and after one.
+const SAFE_WHILE_SILENT: Duration = Duration::from_millis(50);
+const SAFE_ONCE_GREETED: Duration = Duration::from_secs(2);
+/// The pause after `accept` has failed, as it does while the descriptor table is full.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+/// Bounds the work of one call, so that a flood cannot hold up the owner's thread.
+const ACCEPTS_AT_ONCE: usize = 64;
+
+pub struct Lobby {
+    identity: Identity,
+    credentials: Credentials,
+    listeners: Vec<Listener>,
+    listeners_token: Token,
+    /// In order of arrival.
+    guests: BTreeMap<Token, Guest>,
+    /// Set while a backlog may hold connections that no event will announce again.
+    accept_at: Option<Instant>,
+    accept_is_failing: bool,
+}
+
+struct Guest {
+    negotiation: Negotiation,
+    arrived: Instant,
+    safe_until: Instant,
+}
+
+/// A dialler that has proved itself, and waits for [`Negotiation::answer`].
+pub type Proven = (Request, Negotiation);
+
+impl Lobby {
+    pub fn new(
+        listeners: Vec<Listener>,
+        identity: Identity,
+        credentials: Credentials,
+        poller: &mut Poller,
+    ) -> io::Result<Self> {
+        let listeners_token = poller.new_token();
+        for listener in &listeners {
+            poller.add(listener, listeners_token)?;
+        }
+        let guests = BTreeMap::new();
+        Ok(Self {
+            identity,
+            credentials,
+            listeners,
+            listeners_token,
+            guests,
+            accept_at: None,
+            accept_is_failing: false,
+        })
+    }
+
+    /// Serves the sockets in `ready` that are the lobby's, then its timers.
+    pub fn advance(&mut self, poller: &mut Poller, ready: &[Token], now: Instant) -> Vec<Proven> {
+        let mut proven = Vec::new();
+        let before = self.guests.len();
+        for &token in ready {
+            proven.extend(self.serve(poller, token, now));
+        }
+        self.guests.retain(|_, guest| now < guest.arrived + LONGEST_STAY);
+        let has_new_room = self.guests.len() < before;
+        if ready.contains(&self.listeners_token) || self.accept_at.is_some_and(|at| at <= now || has_new_room) {
+            self.accept_at = None;
+            for listener in 0..self.listeners.len() {
+                let again = self.accept(listener, poller, now, &mut proven);
+                self.accept_at = self.accept_at.into_iter().chain(again).min();
+            }
+        }
+        proven
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        let expiry = self.guests.values().next().map(|oldest| oldest.arrived + LONGEST_STAY);
+        expiry.into_iter().chain(self.accept_at).min()
+    }
+
+    /// Takes connections from one backlog. Says when to come back, unless it was emptied.
+    fn accept(
+        &mut self,
+        listener: usize,
+        poller: &mut Poller,
+        now: Instant,
+        proven: &mut Vec<Proven>,
+    ) -> Option<Instant> {
+        for _ in 0..ACCEPTS_AT_ONCE {
+            let next_out = self.guests.iter().map(|(&token, guest)| (guest.safe_until, token)).min();
+            let evicted = next_out.filter(|_| self.guests.len() >= PLACES);
+            if let Some((safe_until, _)) = evicted.filter(|&(safe_until, _)| now < safe_until) {
+                return Some(safe_until);
+            }
+            match self.listeners[listener].accept().and_then(|connection| self.seat(connection, poller, now)) {
+                Ok(token) => {
+                    self.accept_is_failing = false;
+                    if let Some((_, evicted)) = evicted {
+                        self.guests.remove(&evicted);
+                    }
+                    proven.extend(self.serve(poller, token, now));
+                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return None,
+                Err(error) if was_dropped(&error) || error.kind() == ErrorKind::Interrupted => {}
+                Err(error) => {
+                    if !std::mem::replace(&mut self.accept_is_failing, true) {
+                        tracing::warn!(%error, "cannot accept a connection; will keep trying");
+                    }
+                    // Strangers must not hold the last descriptors either.
+                    match next_out {
+                        Some((safe_until, token)) if safe_until <= now && is_exhaustion(&error) => {
+                            self.guests.remove(&token)
+                        }
+                        _ => return Some(now + ACCEPT_PAUSE),
+                    };
+                }
+            }
+        }
+        Some(now)
+    }
+
+    fn seat(&mut self, connection: Connection, poller: &mut Poller, now: Instant) -> io::Result<Token> {
+        let negotiation = Negotiation::accept(connection, self.identity, &self.credentials)?;
+        let token = poller.new_token();
+        poller.add(&negotiation.connection, token)?;
+        self.guests.insert(token, Guest { negotiation, arrived: now, safe_until: now + SAFE_WHILE_SILENT });
+        Ok(token)
+    }
+
+    fn serve(&mut self, poller: &Poller, token: Token, now: Instant) -> Option<Proven> {
+        let guest = self.guests.get_mut(&token)?;
+        let request = loop {
+            match guest.negotiation.advance() {
+                Ok(None) => return None,
+                Ok(Some(Step::Proven(request))) => break Some(request),
+                Ok(Some(_)) => guest.safe_until = now + SAFE_ONCE_GREETED,
+                Err(error) => {
+                    tracing::debug!(%error, "dropped a connection that failed the handshake");
+                    break None;
+                }
+            }
+        };
+        let negotiation = self.guests.remove(&token)?.negotiation;
+        poller.remove(&negotiation.connection).ok()?;
+        Some((request?, negotiation))
+    }
+}

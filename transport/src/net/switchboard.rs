@@ -1,0 +1,145 @@
+//! Makes exactly one connection for each route, whichever end dials.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::dial::{Dial, Target};
+use super::handshake::{Identity, Request};
+use super::lobby::{Lobby, Proven};
+use super::poller::Poller;
+use super::{Connection, Credentials, DialError, Listeners, Route};
+use crate::roster::Roster;
+
+/// A rank's listeners and every handshake in progress. It never blocks.
+///
+/// Call [`advance`](Self::advance) when its descriptor is readable and at [`next_deadline`](Self::next_deadline),
+/// which any other call may change. A route is *up* from its [`Outcome::Connected`] until
+/// [`hang_up`](Self::hang_up). While it is up at either end it gets no second connection: the peer's dial is declined,
+/// and repeated for as long as its patience lasts.
+pub struct Switchboard {
+    roster: Arc<Roster>,
+    rank: usize,
+    credentials: Credentials,
+    poller: Poller,
+    lobby: Lobby,
+    dials: BTreeMap<Route, Dial>,
+    up: HashSet<Route>,
+    /// The address that last led to each peer.
+    worked: HashMap<usize, SocketAddr>,
+}
+
+/// What [`Switchboard::advance`] reports.
+#[derive(Debug)]
+pub enum Outcome {
+    /// A route is up, by this rank's dial or the peer's. The connection is registered with no poll.
+    Connected(Route, Connection),
+    /// A dial has been given up. The route may be dialled again, and the peer may still dial it.
+    Failed(Route, DialError),
+}
+
+impl Switchboard {
+    /// Starts to serve as `rank`. If the whole roster is on one host, the TCP listener moves to loopback.
+    pub fn new(listeners: Listeners, roster: Arc<Roster>, rank: usize, credentials: Credentials) -> io::Result<Self> {
+        let members = roster.members.len();
+        let Some(size) = u32::try_from(members).ok().filter(|_| rank < members) else {
+            let message = format!("rank {rank} is not in a roster of {members}");
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
+        };
+        let identity = Identity::Rank { job: roster.job, rank: rank as u32, size };
+        let listeners = listeners.into_sockets(roster.is_on_one_host())?;
+        let mut poller = Poller::new()?;
+        let lobby = Lobby::new(listeners, identity, credentials.clone(), &mut poller)?;
+        let (dials, up, worked) = Default::default();
+        Ok(Self { roster, rank, credentials, poller, lobby, dials, up, worked })
+    }
+
+    /// Asks for a connection, unless the route is up or being dialled. With `local` it is made over the peer's Unix
+    /// socket, or over TCP if that cannot be reached.
+    ///
+    /// `patience` bounds the wait for the peer's host. Once that has accepted, a stopped or busy peer is waited for as
+    /// long as its host answers.
+    pub fn dial(&mut self, route: Route, local: bool, patience: Duration) {
+        if self.up.contains(&route) || self.dials.contains_key(&route) {
+            return;
+        }
+        let me = &self.roster.members[self.rank];
+        let peer = self.roster.members.get(route.peer);
+        let worked = self.worked.get(&route.peer).copied();
+        let targets = peer.map_or_else(Vec::new, |peer| Target::all(me, peer, local, worked));
+        let between_hosts = peer.is_some_and(|peer| peer.host_key != me.host_key);
+        let (job, from, to) = (self.roster.job, self.rank as u32, route.peer as u32);
+        let request = Request { job, group: route.group, lane: Some(route.lane), from, to };
+        self.dials.insert(route, Dial::new(request, targets, between_hosts, patience, self.poller.new_token()));
+    }
+
+    /// Cancels the route's dial and forgets that it was up. Its connection, if any, is the caller's to close.
+    pub fn hang_up(&mut self, route: Route) {
+        self.dials.remove(&route);
+        self.up.remove(&route);
+    }
+
+    /// Hangs up every route of a group.
+    pub fn forget_group(&mut self, group: u128) {
+        self.dials.retain(|route, _| route.group != group);
+        self.up.retain(|route| route.group != group);
+    }
+
+    /// Does what can be done without waiting, and adds the results to `out`.
+    pub fn advance(&mut self, now: Instant, out: &mut Vec<Outcome>) {
+        let ready = self.poller.take_ready();
+        for proven in self.lobby.advance(&mut self.poller, &ready, now) {
+            out.extend(self.answer(proven));
+        }
+        self.dials.retain(|&route, dial| {
+            let is_due = ready.binary_search(&dial.token).is_ok() || dial.next_deadline().is_some_and(|at| at <= now);
+            match is_due.then(|| dial.advance(&self.poller, &self.credentials, now)).flatten() {
+                None => return true,
+                Some(Err(error)) => out.push(Outcome::Failed(route, error)),
+                Some(Ok((connection, address))) => {
+                    tracing::debug!(?route, ?address, "dialled");
+                    self.worked.extend(address.map(|address| (route.peer, address)));
+                    self.up.insert(route);
+                    out.push(Outcome::Connected(route, connection));
+                }
+            }
+            false
+        });
+    }
+
+    /// When to call [`advance`](Self::advance) even if nothing happens. It may have passed. `None` when idle.
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.dials.values().filter_map(Dial::next_deadline).chain(self.lobby.next_deadline()).min()
+    }
+
+    /// Dials cross when both have gone too far to withdraw unnoticed. Then each rank sees the other's proof while its
+    /// own dial is committed, and the lower declines while the higher admits. A dial that is not yet committed just
+    /// gives way, so a route comes up even if only one end can reach the other.
+    fn answer(&mut self, (request, mut negotiation): Proven) -> Option<Outcome> {
+        let route = Route { group: request.group, lane: request.lane?, peer: request.from as usize };
+        let mine_wins = self.rank < route.peer && self.dials.get(&route).is_some_and(Dial::is_committed);
+        let admit = !mine_wins && !self.up.contains(&route);
+        if negotiation.answer(admit).is_err() || !admit {
+            return None;
+        }
+        tracing::debug!(?route, "admitted");
+        self.dials.remove(&route);
+        self.up.insert(route);
+        Some(Outcome::Connected(route, negotiation.finish()))
+    }
+}
+
+impl AsFd for Switchboard {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.poller.as_fd()
+    }
+}
+
+impl AsRawFd for Switchboard {
+    fn as_raw_fd(&self) -> RawFd {
+        self.as_fd().as_raw_fd()
+    }
+}
