@@ -2,5 +2,6 @@
 
 pub mod fork;
 pub mod net;
+pub mod rendezvous;
 pub mod roster;
 pub mod store;

@@ -1,0 +1,86 @@
+//! One call of `join`: who makes it, on what terms, and how long it may take.
+
+use std::sync::Weak;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::records::{Caller, Departure, Terms};
+use super::{JoinError, Joining};
+use crate::net::NetOptions;
+use crate::store::{deadline_after, time_until};
+
+/// The longest that anything waits before it looks whether it should still be waiting.
+pub(super) const SLICE: Duration = Duration::from_millis(50);
+
+#[derive(Clone)]
+pub(super) struct Attempt {
+    pub caller: Caller,
+    pub terms: Terms,
+    pub run: String,
+    pub net: NetOptions,
+    pub patience: Duration,
+    pub deadline: Instant,
+    /// Alive for as long as the calling thread wants the result.
+    interest: Weak<()>,
+}
+
+impl Attempt {
+    pub fn new(joining: &Joining, interest: Weak<()>) -> Result<Self, JoinError> {
+        let caller = Caller {
+            nonce: u64::from_le_bytes(random()?),
+            rank: joining.rank,
+            host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+            pid: std::process::id(),
+        };
+        let version = env!("CARGO_PKG_VERSION").to_owned();
+        Ok(Self {
+            caller,
+            terms: Terms { version, size: joining.size, agreed: joining.agreed.clone() },
+            run: joining.run.clone(),
+            net: joining.net.clone(),
+            patience: joining.patience,
+            deadline: deadline_after(joining.patience),
+            interest,
+        })
+    }
+
+    pub fn token(&self) -> Option<&[u8]> {
+        self.net.token.as_deref().filter(|token| !token.is_empty()).map(str::as_bytes)
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.interest.strong_count() == 0
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.is_cancelled() || self.deadline <= Instant::now()
+    }
+
+    /// How long the next wait may last.
+    pub fn slice(&self) -> Duration {
+        if self.is_cancelled() { Duration::ZERO } else { time_until(self.deadline).min(SLICE) }
+    }
+
+    /// Sleeps for `duration`, or until the attempt is over.
+    pub fn pause(&self, duration: Duration) {
+        let end = Instant::now() + duration;
+        while Instant::now() < end && !self.is_over() {
+            thread::sleep(time_until(end).min(self.slice()));
+        }
+    }
+
+    /// How long rank 0 may take to notice a departure and look up every rank.
+    pub fn roll_call_time(&self) -> Duration {
+        Duration::from_secs(1) + Duration::from_micros(500) * self.terms.size as u32
+    }
+
+    pub fn departure(&self) -> Departure {
+        Departure { caller: self.caller.clone(), timed_out_after: (!self.is_cancelled()).then_some(self.patience) }
+    }
+}
+
+pub(super) fn random<const N: usize>() -> Result<[u8; N], JoinError> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).map_err(|error| JoinError::io("get random numbers", &error.into()))?;
+    Ok(bytes)
+}

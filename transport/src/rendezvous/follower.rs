@@ -1,0 +1,132 @@
+//! The part of every rank but 0: find the open round, claim a place, wait for the verdict.
+
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+
+use super::JoinError;
+use super::attempt::Attempt;
+use super::board::{Board, Entry, Key, tampered};
+use super::records::{Caller, Claim, Departure, Fault, Objection, Opening, Table, Verdict};
+use crate::roster::Member;
+
+/// Goes from round to round until one gives a verdict that is meant for this call.
+pub(super) fn follow(attempt: &Attempt, board: &Board, member: &Member) -> Result<Table, JoinError> {
+    let mut follower = Follower { attempt, board, member, last_outcome: None };
+    let mut round = board.recent_round()?;
+    loop {
+        if let Entry::Record(opening) = follower.wait(Key::Opening(round))?
+            && let Some(table) = follower.attend(&opening)?
+        {
+            return Ok(table);
+        }
+        if attempt.is_over() {
+            return Err(follower.rank_0_is_missing());
+        }
+        round = round.wrapping_add(1);
+    }
+}
+
+struct Follower<'a> {
+    attempt: &'a Attempt,
+    board: &'a Board<'a>,
+    member: &'a Member,
+    /// What became of the latest round that was over when we came. If no other follows, we may just have been late.
+    last_outcome: Option<String>,
+}
+
+impl Follower<'_> {
+    /// Returns `None` if the round turns out to be over, or to have no leader any more.
+    fn attend(&mut self, opening: &Opening) -> Result<Option<Table>, JoinError> {
+        let leader = &opening.leader;
+        match self.board.peek(Key::Verdict(leader))? {
+            Entry::Absent if self.board.peek::<Departure>(Key::Departure(leader))?.is_absent() => {}
+            // We have been here before, and lost the connection.
+            Entry::Record(Verdict::Formed(table)) if self.is_in(&table) => return Ok(Some(table)),
+            entry => {
+                self.last_outcome = entry.record().and_then(|verdict| self.describe(verdict));
+                return Ok(None);
+            }
+        }
+        // There was no verdict a moment ago, so whichever comes now was written by a living rank 0.
+        self.last_outcome = None;
+        let own_objection = self.claim(opening)?;
+        let mut verdict = self.wait(Key::Verdict(leader))?;
+        if verdict.is_absent() {
+            verdict = self.depart(leader)?;
+        }
+        match verdict {
+            Entry::Record(Verdict::Formed(table)) if self.is_in(&table) => Ok(Some(table)),
+            Entry::Record(Verdict::Failed(fault)) => Err(fault.into()),
+            Entry::Record(Verdict::Superseded(_)) | Entry::Absent => Ok(None),
+            // The group formed without us before rank 0 saw the objection.
+            Entry::Record(Verdict::Formed(_)) | Entry::Junk => {
+                Err(own_objection.map_or_else(|| tampered("the verdict"), JoinError::from))
+            }
+        }
+    }
+
+    /// Claims our rank, and objects if something is wrong. The objection is not yet an error, because the round
+    /// may be what a crash left behind.
+    fn claim(&self, opening: &Opening) -> Result<Option<Fault>, JoinError> {
+        let (caller, leader) = (&self.attempt.caller, &opening.leader);
+        if caller.rank == 0 {
+            return self.object(leader, Fault::Duplicate([leader.clone(), caller.clone()])).map(Some);
+        }
+        let disagreement = opening.disagreement(caller, &self.attempt.terms);
+        let objection = disagreement.map(|fault| self.object(leader, fault)).transpose()?;
+        let claim = Claim { caller: caller.clone(), member: objection.is_none().then(|| self.member.clone()) };
+        match self.board.offer(Key::Claim(leader, caller.rank), &claim)? {
+            Entry::Record(holder) if objection.is_none() => {
+                self.object(leader, Fault::Duplicate([holder.caller, claim.caller])).map(Some)
+            }
+            _ => Ok(objection),
+        }
+    }
+
+    fn object(&self, leader: &Caller, fault: Fault) -> Result<Fault, JoinError> {
+        let objection = Objection { fault, size: self.attempt.terms.size };
+        self.board.offer(Key::Objection(leader), &objection)?;
+        Ok(objection.fault)
+    }
+
+    /// Gives up, which makes rank 0, if it lives, end the round and say who is missing.
+    fn depart(&self, leader: &Caller) -> Result<Entry<Verdict>, JoinError> {
+        let departure = self.attempt.departure();
+        self.board.offer(Key::Departure(leader), &departure)?;
+        let patience = if departure.timed_out_after.is_some() { self.attempt.roll_call_time() } else { Duration::ZERO };
+        self.board.get(Key::Verdict(leader), patience)
+    }
+
+    fn wait<T: DeserializeOwned>(&self, key: Key) -> Result<Entry<T>, JoinError> {
+        loop {
+            let entry = self.board.get(key, self.attempt.slice())?;
+            if !entry.is_absent() || self.attempt.is_over() {
+                return Ok(entry);
+            }
+        }
+    }
+
+    fn is_in(&self, table: &Table) -> bool {
+        let (caller, size) = (&self.attempt.caller, self.attempt.terms.size);
+        table.nonces.get(caller.rank) == Some(&caller.nonce) && table.members.len() == size
+    }
+
+    fn describe(&self, verdict: Verdict) -> Option<String> {
+        match verdict {
+            Verdict::Formed(table) => {
+                let (rank, size) = (self.attempt.caller.rank, table.members.len());
+                let holder = table.members.get(rank);
+                let holder =
+                    holder.map(|holder| format!(", with ({}, pid {}) as rank {rank}", holder.host_name, holder.pid));
+                Some(format!("a group of {size} had already formed here{}", holder.unwrap_or_default()))
+            }
+            Verdict::Failed(fault) => Some(format!("the last attempt here had failed: {}", JoinError::from(fault))),
+            Verdict::Superseded(_) => None,
+        }
+    }
+
+    fn rank_0_is_missing(self) -> JoinError {
+        JoinError::Missing { ranks: vec![0], waited: self.attempt.patience, hint: self.last_outcome }
+    }
+}

@@ -1,0 +1,147 @@
+//! Rank 0's part: open a round, gather the claims, publish the verdict.
+
+use std::time::{Duration, Instant};
+
+use super::attempt::{Attempt, SLICE, random};
+use super::board::{Board, Entry, Key, tampered};
+use super::records::{Caller, Claim, Departure, Fault, Objection, Opening, Table, Verdict};
+use super::{JoinError, MAX_RANKS};
+use crate::roster::Member;
+
+/// How long a round that is bound to fail stays open, so that ranks still on their way can be told why.
+const GRACE: Duration = Duration::from_secs(2);
+
+/// Runs a round. While it is idle it calls `find_rival`, which may know of a rank 0 that leads in another store.
+pub(super) fn lead(
+    attempt: &Attempt,
+    board: &Board,
+    member: Member,
+    find_rival: &mut dyn FnMut() -> Option<Caller>,
+) -> Result<Table, JoinError> {
+    let leader = &attempt.caller;
+    open_round(attempt, board)?;
+    let round = Round { attempt, board, claims: vec![Claim { caller: leader.clone(), member: Some(member) }] };
+    let verdict = round.decide(find_rival).inspect_err(|_| {
+        let _ = board.offer(Key::Verdict(leader), &Verdict::Failed(Fault::Abandoned(leader.clone())));
+    })?;
+    let standing = match board.offer(Key::Verdict(leader), &verdict)? {
+        Entry::Absent => verdict,
+        Entry::Record(earlier) => earlier,
+        Entry::Junk => return Err(tampered("the verdict")),
+    };
+    match standing {
+        Verdict::Formed(table) => Ok(table),
+        Verdict::Failed(fault) => Err(fault.into()),
+        // The successor took this round for the remains of a crash. Only we know better.
+        Verdict::Superseded(successor) => Err(object_to_rival(attempt, board, &successor)?.into()),
+    }
+}
+
+/// Tells the round that `rival` leads on `board` that there is a second rank 0.
+pub(super) fn object_to_rival(attempt: &Attempt, board: &Board, rival: &Caller) -> Result<Fault, JoinError> {
+    let fault = Fault::Duplicate([attempt.caller.clone(), rival.clone()]);
+    board.offer(Key::Objection(rival), &Objection { fault: fault.clone(), size: attempt.terms.size })?;
+    Ok(fault)
+}
+
+/// Takes the first free round number, and ends the rounds before it, which sends their waiting ranks on to this one.
+fn open_round(attempt: &Attempt, board: &Board) -> Result<(), JoinError> {
+    let opening = Opening { leader: attempt.caller.clone(), terms: attempt.terms.clone() };
+    let mut round = board.recent_round()?;
+    loop {
+        match board.offer(Key::Opening(round), &opening)? {
+            Entry::Absent => return board.set(Key::RecentRound, &round),
+            Entry::Record(earlier) => {
+                board.offer(Key::Verdict(&earlier.leader), &Verdict::Superseded(attempt.caller.clone()))?;
+            }
+            Entry::Junk if attempt.is_over() => return Err(tampered("every round")),
+            Entry::Junk => {}
+        }
+        round = round.wrapping_add(1);
+    }
+}
+
+struct Round<'a> {
+    attempt: &'a Attempt,
+    board: &'a Board<'a>,
+    /// Those of ranks 0, 1, 2 and so on, up to the first that has not come.
+    claims: Vec<Claim>,
+}
+
+impl Round<'_> {
+    fn decide(mut self, find_rival: &mut dyn FnMut() -> Option<Caller>) -> Result<Verdict, JoinError> {
+        let (attempt, board, leader) = (self.attempt, self.board, &self.attempt.caller);
+        let mut expected = attempt.terms.size;
+        let mut doomed: Option<(Fault, Instant)> = None;
+        loop {
+            self.gather(expected)?;
+            // A rank objects to the terms before it claims, so looking in this order misses no such objection.
+            if doomed.is_none()
+                && let Some(Objection { fault, size }) = self.objection(find_rival)?
+            {
+                expected = expected.max(size.min(MAX_RANKS));
+                doomed = Some((fault, Instant::now() + GRACE));
+            }
+            if let Entry::Record(verdict) = board.peek(Key::Verdict(leader))? {
+                return Ok(verdict);
+            }
+            let departure = board.peek(Key::Departure(leader))?.record();
+            let departure = departure.or_else(|| attempt.is_over().then(|| attempt.departure()));
+            let complete = self.claims.len() == expected;
+            return match (&doomed, departure) {
+                (Some((fault, end)), departure) if complete || departure.is_some() || *end <= Instant::now() => {
+                    Ok(Verdict::Failed(fault.clone()))
+                }
+                (None, Some(departure)) => self.explain(departure).map(Verdict::Failed),
+                (None, None) if complete => self.table().map(Verdict::Formed),
+                _ => continue,
+            };
+        }
+    }
+
+    /// Collects claims in rank order, for about one slice of time.
+    fn gather(&mut self, expected: usize) -> Result<(), JoinError> {
+        let start = Instant::now();
+        while self.claims.len() < expected && start.elapsed() < SLICE {
+            let rank = self.claims.len();
+            match self.board.get(Key::Claim(&self.attempt.caller, rank), self.attempt.slice())? {
+                Entry::Record(claim) => self.claims.push(claim),
+                Entry::Junk => return Err(tampered(&format!("the claim of rank {rank}"))),
+                Entry::Absent => break,
+            }
+        }
+        Ok(())
+    }
+
+    fn objection(&self, find_rival: &mut dyn FnMut() -> Option<Caller>) -> Result<Option<Objection>, JoinError> {
+        let (leader, size) = (&self.attempt.caller, self.attempt.terms.size);
+        let filed = self.board.peek(Key::Objection(leader))?.record();
+        if filed.is_some() || self.claims.len() == size {
+            return Ok(filed);
+        }
+        Ok(find_rival().map(|rival| Objection { fault: Fault::Duplicate([leader.clone(), rival]), size }))
+    }
+
+    /// A rank whose time ran out is not at fault while others are missing.
+    fn explain(&self, departure: Departure) -> Result<Fault, JoinError> {
+        let Some(waited) = departure.timed_out_after else { return Ok(Fault::Abandoned(departure.caller)) };
+        let mut ranks = Vec::new();
+        for rank in self.claims.len()..self.attempt.terms.size {
+            if self.board.peek::<Claim>(Key::Claim(&self.attempt.caller, rank))?.is_absent() {
+                ranks.push(rank);
+            }
+        }
+        Ok(if ranks.is_empty() { Fault::Abandoned(departure.caller) } else { Fault::Missing { ranks, waited } })
+    }
+
+    fn table(self) -> Result<Table, JoinError> {
+        let nonces = self.claims.iter().map(|claim| claim.caller.nonce).collect();
+        let members = self.claims.into_iter().map(|claim| claim.member).collect::<Option<_>>();
+        Ok(Table {
+            job: u128::from_le_bytes(random()?),
+            secret: if self.board.has_token() { None } else { Some(random()?) },
+            nonces,
+            members: members.ok_or_else(|| tampered("an objection"))?,
+        })
+    }
+}

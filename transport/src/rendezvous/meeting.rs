@@ -1,0 +1,228 @@
+//! Gets a rank to the store, through its part there, and on to its switchboard.
+
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, UdpSocket};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::attempt::{Attempt, SLICE, random};
+use super::board::{Board, Key};
+use super::records::{Caller, Opening, Table, Verdict};
+use super::{JoinError, Joined, Meeting, follower, leader, show_address};
+use crate::net::{Credentials, Listeners, Switchboard};
+use crate::roster::{Member, Roster};
+use crate::store::remote::{is_refusal, loopback_addresses, resolve};
+use crate::store::{Store, TcpStore, TcpStoreServer, TorchStore, time_until};
+
+/// How long rank 0 goes on serving after a failure, for ranks that have yet to read the verdict.
+pub(super) const LINGER: Duration = Duration::from_secs(1);
+
+/// How long rank 0 waits for its port. The server of the group before may be about to let go of it.
+const PORT_PATIENCE: Duration = Duration::from_secs(3);
+
+/// How often a rank 0 that may be on the wrong host looks for another.
+const RIVAL_INTERVAL: Duration = Duration::from_secs(1);
+
+pub(super) fn meet(attempt: &Attempt, meeting: &Meeting) -> Result<Joined, JoinError> {
+    let credentials = Credentials::new(attempt.token().unwrap_or_default(), attempt.net.tls.as_ref())
+        .map_err(|error| JoinError::Setting(error.to_string()))?;
+    let mut visitor = Visitor { attempt, credentials: &credentials, listeners: None, server: None };
+    let table = match meeting {
+        _ if attempt.terms.size == 1 => visitor.alone(),
+        Meeting::Store(store) => visitor.take_part(&**store, store.is_confined_to_host()),
+        Meeting::Address { host, port } if attempt.caller.rank == 0 => visitor.host(host, *port),
+        Meeting::Address { host, port } => visitor.keep_trying(host, *port, |visitor, patience| {
+            let store = TcpStore::connect(host, *port, &credentials, patience)?;
+            Ok(visitor.take_part(&store, loopback_addresses(host).is_some()))
+        }),
+        // torch's server listens everywhere, so other hosts may take part even if we reach it through loopback.
+        Meeting::TorchAddress { host, port } => visitor.keep_trying(host, *port, |visitor, patience| {
+            Ok(visitor.take_part(&TorchStore::connect(host, *port, patience)?, false))
+        }),
+    }?;
+    visitor.settle(table)
+}
+
+struct Visitor<'a> {
+    attempt: &'a Attempt,
+    credentials: &'a Credentials,
+    /// Bound at the first contact with the store, and kept, so that a claim made again is the same claim.
+    listeners: Option<Listeners>,
+    server: Option<TcpStoreServer>,
+}
+
+impl Visitor<'_> {
+    fn alone(&mut self) -> Result<Table, JoinError> {
+        let members = vec![self.listen(None, true)?];
+        Ok(Table { job: u128::from_le_bytes(random()?), secret: Some(random()?), nonces: Vec::new(), members })
+    }
+
+    fn take_part(&mut self, store: &dyn Store, loopback_only: bool) -> Result<Table, JoinError> {
+        let member = self.listen(store.local_address(), loopback_only)?;
+        play(self.attempt, store, |board| match self.attempt.caller.rank {
+            0 => leader::lead(self.attempt, board, member, &mut || None),
+            _ => follower::follow(self.attempt, board, &member),
+        })
+    }
+
+    /// Repeats `visit` while it fails to connect or loses its connection. The server may not have started yet, or
+    /// may be that of the group before, about to stop.
+    fn keep_trying(
+        &mut self,
+        host: &str,
+        port: u16,
+        visit: impl Fn(&mut Self, Duration) -> io::Result<Result<Table, JoinError>>,
+    ) -> Result<Table, JoinError> {
+        let (attempt, start) = (self.attempt, Instant::now());
+        let (rank, address) = (attempt.caller.rank, show_address(host, port));
+        loop {
+            // Dials are short at first, so that one dead address of several costs little, and longer for a busy server.
+            let patience = (Duration::from_secs(2) + start.elapsed() / 4).min(time_until(attempt.deadline) + 5 * SLICE);
+            let cause = match visit(self, patience) {
+                Err(error) if is_refusal(error.kind()) => {
+                    return Err(JoinError::Refused { rank, address, cause: error.to_string() });
+                }
+                Err(error) => error.to_string(),
+                Ok(Err(error)) if is_lost_connection(&error) => error.to_string(),
+                Ok(outcome) => return outcome,
+            };
+            attempt.pause(backoff(start));
+            if attempt.is_over() {
+                return Err(JoinError::Unreachable { rank, address, waited: attempt.patience, cause });
+            }
+        }
+    }
+
+    /// Serves the store and leads in it.
+    fn host(&mut self, host: &str, port: u16) -> Result<Table, JoinError> {
+        let server = self.take_port(host, port)?;
+        let outcome = self.lead_at_home(host, port);
+        match outcome {
+            Ok(_) => self.server = Some(server),
+            Err(_) => server.linger(if self.attempt.is_cancelled() { SLICE } else { LINGER }),
+        }
+        outcome
+    }
+
+    fn take_port(&mut self, host: &str, port: u16) -> Result<TcpStoreServer, JoinError> {
+        let start = Instant::now();
+        let mut brief = self.attempt.clone();
+        brief.deadline = brief.deadline.min(start + PORT_PATIENCE);
+        let mut may_be_a_store = true;
+        loop {
+            let error = match TcpStoreServer::bind(host, port, self.credentials) {
+                Ok(server) => return Ok(server),
+                Err(error) => error,
+            };
+            if error.kind() != ErrorKind::AddrInUse || brief.is_over() {
+                return Err(JoinError::Setting(format!(
+                    "rank 0 cannot listen on port {port}: {error}; choose another in MASTER_PORT or ALLHANDS_ADDR"
+                )));
+            }
+            // If another rank 0 has the port, attending its round tells everyone so.
+            if may_be_a_store {
+                match TcpStore::connect(home(host), port, self.credentials, time_until(brief.deadline)) {
+                    Ok(store) => {
+                        let member = Member::of_this_process(Vec::new(), None);
+                        let board = Board::new(&store, &brief.run, brief.token());
+                        if let Err(error @ JoinError::Duplicate { .. }) = follower::follow(&brief, &board, &member) {
+                            return Err(error);
+                        }
+                    }
+                    Err(error) => may_be_a_store = error.kind() == ErrorKind::ConnectionRefused,
+                }
+            }
+            brief.pause(backoff(start));
+        }
+    }
+
+    fn lead_at_home(&mut self, host: &str, port: u16) -> Result<Table, JoinError> {
+        let (attempt, credentials) = (self.attempt, self.credentials);
+        let store = TcpStore::connect(home(host), port, credentials, attempt.patience.max(PORT_PATIENCE))
+            .map_err(|error| JoinError::io("reach rank 0's own store", &error))?;
+        let named: Vec<_> = resolve(host, port).unwrap_or_default().iter().map(|address| address.ip()).collect();
+        let ours: Vec<_> = named.iter().copied().filter(|&address| UdpSocket::bind((address, 0)).is_ok()).collect();
+        let route = ours.iter().copied().find(|address| !address.is_loopback() && !address.is_unspecified());
+        let member = self.listen(route, loopback_addresses(host).is_some())?;
+
+        // An address that is not ours may be translated to us, or may be the host of a second rank 0.
+        let mut next_look = (ours.is_empty() && !named.is_empty()).then(|| Instant::now() + RIVAL_INTERVAL);
+        let mut look = || {
+            next_look.filter(|&time| time <= Instant::now())?;
+            let rival = find_rival(attempt, credentials, host, port);
+            next_look = Some(Instant::now() + RIVAL_INTERVAL);
+            rival
+        };
+        play(attempt, &store, |board| leader::lead(attempt, board, member, &mut look))
+    }
+
+    fn listen(&mut self, store_route: Option<IpAddr>, loopback_only: bool) -> Result<Member, JoinError> {
+        if let Some(listeners) = &self.listeners {
+            return Ok(listeners.member());
+        }
+        let listeners = Listeners::bind(&self.attempt.net, store_route, loopback_only).map_err(cannot_listen)?;
+        Ok(self.listeners.insert(listeners).member())
+    }
+
+    fn settle(self, Table { job, secret, members, .. }: Table) -> Result<Joined, JoinError> {
+        let listeners = self.listeners.expect("a rank listens before it claims its place");
+        let credentials =
+            secret.map_or_else(|| self.credentials.clone(), |secret| self.credentials.with_secret(&secret));
+        let roster = Arc::new(Roster { job, members });
+        let switchboard = Switchboard::new(listeners, Arc::clone(&roster), self.attempt.caller.rank, credentials);
+        Ok(Joined { roster, switchboard: switchboard.map_err(cannot_listen)?, server: self.server })
+    }
+}
+
+/// Plays a rank's `part` in `store`. If ranks are missing, it looks whether they came with another token.
+fn play(
+    attempt: &Attempt,
+    store: &dyn Store,
+    part: impl FnOnce(&Board) -> Result<Table, JoinError>,
+) -> Result<Table, JoinError> {
+    const MOST_RANKS_LOOKED_UP: usize = 4;
+    let board = Board::new(store, &attempt.run, attempt.token());
+    board.record_visit(&attempt.caller)?;
+    let mut outcome = part(&board);
+    if let Err(JoinError::Missing { ranks, hint, .. }) = &mut outcome {
+        *hint = ranks.iter().take(MOST_RANKS_LOOKED_UP).find_map(|&rank| board.token_hint(rank)).or(hint.take());
+    }
+    outcome
+}
+
+/// Returns the leader of an open round at `host`, and objects there, unless that leader is this very rank.
+pub(super) fn find_rival(attempt: &Attempt, credentials: &Credentials, host: &str, port: u16) -> Option<Caller> {
+    let store = TcpStore::connect(host, port, credentials, 4 * SLICE).ok()?;
+    let board = Board::new(&store, &attempt.run, attempt.token());
+    let Opening { leader, .. } = board.peek(Key::Opening(board.recent_round().ok()?)).ok()?.record()?;
+    if leader.nonce == attempt.caller.nonce || !board.peek::<Verdict>(Key::Verdict(&leader)).ok()?.is_absent() {
+        return None;
+    }
+    leader::object_to_rival(attempt, &board, &leader).ok()?;
+    Some(leader)
+}
+
+/// Where this host finds a server that was bound for `host`.
+fn home(host: &str) -> &str {
+    if loopback_addresses(host).is_some() { host } else { "localhost" }
+}
+
+/// An eighth of the time waited so far, which bounds both the delay added and the load.
+fn backoff(start: Instant) -> Duration {
+    (start.elapsed() / 8).clamp(Duration::from_micros(500), Duration::from_millis(500))
+}
+
+fn is_lost_connection(error: &JoinError) -> bool {
+    use ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, TimedOut, UnexpectedEof};
+    matches!(
+        error,
+        JoinError::Io { kind: BrokenPipe | ConnectionAborted | ConnectionReset | TimedOut | UnexpectedEof, .. }
+    )
+}
+
+fn cannot_listen(error: io::Error) -> JoinError {
+    match error.kind() {
+        ErrorKind::InvalidInput => JoinError::Setting(error.to_string()),
+        _ => JoinError::io("listen for other ranks", &error),
+    }
+}

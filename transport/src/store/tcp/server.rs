@@ -1,0 +1,243 @@
+//! The TCP store's server: one thread that moves bytes between the clients and the ledger.
+
+use std::collections::HashMap;
+use std::io::{self, ErrorKind, IoSlice, Read, Write};
+use std::net::{Ipv6Addr, SocketAddr};
+use std::os::fd::AsRawFd;
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use bytes::buf::Chain;
+use bytes::{Buf, Bytes};
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Token, Waker};
+
+use super::ledger::{Ledger, Reply};
+use super::protocol::{Malformed, Request, encode_reply_header};
+use crate::fork;
+use crate::net::{Acceptor, Connection, Credentials};
+use crate::store::remote::loopback_addresses;
+use crate::store::{deadline_after, time_until};
+
+const WAKER: Token = Token(0);
+const ACCEPTOR: Token = Token(1);
+
+/// The most that all half-received requests may hold together. The client that would exceed it is dropped.
+const MAX_UNFINISHED_BYTES: usize = 256 << 20;
+
+/// Serves a store to [`TcpStore`](super::TcpStore) clients that have the same credentials. Dropping it closes every
+/// connection, frees the port and ends its thread.
+#[derive(Debug)]
+pub struct TcpStoreServer {
+    address: SocketAddr,
+    /// When to stop even if clients remain. From the moment that it is set, the server stops as soon as none does.
+    closing_time: Arc<OnceLock<Instant>>,
+    waker: Waker,
+    thread: Option<JoinHandle<()>>,
+    generation: u64,
+}
+
+impl TcpStoreServer {
+    /// The most that the store holds, counting keys, values and 128 bytes for each entry.
+    pub const CAPACITY_BYTES: usize = 256 << 20;
+
+    /// Starts a server that clients will look for at `host` and `port`. Port 0 takes any that is free.
+    ///
+    /// If `host` is `localhost` or a loopback address, the server listens only there. Otherwise it listens on every
+    /// interface, for IPv4 and IPv6, since what a host's own name resolves to says little about how others reach it.
+    pub fn bind(host: &str, port: u16, credentials: &Credentials) -> io::Result<Self> {
+        let bind = |address| Acceptor::bind(SocketAddr::new(address, port), credentials.clone());
+        let acceptor = match loopback_addresses(host).as_deref() {
+            Some(&[first, second]) => bind(first).or_else(|error| match error.kind() {
+                ErrorKind::AddrInUse => Err(error),
+                _ => bind(second).or(Err(error)),
+            }),
+            Some(&[address]) => bind(address),
+            _ => bind(Ipv6Addr::UNSPECIFIED.into()),
+        }?;
+        let address = acceptor.local_address();
+        let poll = Poll::new()?;
+        poll.registry().register(&mut SourceFd(&acceptor.as_raw_fd()), ACCEPTOR, Interest::READABLE)?;
+        let waker = Waker::new(poll.registry(), WAKER)?;
+        let closing_time = Arc::default();
+        let service = Service {
+            poll,
+            acceptor,
+            closing_time: Arc::clone(&closing_time),
+            ledger: Ledger::new(Self::CAPACITY_BYTES),
+            clients: HashMap::new(),
+            last_token: ACCEPTOR,
+            unfinished_bytes: 0,
+        };
+        let thread = thread::Builder::new().name("allhands-store".into()).spawn(|| {
+            if let Err(error) = service.run() {
+                tracing::error!(%error, "the store's server has failed");
+            }
+        })?;
+        Ok(Self { address, closing_time, waker, thread: Some(thread), generation: fork::generation() })
+    }
+
+    /// Where it listens.
+    pub fn local_address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Stops once every client has left, or after `patience`.
+    pub fn linger(self, patience: Duration) {
+        self.closing_time.get_or_init(|| deadline_after(patience));
+    }
+}
+
+impl Drop for TcpStoreServer {
+    fn drop(&mut self) {
+        let Some(thread) = self.thread.take() else { return };
+        if self.generation != fork::generation() {
+            // The thread is the parent's, and so is whoever the waker would wake.
+            return std::mem::forget(thread);
+        }
+        self.closing_time.get_or_init(Instant::now);
+        if self.waker.wake().is_ok() {
+            let _ = thread.join();
+        }
+    }
+}
+
+struct Service {
+    poll: Poll,
+    acceptor: Acceptor,
+    closing_time: Arc<OnceLock<Instant>>,
+    ledger: Ledger,
+    clients: HashMap<Token, Client>,
+    last_token: Token,
+    /// The sum of the clients' `inbox` lengths.
+    unfinished_bytes: usize,
+}
+
+struct Client {
+    connection: Connection,
+    /// The start of a request. It grows with the bytes that come, never with the lengths that they announce.
+    inbox: Vec<u8>,
+    state: State,
+}
+
+enum State {
+    Asking,
+    Waiting,
+    /// What is left to send of the header and the value, which is shared with the ledger.
+    Replying(Chain<Bytes, Bytes>),
+}
+
+impl Service {
+    fn run(mut self) -> io::Result<()> {
+        let mut events = Events::with_capacity(256);
+        let mut scratch = vec![0; 64 << 10];
+        loop {
+            let closing_time = self.closing_time.get().copied();
+            if closing_time.is_some_and(|time| self.clients.is_empty() || time <= Instant::now()) {
+                return Ok(());
+            }
+            let deadlines = [closing_time, self.ledger.next_deadline(), self.acceptor.next_deadline()];
+            match self.poll.poll(&mut events, deadlines.into_iter().flatten().min().map(time_until)) {
+                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+                outcome => outcome?,
+            }
+            let now = Instant::now();
+            if events.iter().any(|event| event.token() == ACCEPTOR)
+                || self.acceptor.next_deadline().is_some_and(|deadline| deadline <= now)
+            {
+                self.admit(now);
+            }
+            for token in events.iter().map(|event| event.token()) {
+                if let Err(error) = self.serve(token, &mut scratch) {
+                    self.dismiss(token, &error);
+                }
+            }
+            self.ledger.expire(now);
+            while let Some(reply) = self.ledger.next_reply() {
+                let token = reply.client;
+                if let Some(Err(error)) = self.clients.get_mut(&token).map(|client| client.start_reply(reply)) {
+                    self.dismiss(token, &error);
+                }
+            }
+        }
+    }
+
+    fn admit(&mut self, now: Instant) {
+        let mut proven = Vec::new();
+        self.acceptor.advance(now, &mut proven);
+        for mut connection in proven {
+            self.last_token.0 += 1;
+            let interest = Interest::READABLE | Interest::WRITABLE;
+            if self.poll.registry().register(&mut connection, self.last_token, interest).is_ok() {
+                self.clients.insert(self.last_token, Client { connection, inbox: Vec::new(), state: State::Asking });
+            }
+        }
+    }
+
+    /// Writes and reads until the socket would block. A client has one request at a time, which bounds the work.
+    fn serve(&mut self, token: Token, scratch: &mut [u8]) -> io::Result<()> {
+        let Some(client) = self.clients.get_mut(&token) else { return Ok(()) };
+        client.continue_reply()?;
+        loop {
+            let count = match client.connection.read(scratch) {
+                Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
+                Ok(count) => count,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
+                Err(error) => return Err(error),
+            };
+            if !matches!(client.state, State::Asking) {
+                return Err(OUT_OF_TURN.into());
+            }
+            client.inbox.extend_from_slice(&scratch[..count]);
+            self.unfinished_bytes += count;
+            match Request::parse(&client.inbox)? {
+                Some((request, length)) if length == client.inbox.len() => {
+                    self.ledger.handle(token, request, Instant::now());
+                    self.unfinished_bytes -= length;
+                    (client.inbox, client.state) = (Vec::new(), State::Waiting);
+                }
+                Some(_) => return Err(OUT_OF_TURN.into()),
+                None if self.unfinished_bytes > MAX_UNFINISHED_BYTES => return Err(ErrorKind::OutOfMemory.into()),
+                None => {}
+            }
+        }
+    }
+
+    fn dismiss(&mut self, token: Token, error: &io::Error) {
+        let Some(mut client) = self.clients.remove(&token) else { return };
+        if error.kind() != ErrorKind::UnexpectedEof {
+            tracing::debug!(%error, "the store has dropped a client");
+        }
+        let _ = self.poll.registry().deregister(&mut client.connection);
+        self.unfinished_bytes -= client.inbox.len();
+        self.ledger.end_wait(token);
+    }
+}
+
+const OUT_OF_TURN: Malformed = Malformed("a request came before the last was answered");
+
+impl Client {
+    fn start_reply(&mut self, Reply { status, value, .. }: Reply) -> io::Result<()> {
+        self.state = State::Replying(Bytes::copy_from_slice(&encode_reply_header(status, value.len())).chain(value));
+        self.continue_reply()
+    }
+
+    fn continue_reply(&mut self) -> io::Result<()> {
+        let State::Replying(unsent) = &mut self.state else { return Ok(()) };
+        match send(&mut self.connection, unsent) {
+            Ok(()) => self.state = State::Asking,
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+}
+
+fn send(connection: &mut Connection, unsent: &mut Chain<Bytes, Bytes>) -> io::Result<()> {
+    while unsent.has_remaining() {
+        let count = connection.write_vectored(&[IoSlice::new(unsent.first_ref()), IoSlice::new(unsent.last_ref())])?;
+        unsent.advance(count);
+    }
+    connection.flush()
+}
