@@ -188,7 +188,7 @@ impl Attempt {
                     return Ok(None);
                 }
                 None if connect_by.is_some_and(|deadline| deadline <= now) => {
-                    return Err(io::Error::new(io::ErrorKind::TimedOut, format!("no answer in {patience:.1?}")));
+                    return Err(io::Error::new(io::ErrorKind::TimedOut, format!("no answer in {patience:?}")));
                 }
                 None => return Ok(None),
             }

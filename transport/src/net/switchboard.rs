@@ -91,9 +91,6 @@ impl Switchboard {
     /// Does what can be done without waiting, and adds the results to `out`.
     pub fn advance(&mut self, now: Instant, out: &mut Vec<Outcome>) {
         let ready = self.poller.take_ready();
-        for proven in self.lobby.advance(&mut self.poller, &ready, now) {
-            out.extend(self.answer(proven));
-        }
         self.dials.retain(|&route, dial| {
             let is_due = ready.binary_search(&dial.token).is_ok() || dial.next_deadline().is_some_and(|at| at <= now);
             match is_due.then(|| dial.advance(&self.poller, &self.credentials, now)).flatten() {
@@ -108,6 +105,9 @@ impl Switchboard {
             }
             false
         });
+        for proven in self.lobby.advance(&mut self.poller, &ready, now) {
+            out.extend(self.answer(proven));
+        }
     }
 
     /// When to call [`advance`](Self::advance) even if nothing happens. It may have passed. `None` when idle.

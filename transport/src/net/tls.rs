@@ -42,6 +42,7 @@ impl Config {
             roots.add(authority).map_err(|error| unusable("authority", &files.authority, error))?;
         }
         let roots = Arc::new(roots);
+        #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds far faster than aws-lc")]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         let mismatch = |error| {
             unusable("key", &files.key, format_args!("{error}, with the certificate {}", files.certificate.display()))
