@@ -1,6 +1,6 @@
 //! What a schedule is predicted to cost.
 //!
-//! Only the four basic operations of IEEE 754 are used, so every machine computes the same bits and all ranks make
+//! Only arithmetic that IEEE 754 defines exactly is used, so every machine computes the same bits and all ranks make
 //! the same choice.
 
 use serde::{Deserialize, Serialize};
@@ -9,6 +9,7 @@ use crate::forms::{Cut, Form};
 use crate::load::{Flow, Load, ceil_log2};
 use crate::recipe::Recipe;
 use crate::segments::{Pipelining, Segments};
+use crate::topology::LinkKind;
 use crate::{Collective, Topology};
 
 /// The constants from which times are predicted. All ranks of a group must use equal ones.
@@ -139,26 +140,11 @@ impl CostModel {
         let latency = load.rounds as f64 * (link.latency_seconds + wait);
         match load.flow {
             Flow::Lockstep => work + latency * segments.windows(),
-            Flow::Pipeline { stages } => work * (1.0 + stages as f64 * segments.window_fraction()) + latency,
+            Flow::Pipeline { stages } => {
+                let draining = work * stages as f64 * segments.window_fraction();
+                work + draining + latency + wait * (segments.windows() - 1.0)
+            }
         }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum LinkKind {
-    SharedMemory,
-    Loopback,
-    Network,
-}
-
-impl LinkKind {
-    /// The slowest kind that a group has.
-    pub fn slowest(topology: &Topology) -> Self {
-        if topology.hosts() > 1 { Self::Network } else { Self::within_hosts(topology) }
-    }
-
-    fn within_hosts(topology: &Topology) -> Self {
-        if topology.shared_memory { Self::SharedMemory } else { Self::Loopback }
     }
 }
 

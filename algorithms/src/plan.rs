@@ -1,9 +1,10 @@
 //! The choice of an algorithm, and its result.
 
-use crate::cost::{LinkKind, Phases};
+use crate::cost::Phases;
 use crate::load::ceil_log2;
 use crate::recipe::Recipe;
 use crate::segments::Segments;
+use crate::topology::LinkKind;
 use crate::{Algorithm, CheckError, Collective, CostModel, Order, Request, Schedule, Topology};
 
 /// Up to this many ranks, [`Order::RoundOnce`] is worth a link to every peer.
@@ -12,6 +13,8 @@ const ROUND_ONCE_RANKS: usize = 16;
 const FEW_TCP_PEERS: usize = 16;
 /// or this many for each doubling of the group.
 const TCP_PEERS_PER_DOUBLING: usize = 4;
+/// An all-to-all can only keep to that by sending its data several times over. With larger blocks it need not.
+const FORWARDED_BLOCK_BYTES: u64 = 4096;
 
 /// How one call is run. Every rank that makes the same request gets the same plan.
 #[derive(Clone, Debug)]
@@ -55,15 +58,16 @@ impl CostModel {
     fn drawbacks(&self, recipe: &Recipe, request: &Request, topology: &Topology) -> Drawbacks {
         let ranks = topology.ranks();
         let peer_limit = FEW_TCP_PEERS.max(TCP_PEERS_PER_DOUBLING * ceil_log2(ranks));
-        let exchange_is_best = request.bytes <= self.link(LinkKind::slowest(topology)).exchange_bytes;
+        let needs_every_peer =
+            request.collective == Collective::AllToAll && request.bytes / ranks as u64 > FORWARDED_BLOCK_BYTES;
+        let rounds_for_a_pair = match request.collective {
+            Collective::AllReduce if request.bytes > self.link(LinkKind::slowest(topology)).exchange_bytes => 2,
+            _ => 1,
+        };
         Drawbacks {
             rounds_often: request.order == Order::RoundOnce && ranks <= ROUND_ONCE_RANKS && !recipe.rounds_once(),
-            // An all-to-all can only avoid peers by sending its data several times over, so time alone decides.
-            many_connections: request.collective != Collective::AllToAll
-                && Phases::of(recipe, topology).tcp_peers() > peer_limit,
-            measured_slower: request.collective == Collective::AllReduce
-                && ranks == 2
-                && (recipe.rounds(topology) == 1) != exchange_is_best,
+            many_connections: !needs_every_peer && Phases::of(recipe, topology).tcp_peers() > peer_limit,
+            slow_for_a_pair: ranks == 2 && recipe.rounds(topology) != rounds_for_a_pair,
         }
     }
 }
@@ -73,8 +77,8 @@ impl CostModel {
 struct Drawbacks {
     rounds_often: bool,
     many_connections: bool,
-    /// Between two ranks all forms move the same bytes. Caches decide, which the model does not see.
-    measured_slower: bool,
+    /// Between two ranks the model barely tells forms apart. Caches decide, so a measured threshold is used.
+    slow_for_a_pair: bool,
 }
 
 impl Plan {

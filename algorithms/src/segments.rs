@@ -2,6 +2,7 @@
 
 use std::iter;
 
+use crate::topology::LinkKind;
 use crate::{Request, Sizes, Topology};
 
 const KIB: usize = 1024;
@@ -16,8 +17,8 @@ const SHARED_MEMORY_LARGE_BYTES: usize = 512 * KIB;
 const SHARED_MEMORY_GROWTH_SEGMENTS: u64 = 32;
 /// Large enough to hide a system call.
 const TCP_BYTES: usize = 512 * KIB;
-/// The least that a pipeline's segments shrink to.
-const PIPELINE_BYTES: usize = 32 * KIB;
+/// The least that a pipeline's segments shrink to on TCP.
+const TCP_PIPELINE_BYTES: usize = 32 * KIB;
 
 const IN_FLIGHT_ON_ONE_HOST: usize = 2;
 /// More, to cover a network's round trip.
@@ -56,7 +57,10 @@ impl Segments {
         blocks: usize,
         pipelining: Pipelining,
     ) -> impl Iterator<Item = Self> + use<> {
-        let target = target_bytes(request.bytes, topology);
+        let (smallest, target) = match LinkKind::slowest(topology) {
+            LinkKind::SharedMemory => (SHARED_MEMORY_BYTES, shared_memory_target(request.bytes)),
+            LinkKind::Loopback | LinkKind::Network => (TCP_PIPELINE_BYTES, TCP_BYTES),
+        };
         let largest = target.min(request.window_bytes / blocks);
         let block_bytes = match request.sizes {
             Sizes::Even => request.bytes.div_ceil(blocks as u64),
@@ -71,7 +75,7 @@ impl Segments {
         };
         let element_bytes = request.element_bytes;
         let halve =
-            move |&bytes: &usize| (pipelining != Pipelining::None && bytes / 2 >= PIPELINE_BYTES).then_some(bytes / 2);
+            move |&bytes: &usize| (pipelining != Pipelining::None && bytes / 2 >= smallest).then_some(bytes / 2);
         iter::successors(Some(largest), halve).map(move |bytes| {
             let bytes = (bytes / element_bytes).max(1) * element_bytes;
             let count = block_bytes.div_ceil(bytes as u64).max(1);
@@ -90,10 +94,7 @@ impl Segments {
     }
 }
 
-fn target_bytes(message_bytes: u64, topology: &Topology) -> usize {
-    if topology.hosts() > 1 || !topology.shared_memory {
-        return TCP_BYTES;
-    }
+fn shared_memory_target(message_bytes: u64) -> usize {
     let grown = message_bytes / SHARED_MEMORY_GROWTH_SEGMENTS;
     1 << grown.clamp(SHARED_MEMORY_BYTES as u64, SHARED_MEMORY_LARGE_BYTES as u64).ilog2()
 }

@@ -53,3 +53,22 @@ impl Topology {
         self.hosts() > 1 && self.largest_host > 1
     }
 }
+
+/// What joins two ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum LinkKind {
+    SharedMemory,
+    Loopback,
+    Network,
+}
+
+impl LinkKind {
+    /// The slowest kind that a group has.
+    pub fn slowest(topology: &Topology) -> Self {
+        if topology.hosts() > 1 { Self::Network } else { Self::within_hosts(topology) }
+    }
+
+    pub fn within_hosts(topology: &Topology) -> Self {
+        if topology.shared_memory { Self::SharedMemory } else { Self::Loopback }
+    }
+}

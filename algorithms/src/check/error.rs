@@ -22,7 +22,7 @@ pub struct CheckError {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Fault {
-    /// The number of blocks is 0, differs between ranks or does not suit the collective.
+    /// The number of blocks is 0 or absurd, differs between ranks or does not suit the collective.
     #[error("the data is cut into {0} blocks, which does not suit the collective or the other ranks")]
     BlockCount(usize),
     /// A round's number is not above that of the one before.

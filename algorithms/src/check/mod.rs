@@ -15,6 +15,9 @@ pub use error::{CheckError, Fault};
 
 use crate::{Request, Schedule};
 
+/// A window of more segments only repeats what one of this many does.
+const MOST_IN_FLIGHT: usize = 16;
+
 /// Proves that `schedules`, one for each rank, carry out `request` with `in_flight` segments at a time.
 ///
 /// Success means that, whether or not the input and the output are the same memory:
@@ -35,7 +38,7 @@ pub fn check(request: &Request, schedules: &[Schedule], in_flight: usize) -> Res
     for (rank, schedule) in schedules.iter().enumerate() {
         rules::check(&contract, rank, schedule)?;
     }
-    progress::check(schedules, in_flight.max(1))?;
+    progress::check(schedules, in_flight.clamp(1, MOST_IN_FLIGHT))?;
     replay::check(&contract, schedules, Placement::Apart)?;
     if contract.may_alias() {
         replay::check(&contract, schedules, Placement::InPlace)?;

@@ -3,9 +3,16 @@
 use super::{CheckError, Contract, Fault};
 use crate::{Blocks, Buffer, Round, Schedule, Source, Step};
 
+/// More blocks than this, and than there are ranks, are a mistake and not worth the memory to replay.
+const MOST_BLOCKS: usize = 1 << 16;
+
 pub(super) fn check(contract: &Contract, rank: usize, schedule: &Schedule) -> Result<(), CheckError> {
     let blocks = schedule.blocks;
-    let suits_collective = if contract.collective.is_sliced() { blocks > 0 } else { blocks == contract.ranks };
+    let suits_collective = if contract.collective.is_sliced() {
+        (1..=MOST_BLOCKS.max(contract.ranks)).contains(&blocks)
+    } else {
+        blocks == contract.ranks
+    };
     if blocks != contract.blocks || !suits_collective {
         return Err(Fault::BlockCount(blocks).at(rank, None));
     }

@@ -11,26 +11,18 @@ use crate::load::{Flow, Load, foreign};
 use crate::team::{Team, local};
 use crate::{Blocks, Buffer};
 
-pub const ALL_REDUCE_WHOLE: Form = Form::new(Direct, AllReduce, Whole, all_reduce_whole, whole_load);
-pub const ALL_REDUCE: Form =
-    Form::new(Direct, AllReduce, Shares, all_reduce, |size| shares_load(size).reducing().then(all_gather_load(size)));
-pub const BROADCAST: Form =
-    Form::new(Direct, Broadcast, Whole, broadcast, |size| Load { copied: 1.0, ..root_load(size, (size - 1) as f64) });
-pub const REDUCE_WHOLE: Form =
-    Form::new(Direct, Reduce, Whole, reduce_whole, |size| root_load(size, (size - 1) as f64).reducing());
-pub const REDUCE: Form =
-    Form::new(Direct, Reduce, Shares, reduce, |size| shares_load(size).reducing().then(root_load(size, foreign(size))));
+pub const ALL_REDUCE_WHOLE: Form = Form::new(Direct, AllReduce, Whole, all_reduce_whole, all_reduce_whole_load);
+pub const ALL_REDUCE: Form = Form::new(Direct, AllReduce, Shares, all_reduce, all_reduce_load);
+pub const BROADCAST: Form = Form::new(Direct, Broadcast, Whole, broadcast, broadcast_load);
+pub const REDUCE_WHOLE: Form = Form::new(Direct, Reduce, Whole, reduce_whole, reduce_whole_load);
+pub const REDUCE: Form = Form::new(Direct, Reduce, Shares, reduce, reduce_load);
 pub const ALL_GATHER: Form = Form::new(Direct, AllGather, Shares, all_gather, all_gather_load);
-pub const REDUCE_SCATTER: Form =
-    Form::new(Direct, ReduceScatter, Shares, reduce_scatter, |size| shares_load(size).reducing());
-pub const GATHER: Form = Form::new(Direct, Gather, Shares, gather, |size| root_load(size, foreign(size)));
-pub const SCATTER: Form = Form::new(Direct, Scatter, Shares, scatter, |size| root_load(size, foreign(size)));
-pub const ALL_TO_ALL: Form = Form::new(Direct, AllToAll, Shares, all_to_all, shares_load);
-pub const SCAN: Form = Form::new(Direct, Scan, Whole, scan, |size| Load {
-    activity: 0.5,
-    ..root_load(size, (size - 1) as f64).reducing()
-});
-pub const BARRIER: Form = Form::new(Direct, Barrier, Whole, all_reduce_whole, whole_load);
+pub const REDUCE_SCATTER: Form = Form::new(Direct, ReduceScatter, Shares, reduce_scatter, reduce_scatter_load);
+pub const GATHER: Form = Form::new(Direct, Gather, Shares, gather, gather_load);
+pub const SCATTER: Form = Form::new(Direct, Scatter, Shares, scatter, gather_load);
+pub const ALL_TO_ALL: Form = Form::new(Direct, AllToAll, Shares, all_to_all, all_to_all_load);
+pub const SCAN: Form = Form::new(Direct, Scan, Whole, scan, scan_load);
+pub const BARRIER: Form = Form::new(Direct, Barrier, Whole, all_reduce_whole, all_reduce_whole_load);
 
 /// One round in place of two, for small vectors: everyone reduces everything.
 fn all_reduce_whole(team: &mut Team) {
@@ -137,25 +129,55 @@ fn fold(team: &mut Team, destination: Blocks, members: usize) {
     team.reduce(0, destination, operands);
 }
 
-/// One round in which a member exchanges `moved` with all the others together.
-fn fan_load(size: usize, moved: f64) -> Load {
-    Load { frames: size - 1, ..Load::exchange(1, moved, size - 1) }
+// Shared memory helps these forms twice. A frame for many readers is written once, and a fold reads many operands
+// but writes once, so that each operand costs half a copy.
+
+fn all_reduce_whole_load(size: usize) -> Load {
+    Load { copied: 1.0 + size as f64 / 2.0, ..fan_load(size, (size - 1) as f64).reducing() }
 }
 
-fn shares_load(size: usize) -> Load {
+fn all_reduce_load(size: usize) -> Load {
+    reduce_scatter_load(size).then(all_gather_load(size))
+}
+
+fn broadcast_load(size: usize) -> Load {
+    Load { copied: 1.0, ..root_load(size, (size - 1) as f64) }
+}
+
+fn reduce_whole_load(size: usize) -> Load {
+    Load { copied: size as f64 / 2.0, ..root_load(size, (size - 1) as f64).reducing() }
+}
+
+fn reduce_load(size: usize) -> Load {
+    reduce_scatter_load(size).then(gather_load(size))
+}
+
+fn all_gather_load(size: usize) -> Load {
+    Load { copied: 1.0, ..all_to_all_load(size) }
+}
+
+fn reduce_scatter_load(size: usize) -> Load {
+    Load { copied: foreign(size) + 0.5, ..all_to_all_load(size).reducing() }
+}
+
+fn gather_load(size: usize) -> Load {
+    root_load(size, foreign(size))
+}
+
+fn all_to_all_load(size: usize) -> Load {
     fan_load(size, foreign(size))
 }
 
-/// Shared memory writes a member's share once for all its readers.
-fn all_gather_load(size: usize) -> Load {
-    Load { copied: 1.0, ..shares_load(size) }
-}
-
-fn whole_load(size: usize) -> Load {
-    Load { copied: size as f64, ..fan_load(size, (size - 1) as f64).reducing() }
+fn scan_load(size: usize) -> Load {
+    Load { activity: 0.5, ..reduce_whole_load(size) }
 }
 
 /// Only the root has many peers, and it only sends or only receives.
 fn root_load(size: usize, moved: f64) -> Load {
     Load { copied: moved, activity: 1.0 / size as f64, flow: Flow::Pipeline { stages: 0 }, ..fan_load(size, moved) }
+}
+
+/// One round in which a member exchanges `moved` with all the others together.
+fn fan_load(size: usize, moved: f64) -> Load {
+    Load { frames: size - 1, ..Load::exchange(1, moved, size - 1) }
 }

@@ -18,8 +18,7 @@ use crate::team::{Team, local};
 
 pub const ALL_REDUCE: Form =
     Form::new(HalvingDoubling, AllReduce, Shares, all_reduce, |size| load(size).reducing().then(load(size)));
-pub const REDUCE: Form =
-    Form::new(HalvingDoubling, Reduce, Shares, reduce, |size| load(size).reducing().then(tree::shares_load(size)));
+pub const REDUCE: Form = Form::new(HalvingDoubling, Reduce, Shares, reduce, reduce_load);
 pub const ALL_GATHER: Form = Form::new(HalvingDoubling, AllGather, Shares, all_gather, load);
 pub const REDUCE_SCATTER: Form =
     Form::new(HalvingDoubling, ReduceScatter, Shares, reduce_scatter, |size| load(size).reducing());
@@ -108,6 +107,11 @@ fn halvings(size: usize) -> impl Iterator<Item = Halving> {
 
 fn slots(team: &Team, buffer: Buffer, slots: Range<usize>) -> Blocks {
     team.shares(buffer, slots.map(|slot| team.after(slot)))
+}
+
+fn reduce_load(size: usize) -> Load {
+    let (halving, gather) = (load(size).reducing(), tree::shares_load(size));
+    Load { peers: (halving.peers + gather.peers).min(size - 1), ..halving.then(gather) }
 }
 
 fn load(size: usize) -> Load {

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::{Algorithm, Collective, Order, Sizes, check};
+use crate::{Order, Sizes, check};
 
 #[test]
 fn flat_forms_are_right_for_1_to_64_ranks() {
