@@ -33,9 +33,11 @@ impl Attempt {
             pid: std::process::id(),
         };
         let version = env!("CARGO_PKG_VERSION").to_owned();
+        let mut agreed = joining.agreed.clone();
+        agreed.push(("TLS".into(), if joining.net.tls.is_some() { "it on" } else { "it off" }.into()));
         Ok(Self {
             caller,
-            terms: Terms { version, size: joining.size, agreed: joining.agreed.clone() },
+            terms: Terms { version, size: joining.size, agreed },
             run: joining.run.clone(),
             net: joining.net.clone(),
             patience: joining.patience,

@@ -32,6 +32,7 @@ pub(super) fn lead(
     match standing {
         Verdict::Formed(table) => Ok(table),
         Verdict::Failed(fault) => Err(fault.into()),
+        Verdict::Superseded(_) if attempt.is_cancelled() => Err(JoinError::Cancelled),
         // The successor took this round for the remains of a crash. Only we know better.
         Verdict::Superseded(successor) => Err(object_to_rival(attempt, board, &successor)?.into()),
     }

@@ -5,6 +5,7 @@ use std::sync::Barrier;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::*;
+use crate::net::{Lane, Outcome, Route};
 use crate::store::FileStore;
 
 #[test]
@@ -25,6 +26,22 @@ fn ranks_meet_at_localhost_and_in_a_directory() {
     let (reserved, directory) = (ReservedPort::new(), tempfile::tempdir().unwrap());
     forms_twice(&Meeting::Address { host: "localhost".into(), port: reserved.port() });
     forms_twice(&Meeting::Store(Arc::new(FileStore::open(&directory).unwrap())));
+}
+
+#[test]
+fn ranks_that_have_met_accept_each_other() {
+    for token in [None, Some("sesame")] {
+        let mut plans = plans(&in_memory(), 2);
+        plans.iter_mut().for_each(|plan| plan.token = token);
+        let mut ranks: Vec<_> = run(&plans).into_iter().map(|joined| joined.unwrap().switchboard).collect();
+        ranks[0].dial(Route { group: 0, lane: Lane::Watch, peer: 1 }, false, GENEROUS);
+        let (mut outcomes, start) = (Vec::new(), Instant::now());
+        while outcomes.len() < 2 {
+            assert!(start.elapsed() < GENEROUS);
+            ranks.iter_mut().for_each(|rank| rank.advance(Instant::now(), &mut outcomes));
+            assert!(outcomes.iter().all(|outcome| matches!(outcome, Outcome::Connected(..))));
+        }
+    }
 }
 
 #[test]

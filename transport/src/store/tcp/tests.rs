@@ -29,6 +29,20 @@ fn conforms() {
 }
 
 #[test]
+#[cfg(feature = "tls")]
+fn conforms_over_tls() {
+    let (directory, own) = (tempfile::tempdir().unwrap(), rcgen::generate_simple_self_signed([]).unwrap());
+    let [certificate, key] = ["certificate", "key"].map(|name| directory.path().join(name));
+    std::fs::write(&certificate, own.cert.pem()).unwrap();
+    std::fs::write(&key, own.signing_key.serialize_pem()).unwrap();
+    let files = crate::net::TlsFiles { authority: certificate.clone(), certificate, key };
+    let credentials = Credentials::new(b"", Some(&files)).unwrap();
+    let server = TcpStoreServer::bind("localhost", 0, &credentials).unwrap();
+    let port = server.local_address().port();
+    conformance::check(|| Arc::new(TcpStore::connect("localhost", port, &credentials, REPLY_TIME).unwrap()));
+}
+
+#[test]
 fn only_a_loopback_address_confines_the_server() {
     assert!(serve().local_address().ip().is_loopback());
     let server = TcpStoreServer::bind("a-name-that-is-never-looked-up", 0, &credentials()).unwrap();
