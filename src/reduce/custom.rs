@@ -5,7 +5,7 @@ use std::{ptr, slice};
 
 use bytemuck::Pod;
 
-use super::Term;
+use super::{TILE_BYTES, Term};
 use crate::DType;
 
 /// A user's function with its element type erased.
@@ -47,9 +47,6 @@ impl Custom {
         (self.fold)(destination, terms, count);
     }
 }
-
-/// Two tiles leave half of the smallest first-level cache for what streams through it.
-const TILE_BYTES: usize = 8 << 10;
 
 #[repr(align(64))]
 struct Tiles([MaybeUninit<u8>; 2 * TILE_BYTES]);

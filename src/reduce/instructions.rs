@@ -1,128 +1,138 @@
-//! What differs between processors, and which one this is.
+//! The table of built-in kernels for each instruction set, and the choice among the sets.
 
-use half::slice::HalfFloatSliceExt;
+use std::sync::LazyLock;
+
 use half::{bf16, f16};
 
-use super::builtin::{self, Fold};
-use super::number::{Float, each_lane};
-use super::rules::Rule;
+use super::floats::{self, FloatFold};
+use super::integers::{self, Integer, IntegerFold};
+use super::lanes::{Element, Holds};
 #[cfg(target_arch = "x86_64")]
 use super::x86::{Avx2, Avx512};
 use super::{Op, Term};
 use crate::DType;
 
-/// An instruction set that kernels are compiled for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum InstructionSet {
-    #[cfg(target_arch = "x86_64")]
-    Avx512,
-    #[cfg(target_arch = "x86_64")]
-    Avx2,
-    Portable,
+/// Has the contract of [`Kernel::fold`](super::Kernel::fold), and needs the instruction set that it was compiled for.
+pub(super) type Entry = unsafe fn(destination: *mut u8, terms: &[Term], count: usize, ranks: usize);
+
+/// Every built-in kernel, compiled for one instruction set.
+pub(super) struct InstructionSet {
+    pub name: &'static str,
+    pub is_available: fn() -> bool,
+    entries: [[Option<Entry>; Op::ALL.len()]; DType::ALL.len()],
 }
+
+/// Fastest first. The last runs anywhere.
+pub(super) static INSTRUCTION_SETS: &[InstructionSet] = &[
+    #[cfg(target_arch = "x86_64")]
+    InstructionSet::of::<Avx512>("avx512"),
+    #[cfg(target_arch = "x86_64")]
+    InstructionSet::of::<Avx2>("avx2"),
+    InstructionSet::of::<Portable>("portable"),
+];
 
 impl InstructionSet {
-    /// Fastest first.
-    pub const ALL: &'static [Self] = &[
-        #[cfg(target_arch = "x86_64")]
-        Self::Avx512,
-        #[cfg(target_arch = "x86_64")]
-        Self::Avx2,
-        Self::Portable,
-    ];
-
     #[inline]
-    pub fn best() -> Self {
-        Self::ALL.iter().copied().find(|set| set.is_available()).unwrap_or(Self::Portable)
+    pub fn best() -> &'static Self {
+        static BEST: LazyLock<&InstructionSet> = LazyLock::new(|| {
+            INSTRUCTION_SETS.iter().find(|set| (set.is_available)()).expect("the portable set is always available")
+        });
+        &BEST
     }
 
+    /// The kernel of `op` on `dtype`, if there is such a thing.
     #[inline]
-    pub fn is_available(self) -> bool {
-        match self {
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512 => Avx512::is_available(),
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => Avx2::is_available(),
-            Self::Portable => true,
-        }
+    pub fn find(&self, dtype: DType, op: Op) -> Option<Entry> {
+        self.entries[dtype as usize][op as usize]
     }
 
-    pub fn name(self) -> &'static str {
-        match self {
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512 => "avx512",
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => "avx2",
-            Self::Portable => "portable",
+    const fn of<I: Instructions>(name: &'static str) -> Self {
+        let mut entries = [[None; Op::ALL.len()]; DType::ALL.len()];
+        let mut index = 0;
+        while index < DType::ALL.len() * Op::ALL.len() {
+            let (dtype, op) = (DType::ALL[index / Op::ALL.len()], Op::ALL[index % Op::ALL.len()]);
+            entries[dtype as usize][op as usize] = entry::<I>(dtype, op);
+            index += 1;
         }
-    }
-
-    /// The kernel of `op` on `dtype`, if there is such a thing. It may only be run where this set is available.
-    pub fn find(self, dtype: DType, op: Op) -> Option<Fold> {
-        match self {
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512 => builtin::find::<Avx512>(dtype, op),
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => builtin::find::<Avx2>(dtype, op),
-            Self::Portable => builtin::find::<Portable>(dtype, op),
-        }
+        Self { name, is_available: I::is_available, entries }
     }
 }
 
-/// The code of one instruction set: an entry point compiled with it, and the conversions that a compiler does not
-/// vectorise well unaided.
-///
-/// Every method needs a processor that has the set. Widening may shuffle lanes, if narrowing puts them back.
-/// Narrowing rounds to nearest even, and turns every NaN into the canonical one.
-pub(super) trait Instructions: Sized {
-    /// [`builtin::fold`], which is inlined here along with all that it calls.
-    unsafe fn fold<R: Rule, const LANES: usize>(destination: *mut u8, terms: &[Term], count: usize, ranks: usize);
+/// What an instruction set brings to the generic kernels.
+pub(super) trait Instructions {
+    type Singles: Holds<f16> + Holds<bf16> + Holds<f32>;
+    type Doubles: Holds<f64>;
 
-    unsafe fn widen_f16<const LANES: usize>(narrow: [f16; LANES]) -> [f32; LANES];
-    unsafe fn narrow_f16<const LANES: usize>(wide: [f32; LANES]) -> [f16; LANES];
-    unsafe fn widen_bf16<const LANES: usize>(narrow: [bf16; LANES]) -> [f32; LANES];
-    unsafe fn narrow_bf16<const LANES: usize>(wide: [f32; LANES]) -> [bf16; LANES];
+    fn is_available() -> bool;
+
+    /// An [`Entry`]: calls `B::fold`, and so has it compiled with these instructions.
+    unsafe fn enter<B: Body>(destination: *mut u8, terms: &[Term], count: usize, ranks: usize);
+}
+
+/// The source of a kernel. It and all that it calls are `inline(always)`, to take on their caller's instruction set.
+pub(super) trait Body {
+    /// Has the contract of an [`Entry`].
+    unsafe fn fold(destination: *mut u8, terms: &[Term], count: usize, ranks: usize);
 }
 
 /// Whatever the build's target always has: SSE2 on x86-64, NEON on AArch64.
-pub(super) struct Portable;
+struct Portable;
 
 impl Instructions for Portable {
-    unsafe fn fold<R: Rule, const LANES: usize>(destination: *mut u8, terms: &[Term], count: usize, ranks: usize) {
-        // SAFETY: the caller's promises are the callee's needs.
-        unsafe { builtin::fold::<Self, R, LANES>(destination, terms, count, ranks) }
+    type Singles = [f32; 8];
+    type Doubles = [f64; 4];
+
+    fn is_available() -> bool {
+        true
     }
 
-    #[inline(always)]
-    unsafe fn widen_f16<const LANES: usize>(narrow: [f16; LANES]) -> [f32; LANES] {
-        let mut wide = [0.0; LANES];
-        narrow.convert_to_f32_slice(&mut wide);
-        wide
+    unsafe fn enter<B: Body>(destination: *mut u8, terms: &[Term], count: usize, ranks: usize) {
+        // SAFETY: the contract is the same.
+        unsafe { B::fold(destination, terms, count, ranks) }
     }
+}
 
-    #[inline(always)]
-    unsafe fn narrow_f16<const LANES: usize>(mut wide: [f32; LANES]) -> [f16; LANES] {
-        each_lane!(lane in LANES => wide[lane] = wide[lane].canonical());
-        let mut narrow = [f16::ZERO; LANES];
-        narrow.convert_from_f32_slice(&wide);
-        narrow
+const fn entry<I: Instructions>(dtype: DType, op: Op) -> Option<Entry> {
+    match dtype {
+        DType::F16 => float_entry::<I, f16, I::Singles>(op),
+        DType::Bf16 => float_entry::<I, bf16, I::Singles>(op),
+        DType::F32 => float_entry::<I, f32, I::Singles>(op),
+        DType::F64 => float_entry::<I, f64, I::Doubles>(op),
+        DType::I8 => Some(integer_entry::<I, i8, u8>(op)),
+        DType::I16 => Some(integer_entry::<I, i16, u16>(op)),
+        DType::I32 => Some(integer_entry::<I, i32, u32>(op)),
+        DType::I64 => Some(integer_entry::<I, i64, u64>(op)),
+        DType::U8 => Some(integer_entry::<I, u8, u8>(op)),
+        DType::U16 => Some(integer_entry::<I, u16, u16>(op)),
+        DType::U32 => Some(integer_entry::<I, u32, u32>(op)),
+        DType::U64 => Some(integer_entry::<I, u64, u64>(op)),
     }
+}
 
-    #[inline(always)]
-    unsafe fn widen_bf16<const LANES: usize>(narrow: [bf16; LANES]) -> [f32; LANES] {
-        let mut wide = [0.0; LANES];
-        each_lane!(lane in LANES => wide[lane] = f32::from_bits(u32::from(narrow[lane].to_bits()) << 16));
-        wide
+const fn float_entry<I: Instructions, E: Element, L: Holds<E>>(op: Op) -> Option<Entry>
+where
+    [E::Float; 1]: Holds<E>,
+{
+    match op {
+        Op::Sum => Some(I::enter::<FloatFold<E, L, floats::Sum>>),
+        Op::Product => Some(I::enter::<FloatFold<E, L, floats::Product>>),
+        Op::Min => Some(I::enter::<FloatFold<E, L, floats::Min>>),
+        Op::Max => Some(I::enter::<FloatFold<E, L, floats::Max>>),
+        Op::Avg => Some(I::enter::<FloatFold<E, L, floats::Mean>>),
+        Op::BitAnd | Op::BitOr | Op::BitXor => None,
     }
+}
 
-    #[inline(always)]
-    unsafe fn narrow_bf16<const LANES: usize>(wide: [f32; LANES]) -> [bf16; LANES] {
-        let mut narrow = [bf16::ZERO; LANES];
-        each_lane!(lane in LANES => {
-            // Just under half a unit carries whatever is above half way; the unit's own bit makes odd ties carry too.
-            let bits = wide[lane].canonical().to_bits();
-            narrow[lane] = bf16::from_bits(((bits + 0x7fff + ((bits >> 16) & 1)) >> 16) as u16);
-        });
-        narrow
+/// Wrapping arithmetic ignores the sign and bitwise ops ignore the type, so many of these share their code.
+const fn integer_entry<I: Instructions, E: Integer, Unsigned: Integer>(op: Op) -> Entry {
+    match op {
+        Op::Sum => I::enter::<IntegerFold<Unsigned, integers::Sum>>,
+        Op::Product => I::enter::<IntegerFold<Unsigned, integers::Product>>,
+        Op::Min => I::enter::<IntegerFold<E, integers::Min>>,
+        Op::Max => I::enter::<IntegerFold<E, integers::Max>>,
+        Op::Avg => integers::mean::<I, E, Unsigned>,
+        Op::BitAnd => integers::bytewise::<I, Unsigned, integers::And>,
+        Op::BitOr => integers::bytewise::<I, Unsigned, integers::Or>,
+        Op::BitXor => integers::bytewise::<I, Unsigned, integers::Xor>,
     }
 }

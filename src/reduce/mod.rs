@@ -3,16 +3,27 @@
 //! A [`Reduction`] is what the caller asks for. Joined with an element type it gives a [`Kernel`], which **folds** any
 //! number of [`Term`]s into a destination in one pass.
 //!
-//! The built-in kernels are written once, over small arrays of **lanes** that the compiler keeps in vector registers,
-//! and compiled for each instruction set. `rules` says what an op computes, `number` how each type is loaded and
-//! stored, `builtin` walks the buffers, and `instructions` holds what differs between processors.
+//! The built-in kernels in `floats` and `integers` are written once and compiled for each instruction set, and
+//! `instructions` picks a set at run time. The compiler vectorises the integers' plain loops. Floats are converted and
+//! held in registers across terms, which it does poorly, so they use the explicit vectors of `lanes` and `x86`.
 
-mod builtin;
+/// `for index in 0..count`, but several times faster in an unoptimised build, where a range is a chain of calls.
+macro_rules! each {
+    ($index:ident in $count:expr => $body:expr) => {{
+        let mut $index = 0;
+        while $index < $count {
+            $body;
+            $index += 1;
+        }
+    }};
+}
+
 mod custom;
+mod floats;
 mod instructions;
-mod number;
+mod integers;
+mod lanes;
 mod op;
-mod rules;
 #[cfg(test)]
 mod tests;
 #[cfg(target_arch = "x86_64")]
@@ -24,7 +35,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use self::custom::Custom;
-use self::instructions::InstructionSet;
+use self::instructions::{Entry, InstructionSet};
 pub use self::op::Op;
 use crate::DType;
 
@@ -129,6 +140,9 @@ impl fmt::Debug for Reduction {
     }
 }
 
+/// How much is folded at a time when terms are taken one by one. Two tiles fill half of a small first-level cache.
+const TILE_BYTES: usize = 8 << 10;
+
 /// One input of a fold.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Term {
@@ -137,13 +151,18 @@ pub(crate) struct Term {
     pub weight: usize,
 }
 
+#[inline(always)]
+fn total_weight(terms: &[Term]) -> usize {
+    terms.iter().map(|term| term.weight).sum()
+}
+
 /// A reduction bound to an element type and to this processor.
 #[derive(Clone, Copy)]
 pub(crate) struct Kernel<'a>(Code<'a>);
 
 #[derive(Clone, Copy)]
 enum Code<'a> {
-    Builtin { fold: builtin::Fold, ranks: usize },
+    Builtin { fold: Entry, ranks: usize },
     Custom(&'a Custom),
 }
 
@@ -156,7 +175,7 @@ impl Kernel<'_> {
     /// # Safety
     ///
     /// Each term must be readable, and `destination` writable, for `count` elements. `destination` is either the very
-    /// memory of a term or overlaps none. Nothing needs to be aligned. No reference to this memory is made and no
+    /// memory of one term, or overlaps none. Nothing needs to be aligned. No reference to this memory is made and no
     /// address depends on its contents, so a process that scribbles on a shared term can only spoil the result.
     #[inline]
     pub(crate) unsafe fn fold(&self, destination: *mut u8, terms: &[Term], count: usize) {
@@ -172,5 +191,5 @@ impl Kernel<'_> {
 
 /// The name of the instruction set that kernels use on this processor.
 pub(crate) fn instruction_set() -> &'static str {
-    InstructionSet::best().name()
+    InstructionSet::best().name
 }

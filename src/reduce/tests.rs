@@ -10,15 +10,16 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngSeed};
 
+use super::instructions::INSTRUCTION_SETS;
 use super::*;
 
 const FLOATS: [DType; 4] = [DType::F16, DType::Bf16, DType::F32, DType::F64];
 
-static SETS: LazyLock<Vec<InstructionSet>> = LazyLock::new(|| {
-    let (available, missing): (Vec<InstructionSet>, _) = InstructionSet::ALL.iter().partition(|set| set.is_available());
+static SETS: LazyLock<Vec<&InstructionSet>> = LazyLock::new(|| {
+    let (available, missing): (Vec<&InstructionSet>, _) = INSTRUCTION_SETS.iter().partition(|set| (set.is_available)());
     for set in missing {
         // Unlike `eprintln!`, this is shown for a test that passes.
-        writeln!(std::io::stderr(), "skipping the {} kernels: this processor cannot run them", set.name()).unwrap();
+        writeln!(std::io::stderr(), "skipping the {} kernels: this processor cannot run them", set.name).unwrap();
     }
     available
 });
@@ -78,12 +79,12 @@ fn fold(dtype: DType, op: Op, terms: &[(Vec<Bits>, usize)], ranks: usize, placem
     let encoded: Vec<_> = encoded.iter().zip(terms).map(|(bytes, term)| (&bytes[..], term.1)).collect();
     let mut results = SETS.iter().map(|set| {
         let kernel = Kernel(Code::Builtin { fold: set.find(dtype, op).unwrap(), ranks });
-        (set, fold_bytes(kernel, &encoded, terms[0].0.len(), placement))
+        (set.name, fold_bytes(kernel, &encoded, terms[0].0.len(), placement))
     });
     let (first_set, first) = results.next().unwrap();
     for (set, result) in results {
         let byte = result.iter().zip(&first).position(|(one, other)| one != other);
-        assert_eq!(byte, None, "{op} of {dtype} differs between {first_set:?} and {set:?}");
+        assert_eq!(byte, None, "{op} of {dtype} differs between {first_set} and {set}");
     }
     first.chunks(dtype.bytes()).map(decode).collect()
 }
@@ -219,7 +220,7 @@ proptest! {
         let placement = Placement { in_place: in_place.map(|index| index.index(material.len())), misalignment };
         for &dtype in DType::ALL {
             let inputs: Vec<Vec<_>> = material.iter().map(|input| input.iter().map(|&raw| element(dtype, raw)).collect()).collect();
-            for &op in Op::ALL.iter().filter(|&&op| InstructionSet::Portable.find(dtype, op).is_some()) {
+            for &op in Op::ALL.iter().filter(|&&op| SETS[0].find(dtype, op).is_some()) {
                 check(dtype, op, inputs.clone(), placement);
             }
         }
@@ -274,6 +275,17 @@ fn every_16_bit_float_converts_and_rounds_exactly() {
         check(dtype, Op::Sum, vec![all.clone(), constant(-0.0)], Placement::default());
         check(dtype, Op::Avg, vec![all.clone(), next.clone()], Placement::default());
         check(dtype, Op::Product, vec![all.clone(), constant(1.007), constant(0.99)], Placement::default());
+    }
+}
+
+#[test]
+fn long_buffers_are_right_across_tiles() {
+    let input =
+        |rank: Bits| (0..20_011).map(|index: Bits| (index + rank).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48).collect();
+    for in_place in [None, Some(0), Some(2)] {
+        for op in [Op::Avg, Op::BitXor] {
+            check(DType::I16, op, (0..3).map(input).collect(), Placement { in_place, misalignment: 1 });
+        }
     }
 }
 
@@ -346,5 +358,5 @@ fn a_reduction_describes_itself() {
     assert_eq!(describe(Op::Max.into()), (Some(Op::Max), false, "Max".into()));
     assert_eq!(describe(Reduction::custom::<u8>(|_, _| {})), (None, false, "Custom<u8>".into()));
     assert_eq!(describe(Reduction::ordered::<u8>(|_, _| {})), (None, true, "Ordered<u8>".into()));
-    assert_eq!(instruction_set(), SETS[0].name());
+    assert_eq!(instruction_set(), SETS[0].name);
 }

@@ -1,227 +1,261 @@
-//! AVX2 and AVX-512.
+//! AVX2 and AVX-512. Lanes are pairs of vectors, since one vector of 16-bit floats widens to two.
 //!
-//! The conversions have no `target_feature` of their own, which would rule out `inline(always)`: they take it from the
-//! `fold` that they are inlined into. Each hands arrays too short for its vectors down to the next narrower set.
+//! Nothing here but `enter` has a `target_feature`, which would rule out `inline(always)`.
 
 use std::arch::x86_64::*;
 
 use half::{bf16, f16};
 
-use super::instructions::{Instructions, Portable};
-use super::number::{Float, each_lane};
-use super::rules::Rule;
-use super::{Term, builtin};
+use super::Term;
+use super::instructions::{Body, Instructions};
+use super::lanes::{Float, Holds, Lanes};
 
 /// AVX2 with F16C: Haswell, Zen and later.
 pub(super) struct Avx2;
 
-impl Avx2 {
-    #[inline]
-    pub fn is_available() -> bool {
+impl Instructions for Avx2 {
+    type Singles = [__m256; 2];
+    type Doubles = [__m256d; 2];
+
+    fn is_available() -> bool {
         is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")
     }
-}
 
-impl Instructions for Avx2 {
     #[target_feature(enable = "avx2,f16c")]
-    unsafe fn fold<R: Rule, const LANES: usize>(destination: *mut u8, terms: &[Term], count: usize, ranks: usize) {
-        // SAFETY: the caller's promises are the callee's needs.
-        unsafe { builtin::fold::<Self, R, LANES>(destination, terms, count, ranks) }
-    }
-
-    #[inline(always)]
-    unsafe fn widen_f16<const LANES: usize>(narrow: [f16; LANES]) -> [f32; LANES] {
-        let mut wide = [0.0; LANES];
-        // SAFETY: the processor has F16C, and each array is a whole number of the vectors that it is cut into.
-        unsafe {
-            if LANES.is_multiple_of(8) {
-                each_lane!(index in LANES / 8 => put(&mut wide, index, _mm256_cvtph_ps(get(&narrow, index))));
-            } else {
-                each_lane!(lane in LANES => {
-                    wide[lane] = _mm_cvtss_f32(_mm_cvtph_ps(_mm_cvtsi32_si128(narrow[lane].to_bits().into())));
-                });
-            }
-        }
-        wide
-    }
-
-    #[inline(always)]
-    unsafe fn narrow_f16<const LANES: usize>(wide: [f32; LANES]) -> [f16; LANES] {
-        let mut narrow = [f16::ZERO; LANES];
-        // SAFETY: the processor has F16C, and each array is a whole number of the vectors that it is cut into.
-        unsafe {
-            if LANES.is_multiple_of(8) {
-                each_lane!(index in LANES / 8 => {
-                    let vector = canonical_256(get(&wide, index));
-                    put(&mut narrow, index, _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector));
-                });
-            } else {
-                each_lane!(lane in LANES => {
-                    let vector = _mm_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(_mm_set_ss(wide[lane].canonical()));
-                    narrow[lane] = f16::from_bits(_mm_cvtsi128_si32(vector) as u16);
-                });
-            }
-        }
-        narrow
-    }
-
-    /// Splits each vector into its even and its odd elements, which takes no shuffle.
-    #[inline(always)]
-    unsafe fn widen_bf16<const LANES: usize>(narrow: [bf16; LANES]) -> [f32; LANES] {
-        // SAFETY: the processor has AVX2, and each array is a whole number of the vectors that it is cut into.
-        unsafe {
-            if !LANES.is_multiple_of(16) {
-                return Portable::widen_bf16(narrow);
-            }
-            let mut wide = [0.0; LANES];
-            each_lane!(index in LANES / 16 => {
-                let pairs = get(&narrow, index);
-                put(&mut wide, 2 * index, _mm256_slli_epi32::<16>(pairs));
-                put(&mut wide, 2 * index + 1, _mm256_and_si256(pairs, _mm256_set1_epi32(!0xffff)));
-            });
-            wide
-        }
-    }
-
-    /// Gathers the halves to keep into one vector and those to drop into another, and so rounds sixteen at a time.
-    #[inline(always)]
-    unsafe fn narrow_bf16<const LANES: usize>(wide: [f32; LANES]) -> [bf16; LANES] {
-        // SAFETY: the processor has AVX2, and each array is a whole number of the vectors that it is cut into.
-        unsafe {
-            if !LANES.is_multiple_of(16) {
-                return Portable::narrow_bf16(wide);
-            }
-            let mut narrow = [bf16::ZERO; LANES];
-            each_lane!(index in LANES / 16 => {
-                let even = _mm256_castps_si256(canonical_256(get(&wide, 2 * index)));
-                let odd = _mm256_castps_si256(canonical_256(get(&wide, 2 * index + 1)));
-                let kept = _mm256_blend_epi16::<0xaa>(_mm256_srli_epi32::<16>(even), odd);
-                let dropped = _mm256_blend_epi16::<0xaa>(even, _mm256_slli_epi32::<16>(odd));
-                // With the unit's own bit joined to what is dropped, an odd tie is above half way.
-                let dropped = _mm256_or_si256(dropped, _mm256_and_si256(kept, _mm256_set1_epi16(1)));
-                let above_half = _mm256_xor_si256(dropped, _mm256_set1_epi16(i16::MIN));
-                let carries = _mm256_cmpgt_epi16(above_half, _mm256_setzero_si256());
-                put(&mut narrow, index, _mm256_sub_epi16(kept, carries));
-            });
-            narrow
-        }
+    unsafe fn enter<B: Body>(destination: *mut u8, terms: &[Term], count: usize, ranks: usize) {
+        // SAFETY: the contract is the same.
+        unsafe { B::fold(destination, terms, count, ranks) }
     }
 }
 
-/// AVX-512 as of Skylake and Zen 4.
+/// AVX-512 as of Skylake and Zen 4. It implies AVX2 and F16C.
 pub(super) struct Avx512;
 
-impl Avx512 {
-    #[inline]
-    pub fn is_available() -> bool {
+impl Instructions for Avx512 {
+    type Singles = [__m512; 2];
+    type Doubles = [__m512d; 2];
+
+    fn is_available() -> bool {
         is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
     }
-}
 
-impl Instructions for Avx512 {
     #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
-    unsafe fn fold<R: Rule, const LANES: usize>(destination: *mut u8, terms: &[Term], count: usize, ranks: usize) {
-        // SAFETY: the caller's promises are the callee's needs.
-        unsafe { builtin::fold::<Self, R, LANES>(destination, terms, count, ranks) }
+    unsafe fn enter<B: Body>(destination: *mut u8, terms: &[Term], count: usize, ranks: usize) {
+        // SAFETY: the contract is the same.
+        unsafe { B::fold(destination, terms, count, ranks) }
     }
+}
 
-    #[inline(always)]
-    unsafe fn widen_f16<const LANES: usize>(narrow: [f16; LANES]) -> [f32; LANES] {
-        // SAFETY: AVX-512 implies AVX2 and F16C, and each array is a whole number of the vectors that it is cut into.
-        unsafe {
-            if !LANES.is_multiple_of(16) {
-                return Avx2::widen_f16(narrow);
+/// Implements [`Lanes`] for a pair of vectors. A comparison gives a mask, which `bits` turns into one bit a lane, and
+/// by which `blend` takes its second vector rather than its first.
+macro_rules! lanes {
+    (
+        $vector:ty: $float:ty, $splat:ident, $add:ident, $multiply:ident, $divide:ident, $min:ident, $or:ident,
+        $and_not:ident, $compare:ident, bits: $bits:expr, blend: $blend:ident
+    ) => {
+        impl Lanes for [$vector; 2] {
+            type Float = $float;
+            const COUNT: usize = size_of::<Self>() / size_of::<$float>();
+
+            #[inline(always)]
+            unsafe fn splat(value: $float) -> Self {
+                // SAFETY: the caller vouches for the processor.
+                unsafe { [$splat(value); 2] }
             }
-            let mut wide = [0.0; LANES];
-            each_lane!(index in LANES / 16 => put(&mut wide, index, _mm512_cvtph_ps(get(&narrow, index))));
-            wide
+
+            #[inline(always)]
+            unsafe fn add(self, other: Self) -> Self {
+                // SAFETY: the caller vouches for the processor.
+                unsafe { both!(half => $add(self[half], other[half])) }
+            }
+
+            #[inline(always)]
+            unsafe fn multiply(self, other: Self) -> Self {
+                // SAFETY: the caller vouches for the processor.
+                unsafe { both!(half => $multiply(self[half], other[half])) }
+            }
+
+            #[inline(always)]
+            unsafe fn divide(self, other: Self) -> Self {
+                // SAFETY: the caller vouches for the processor.
+                unsafe { both!(half => $divide(self[half], other[half])) }
+            }
+
+            #[inline(always)]
+            unsafe fn least(self, other: Self) -> Self {
+                // SAFETY: the caller vouches for the processor.
+                unsafe { both!(half => $or($min(self[half], other[half]), $min(other[half], self[half]))) }
+            }
+
+            #[inline(always)]
+            unsafe fn all_within(self, limit: $float) -> bool {
+                // SAFETY: the caller vouches for the processor.
+                unsafe {
+                    let masks = both!(half => $compare::<_CMP_NLE_UQ>($and_not($splat(-0.0), self[half]), $splat(limit)));
+                    $bits(masks[0]) | $bits(masks[1]) == 0
+                }
+            }
+
+            #[inline(always)]
+            unsafe fn select_within(self, limit: $float, within: Self, beyond: Self) -> Self {
+                // SAFETY: the caller vouches for the processor.
+                unsafe {
+                    let masks = both!(half => $compare::<_CMP_NLE_UQ>($and_not($splat(-0.0), self[half]), $splat(limit)));
+                    both!(half => $blend(masks[half], within[half], beyond[half]))
+                }
+            }
+
+            #[inline(always)]
+            unsafe fn canonical(self) -> Self {
+                // SAFETY: the caller vouches for the processor.
+                unsafe {
+                    // One comparison finds a NaN in either vector, and there is seldom one.
+                    if $bits($compare::<_CMP_UNORD_Q>(self[0], self[1])) == 0 {
+                        return self;
+                    }
+                    let nan = $splat(<$float>::QUIET_NAN);
+                    both!(half => $blend($compare::<_CMP_UNORD_Q>(self[half], self[half]), self[half], nan))
+                }
+            }
         }
+    };
+}
+
+/// An expression for each half of a pair. A closure would not be compiled with its caller's instructions.
+macro_rules! both {
+    ($half:ident => $value:expr) => {
+        [
+            {
+                let $half = 0;
+                $value
+            },
+            {
+                let $half = 1;
+                $value
+            },
+        ]
+    };
+}
+
+lanes! {
+    __m256: f32, _mm256_set1_ps, _mm256_add_ps, _mm256_mul_ps, _mm256_div_ps, _mm256_min_ps, _mm256_or_ps,
+    _mm256_andnot_ps, _mm256_cmp_ps, bits: _mm256_movemask_ps, blend: blend_singles
+}
+lanes! {
+    __m256d: f64, _mm256_set1_pd, _mm256_add_pd, _mm256_mul_pd, _mm256_div_pd, _mm256_min_pd, _mm256_or_pd,
+    _mm256_andnot_pd, _mm256_cmp_pd, bits: _mm256_movemask_pd, blend: blend_doubles
+}
+lanes! {
+    __m512: f32, _mm512_set1_ps, _mm512_add_ps, _mm512_mul_ps, _mm512_div_ps, _mm512_min_ps, _mm512_or_ps,
+    _mm512_andnot_ps, _mm512_cmp_ps_mask, bits: u16::from, blend: _mm512_mask_blend_ps
+}
+lanes! {
+    __m512d: f64, _mm512_set1_pd, _mm512_add_pd, _mm512_mul_pd, _mm512_div_pd, _mm512_min_pd, _mm512_or_pd,
+    _mm512_andnot_pd, _mm512_cmp_pd_mask, bits: u8::from, blend: _mm512_mask_blend_pd
+}
+
+/// AVX2's blend, with AVX-512's order of operands.
+#[inline(always)]
+unsafe fn blend_singles(mask: __m256, clear: __m256, set: __m256) -> __m256 {
+    // SAFETY: the caller vouches for the processor.
+    unsafe { _mm256_blendv_ps(clear, set, mask) }
+}
+
+#[inline(always)]
+unsafe fn blend_doubles(mask: __m256d, clear: __m256d, set: __m256d) -> __m256d {
+    // SAFETY: the caller vouches for the processor.
+    unsafe { _mm256_blendv_pd(clear, set, mask) }
+}
+
+impl Holds<f16> for [__m256; 2] {
+    #[inline(always)]
+    unsafe fn load(source: *const f16) -> Self {
+        // SAFETY: the caller vouches for sixteen elements and the processor.
+        unsafe { both!(half => _mm256_cvtph_ps(source.cast::<__m128i>().add(half).read_unaligned())) }
     }
 
     #[inline(always)]
-    unsafe fn narrow_f16<const LANES: usize>(wide: [f32; LANES]) -> [f16; LANES] {
-        // SAFETY: AVX-512 implies AVX2 and F16C, and each array is a whole number of the vectors that it is cut into.
+    unsafe fn store(self, destination: *mut f16) {
+        // SAFETY: the caller vouches for sixteen elements and the processor.
         unsafe {
-            if !LANES.is_multiple_of(16) {
-                return Avx2::narrow_f16(wide);
-            }
-            let mut narrow = [f16::ZERO; LANES];
-            each_lane!(index in LANES / 16 => {
-                let vector = canonical_512(get(&wide, index));
-                put(&mut narrow, index, _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector));
-            });
-            narrow
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn widen_bf16<const LANES: usize>(narrow: [bf16; LANES]) -> [f32; LANES] {
-        // SAFETY: AVX-512 implies AVX2, and each array is a whole number of the vectors that it is cut into.
-        unsafe {
-            if !LANES.is_multiple_of(32) {
-                return Avx2::widen_bf16(narrow);
-            }
-            let mut wide = [0.0; LANES];
-            each_lane!(index in LANES / 32 => {
-                let pairs = get(&narrow, index);
-                put(&mut wide, 2 * index, _mm512_slli_epi32::<16>(pairs));
-                put(&mut wide, 2 * index + 1, _mm512_and_si512(pairs, _mm512_set1_epi32(!0xffff)));
-            });
-            wide
-        }
-    }
-
-    /// As for AVX2. The instruction made for this, `vcvtne2ps2bf16`, flushes subnormal numbers to zero.
-    #[inline(always)]
-    unsafe fn narrow_bf16<const LANES: usize>(wide: [f32; LANES]) -> [bf16; LANES] {
-        // SAFETY: AVX-512 implies AVX2, and each array is a whole number of the vectors that it is cut into.
-        unsafe {
-            if !LANES.is_multiple_of(32) {
-                return Avx2::narrow_bf16(wide);
-            }
-            let mut narrow = [bf16::ZERO; LANES];
-            each_lane!(index in LANES / 32 => {
-                let even = _mm512_castps_si512(canonical_512(get(&wide, 2 * index)));
-                let odd = _mm512_castps_si512(canonical_512(get(&wide, 2 * index + 1)));
-                let kept = _mm512_mask_blend_epi16(0xaaaa_aaaa, _mm512_srli_epi32::<16>(even), odd);
-                let dropped = _mm512_mask_blend_epi16(0xaaaa_aaaa, even, _mm512_slli_epi32::<16>(odd));
-                let one = _mm512_set1_epi16(1);
-                let dropped = _mm512_or_si512(dropped, _mm512_and_si512(kept, one));
-                let carries = _mm512_cmpgt_epu16_mask(dropped, _mm512_set1_epi16(i16::MIN));
-                put(&mut narrow, index, _mm512_mask_add_epi16(kept, carries, kept, one));
-            });
-            narrow
+            let wide = self.canonical();
+            let narrow = both!(half => _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(wide[half]));
+            destination.cast::<[__m128i; 2]>().write_unaligned(narrow);
         }
     }
 }
 
-#[inline(always)]
-unsafe fn canonical_256(vector: __m256) -> __m256 {
-    // SAFETY: the caller has AVX2.
-    unsafe { _mm256_blendv_ps(vector, _mm256_set1_ps(f32::QUIET_NAN), _mm256_cmp_ps::<_CMP_UNORD_Q>(vector, vector)) }
-}
+impl Holds<f16> for [__m512; 2] {
+    #[inline(always)]
+    unsafe fn load(source: *const f16) -> Self {
+        // SAFETY: the caller vouches for 32 elements and the processor.
+        unsafe { both!(half => _mm512_cvtph_ps(source.cast::<__m256i>().add(half).read_unaligned())) }
+    }
 
-#[inline(always)]
-unsafe fn canonical_512(vector: __m512) -> __m512 {
-    // SAFETY: the caller has AVX-512.
-    unsafe {
-        _mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_UNORD_Q>(vector, vector), vector, _mm512_set1_ps(f32::QUIET_NAN))
+    #[inline(always)]
+    unsafe fn store(self, destination: *mut f16) {
+        // SAFETY: the caller vouches for 32 elements and the processor.
+        unsafe {
+            let wide = self.canonical();
+            let narrow = both!(half => _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(wide[half]));
+            destination.cast::<[__m256i; 2]>().write_unaligned(narrow);
+        }
     }
 }
 
-/// Vector number `index` of `lanes`, which must hold it.
-#[inline(always)]
-unsafe fn get<Vector, T>(lanes: &[T], index: usize) -> Vector {
-    // SAFETY: the caller keeps within the array, and any bits make a vector.
-    unsafe { lanes.as_ptr().cast::<Vector>().add(index).read_unaligned() }
+/// The first vector holds the even elements and the second the odd, which takes no shuffle.
+impl Holds<bf16> for [__m256; 2] {
+    #[inline(always)]
+    unsafe fn load(source: *const bf16) -> Self {
+        // SAFETY: the caller vouches for sixteen elements and the processor.
+        unsafe {
+            let pairs = source.cast::<__m256i>().read_unaligned();
+            let wide = [_mm256_slli_epi32::<16>(pairs), _mm256_and_si256(pairs, _mm256_set1_epi32(!0xffff))];
+            both!(half => _mm256_castsi256_ps(wide[half]))
+        }
+    }
+
+    /// Gathers the bits to keep into one vector and those to drop into another, and so rounds all lanes at once.
+    #[inline(always)]
+    unsafe fn store(self, destination: *mut bf16) {
+        // SAFETY: the caller vouches for sixteen elements and the processor.
+        unsafe {
+            let wide = self.canonical();
+            let [even, odd] = both!(half => _mm256_castps_si256(wide[half]));
+            let kept = _mm256_blend_epi16::<0xaa>(_mm256_srli_epi32::<16>(even), odd);
+            let dropped = _mm256_blend_epi16::<0xaa>(even, _mm256_slli_epi32::<16>(odd));
+            // The top dropped bit is the carry, once a tie has been pushed below half way where `kept` is even.
+            let dropped = _mm256_subs_epu16(dropped, _mm256_andnot_si256(kept, _mm256_set1_epi16(1)));
+            destination.cast::<__m256i>().write_unaligned(_mm256_add_epi16(kept, _mm256_srli_epi16::<15>(dropped)));
+        }
+    }
 }
 
-/// Sets vector number `index` of `lanes`, which must hold it.
-#[inline(always)]
-unsafe fn put<Vector, T>(lanes: &mut [T], index: usize, vector: Vector) {
-    // SAFETY: the caller keeps within the array, and any bits make a number.
-    unsafe { lanes.as_mut_ptr().cast::<Vector>().add(index).write_unaligned(vector) }
+/// As for AVX2. The instruction made for this, `vcvtne2ps2bf16`, flushes subnormal numbers to zero.
+impl Holds<bf16> for [__m512; 2] {
+    #[inline(always)]
+    unsafe fn load(source: *const bf16) -> Self {
+        // SAFETY: the caller vouches for 32 elements and the processor.
+        unsafe {
+            let pairs = source.cast::<__m512i>().read_unaligned();
+            let wide = [_mm512_slli_epi32::<16>(pairs), _mm512_and_si512(pairs, _mm512_set1_epi32(!0xffff))];
+            both!(half => _mm512_castsi512_ps(wide[half]))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, destination: *mut bf16) {
+        // SAFETY: the caller vouches for 32 elements and the processor.
+        unsafe {
+            let wide = self.canonical();
+            let [even, odd] = both!(half => _mm512_castps_si512(wide[half]));
+            let kept = _mm512_mask_blend_epi16(0xaaaa_aaaa, _mm512_srli_epi32::<16>(even), odd);
+            let dropped = _mm512_mask_blend_epi16(0xaaaa_aaaa, even, _mm512_slli_epi32::<16>(odd));
+            let dropped = _mm512_subs_epu16(dropped, _mm512_andnot_si512(kept, _mm512_set1_epi16(1)));
+            destination.cast::<__m512i>().write_unaligned(_mm512_add_epi16(kept, _mm512_srli_epi16::<15>(dropped)));
+        }
+    }
 }
