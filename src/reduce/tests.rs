@@ -318,6 +318,15 @@ fn the_average_of_the_greatest_floats_is_finite() {
 }
 
 #[test]
+fn partial_averages_that_have_drifted_upwards_stop_at_the_limit() {
+    for dtype in FLOATS {
+        let limits: Vec<_> = (0..41).map(|index| limit(dtype) | (index % 2) << (8 * dtype.bytes() - 1)).collect();
+        let terms = [(limits.clone(), 3), (limits.clone(), 5)];
+        assert_eq!(fold(dtype, Op::Avg, &terms, 8, Placement::default()), limits);
+    }
+}
+
+#[test]
 fn an_integer_average_may_have_more_ranks_than_its_type_can_count() {
     let terms = [(vec![0x80, 0x7f], 256), (vec![0, 0], 1)];
     assert_eq!(fold(DType::I8, Op::Avg, &terms, 257, Placement::default()), [0, 0]);

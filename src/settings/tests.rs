@@ -275,6 +275,35 @@ mod launchers {
     }
 
     #[test]
+    fn real_mpi_launchers_are_understood() {
+        for (program, flags) in
+            [("mpirun.openmpi", "--allow-run-as-root --oversubscribe -n 3"), ("mpirun.mpich", "-n 3")]
+        {
+            let directory = tempfile::tempdir().unwrap();
+            let mut command = std::process::Command::new(program);
+            command.args(flags.split(' ')).args(["sh", "-c", "env > $$"]).current_dir(&directory);
+            command.env_clear().envs(std::env::vars_os().filter(|(name, _)| name == "PATH" || name == "HOME"));
+            let output = match command.output() {
+                Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+                    writeln!(std::io::stderr(), "skipping {program}: it is not installed").unwrap();
+                    continue;
+                }
+                output => output.unwrap(),
+            };
+            assert!(output.status.success(), "{output:?}");
+
+            let dumps =
+                directory.path().read_dir().unwrap().map(|file| std::fs::read_to_string(file.unwrap().path()).unwrap());
+            let read =
+                |dump: String| Launch::read(&Environment::new(dump.lines().filter_map(|line| line.split_once('='))));
+            let mut launches: Vec<_> = dumps.map(|dump| read(dump).unwrap().unwrap()).collect();
+            launches.sort_by_key(|launch| launch.rank);
+            assert_eq!(launches, [0, 1, 2].map(|rank| Launch { rank, size: 3, ..launches[0].clone() }));
+            assert_eq!(launches[0].address.as_ref().unwrap().0, "127.0.0.1");
+        }
+    }
+
+    #[test]
     fn bad_ranks_and_sizes_are_named() {
         assert_mentions(read(&["RANK=0"]), &["RANK is set but WORLD_SIZE is not"]);
         assert_mentions(read(&["WORLD_SIZE=2"]), &["WORLD_SIZE is set but RANK is not"]);
