@@ -1,7 +1,30 @@
 //! Moves bytes between ranks, and finds out who has failed. It knows no collective and no element type.
 
+mod endpoint;
+mod fault;
 pub mod fork;
+mod frame;
+mod journal;
+mod membership;
+mod mesh;
 pub mod net;
 pub mod rendezvous;
 pub mod roster;
+mod sleeper;
 pub mod store;
+pub mod watch;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use endpoint::Endpoint;
+pub use fault::{Fault, Whereabouts};
+pub use frame::{Header, MAX_FRAME_BYTES, Run, Stamp};
+pub use journal::Journal;
+pub use membership::Membership;
+pub use mesh::{LinkError, Mesh, Pipe, Trouble, Windows, can_share_memory};
+pub use sleeper::{Alarm, Sleeper};
+
+/// Locks `mutex` even if a thread panicked with it, so that a group can still be failed and closed.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,117 @@
+//! The unit that links carry: a fixed header, then a payload.
+
+use serde::{Deserialize, Serialize};
+
+/// The largest payload of one frame.
+pub const MAX_FRAME_BYTES: usize = 4 << 20;
+
+/// Says which call a frame belongs to, so that no rank consumes the bytes of another.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stamp {
+    /// The call's place in its group's order.
+    pub number: u64,
+    /// What the call is. The transport only compares it.
+    pub signature: [u64; 2],
+}
+
+/// What precedes a payload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Header {
+    /// The call that the frame belongs to.
+    pub stamp: Stamp,
+    /// The length of the payload.
+    pub bytes: usize,
+}
+
+impl Header {
+    /// The length of an encoded header.
+    pub const BYTES: usize = 32;
+
+    /// Four little-endian words: number, signature, payload length.
+    #[inline]
+    pub fn encode(&self) -> [u8; Self::BYTES] {
+        let Stamp { number, signature: [first, second] } = self.stamp;
+        bytemuck::cast([number, first, second, self.bytes as u64].map(u64::to_le))
+    }
+
+    /// Reads a header, unless it announces more than [`MAX_FRAME_BYTES`].
+    #[inline]
+    pub fn decode(encoded: [u8; Self::BYTES]) -> Option<Self> {
+        let [number, first, second, bytes] = bytemuck::cast::<_, [u64; 4]>(encoded).map(u64::from_le);
+        let stamp = Stamp { number, signature: [first, second] };
+        (bytes <= MAX_FRAME_BYTES as u64).then_some(Self { stamp, bytes: bytes as usize })
+    }
+}
+
+/// A contiguous piece of a payload. It is only an address: whoever passes it to an `unsafe` function vouches for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Run {
+    /// The first byte.
+    pub data: *mut u8,
+    /// The length.
+    pub bytes: usize,
+}
+
+// SAFETY: a `Run` gives no access to the memory that it names.
+unsafe impl Send for Run {}
+// SAFETY: as above.
+unsafe impl Sync for Run {}
+
+impl Run {
+    /// The total length of `runs`.
+    #[inline]
+    pub fn total(runs: &[Run]) -> usize {
+        runs.iter().map(|run| run.bytes).sum()
+    }
+
+    /// Copies `runs`, end to end, to `destination`.
+    ///
+    /// # Safety
+    /// The runs are readable, and `destination` is writable for their total length and overlaps none of them.
+    #[inline]
+    pub unsafe fn gather(runs: &[Run], mut destination: *mut u8) {
+        for run in runs {
+            // SAFETY: the caller's promise.
+            unsafe {
+                destination.copy_from_nonoverlapping(run.data, run.bytes);
+                destination = destination.add(run.bytes);
+            }
+        }
+    }
+
+    /// Fills `runs`, in order, from `source`.
+    ///
+    /// # Safety
+    /// The runs are writable, and `source` is readable for their total length and overlaps none of them.
+    #[inline]
+    pub unsafe fn scatter(mut source: *const u8, runs: &[Run]) {
+        for run in runs {
+            // SAFETY: the caller's promise.
+            unsafe {
+                run.data.copy_from_nonoverlapping(source, run.bytes);
+                source = source.add(run.bytes);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_encoding_is_four_little_endian_words() {
+        let header = Header { stamp: Stamp { number: 0x0102, signature: [3, 4] }, bytes: 5 };
+        let mut expected = [0; Header::BYTES];
+        (expected[0], expected[1], expected[8], expected[16], expected[24]) = (2, 1, 3, 4, 5);
+        assert_eq!(header.encode(), expected);
+        assert_eq!(Header::decode(expected), Some(header));
+    }
+
+    #[test]
+    fn an_oversized_length_is_refused() {
+        let sized = |bytes| Header::decode(Header { stamp: Stamp::default(), bytes }.encode());
+        assert!(sized(MAX_FRAME_BYTES).is_some());
+        assert_eq!(sized(MAX_FRAME_BYTES + 1), None);
+    }
+}

@@ -1,0 +1,180 @@
+//! Frames over a byte stream.
+
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
+use std::slice;
+
+use bytes::BytesMut;
+
+use super::Trouble;
+use crate::frame::{Header, Run};
+use crate::net::Connection;
+
+/// How many runs go into one system call. Linux takes up to 1,024.
+const RUNS_PER_CALL: usize = 256;
+
+/// A non-blocking byte stream: a socket, or a pipe in memory under simulation.
+pub trait Pipe: Read + Write + Send {
+    /// Whether everything written has reached the other host, so that closing loses nothing.
+    fn is_delivered(&self) -> bool {
+        true
+    }
+}
+
+impl Pipe for Connection {
+    fn is_delivered(&self) -> bool {
+        self.is_local() || !self.unacknowledged_bytes().is_ok_and(|bytes| bytes > 0)
+    }
+}
+
+/// A link over a [`Pipe`]. It never reads past the end of the current frame, so a payload goes straight to its place.
+pub(super) struct Stream {
+    pipe: Box<dyn Pipe>,
+    /// How much of the outgoing frame is written, header included.
+    written: usize,
+    /// How much of the incoming frame is read, header included.
+    read: usize,
+    header: [u8; Header::BYTES],
+    /// Holds an incoming payload that is to be read in place.
+    staging: BytesMut,
+}
+
+impl Stream {
+    pub fn new(pipe: Box<dyn Pipe>) -> Self {
+        Self { pipe, written: 0, read: 0, header: [0; Header::BYTES], staging: BytesMut::new() }
+    }
+
+    /// Writes more of a frame, and says whether all of it is written. It stays so until [`end_send`](Self::end_send).
+    ///
+    /// # Safety
+    /// `runs` are readable.
+    pub unsafe fn send(&mut self, header: Header, runs: &[Run], moved: &mut bool) -> Result<bool, Trouble> {
+        let mut encoded = header.encode();
+        let head = Run { data: encoded.as_mut_ptr(), bytes: encoded.len() };
+        if self.written < Header::BYTES + header.bytes {
+            // SAFETY: `head` is the array above, and the caller vouches for the rest.
+            let view = |run: Run| IoSlice::new(unsafe { slice::from_raw_parts(run.data, run.bytes) });
+            let result = with_rest(head, runs, self.written, view, |slices| self.pipe.write_vectored(slices));
+            self.written += count(result, moved)?;
+        }
+        if self.written < Header::BYTES + header.bytes {
+            return Ok(false);
+        }
+        match self.pipe.flush() {
+            Ok(()) => Ok(true),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(false),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    pub fn end_send(&mut self) {
+        self.written = 0;
+    }
+
+    /// The header of the next frame, once it has come.
+    pub fn header(&mut self, moved: &mut bool) -> Result<Option<Header>, Trouble> {
+        if self.read < Header::BYTES {
+            self.read += count(self.pipe.read(&mut self.header[self.read..]), moved)?;
+        }
+        self.decoded()
+    }
+
+    /// Reads more of the frame `expected` into `runs`, and says whether all of it is there. It stays so until
+    /// [`release`](Self::release). If another frame comes, some of it may have landed in `runs`.
+    ///
+    /// # Safety
+    /// `runs` are writable.
+    pub unsafe fn receive(&mut self, expected: Header, runs: &[Run], moved: &mut bool) -> Result<bool, Trouble> {
+        let frame_bytes = Header::BYTES + expected.bytes;
+        if self.read < frame_bytes {
+            let head = Run { data: self.header.as_mut_ptr(), bytes: Header::BYTES };
+            // SAFETY: `head` is a field that nothing else borrows meanwhile, and the caller vouches for the rest.
+            let view = |run: Run| IoSliceMut::new(unsafe { slice::from_raw_parts_mut(run.data, run.bytes) });
+            let result = with_rest(head, runs, self.read, view, |slices| self.pipe.read_vectored(slices));
+            self.read += count(result, moved)?;
+        }
+        match self.decoded()? {
+            Some(found) if found != expected => Err(Trouble::Unexpected(found)),
+            _ => Ok(self.read == frame_bytes),
+        }
+    }
+
+    /// Reads more of the frame `expected` into the link's own memory, and returns the payload once it is whole.
+    pub fn peek(&mut self, expected: Header, moved: &mut bool) -> Result<Option<*const u8>, Trouble> {
+        if self.staging.len() < expected.bytes {
+            self.staging = BytesMut::zeroed(expected.bytes);
+        }
+        let payload = Run { data: self.staging.as_mut_ptr(), bytes: expected.bytes };
+        // SAFETY: the staging buffer is at least that long.
+        let whole = unsafe { self.receive(expected, &[payload], moved) }?;
+        Ok(whole.then_some(payload.data.cast_const()))
+    }
+
+    pub fn release(&mut self) {
+        self.read = 0;
+    }
+
+    /// Throws away what has come, and says whether the link can now be closed without loss. A close that finds unread
+    /// bytes resets the connection, which discards whatever is still on its way out.
+    pub fn drain(&mut self) -> bool {
+        loop {
+            match self.pipe.read(&mut [0; 4096]) {
+                Ok(1..) => {}
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return self.pipe.is_delivered(),
+                Ok(0) | Err(_) => return true,
+            }
+        }
+    }
+
+    fn decoded(&self) -> Result<Option<Header>, Trouble> {
+        if self.read < Header::BYTES {
+            return Ok(None);
+        }
+        Header::decode(self.header).map(Some).ok_or(Trouble::Corrupt("a frame is longer than the limit"))
+    }
+}
+
+/// Calls `transfer` on views of what is left of `head` and `runs` after `done` bytes.
+#[inline]
+fn with_rest<View, T>(
+    head: Run,
+    runs: &[Run],
+    mut done: usize,
+    view: impl Fn(Run) -> View,
+    transfer: impl FnOnce(&mut [View]) -> T,
+) -> T {
+    let mut rest = std::iter::once(&head).chain(runs).filter_map(|run| {
+        let skipped = done.min(run.bytes);
+        done -= skipped;
+        (skipped < run.bytes).then(|| view(Run { data: run.data.wrapping_add(skipped), bytes: run.bytes - skipped }))
+    });
+    fn fill<View, const N: usize>(
+        rest: &mut impl Iterator<Item = View>,
+        empty: impl Fn() -> View,
+    ) -> ([View; N], usize) {
+        let mut used = 0;
+        (std::array::from_fn(|_| rest.next().inspect(|_| used += 1).unwrap_or_else(&empty)), used)
+    }
+    let empty = || view(Run { data: std::ptr::dangling_mut(), bytes: 0 });
+    // Nearly every frame has one or two runs, and should not pay for setting up hundreds.
+    if runs.len() <= 2 {
+        let (mut views, used) = fill::<_, 3>(&mut rest, empty);
+        transfer(&mut views[..used])
+    } else {
+        let (mut views, used) = fill::<_, RUNS_PER_CALL>(&mut rest, empty);
+        transfer(&mut views[..used])
+    }
+}
+
+/// The bytes that a read or write of at least one byte moved.
+#[inline]
+fn count(result: io::Result<usize>, moved: &mut bool) -> Result<usize, Trouble> {
+    match result {
+        Ok(0) => Err(Trouble::Closed),
+        Ok(bytes) => {
+            *moved = true;
+            Ok(bytes)
+        }
+        Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(0),
+        Err(error) => Err(error.into()),
+    }
+}

@@ -1,0 +1,56 @@
+//! Lets one thread wait on many meshes.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::time::Duration;
+
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Registry, Token, Waker};
+
+use crate::Mesh;
+
+/// The waiting thread's half.
+pub struct Sleeper {
+    poll: Poll,
+    events: Events,
+}
+
+/// The other threads' half: it chooses what wakes the [`Sleeper`].
+pub struct Alarm {
+    registry: Registry,
+    waker: Waker,
+}
+
+impl Sleeper {
+    /// Makes both halves.
+    pub fn new() -> io::Result<(Self, Alarm)> {
+        let poll = Poll::new()?;
+        let alarm = Alarm { registry: poll.registry().try_clone()?, waker: Waker::new(poll.registry(), Token(0))? };
+        Ok((Self { poll, events: Events::with_capacity(64) }, alarm))
+    }
+
+    /// Waits for the alarm to ring, or for something new on a mesh that it watches. It may return early.
+    pub fn sleep(&mut self, patience: Option<Duration>) {
+        // The only error that a valid epoll descriptor gives is a signal's interruption.
+        let _ = self.poll.poll(&mut self.events, patience);
+    }
+}
+
+impl Alarm {
+    /// Ends the current or the next sleep.
+    pub fn ring(&self) {
+        // Writing to an eventfd fails only when it is already signalled.
+        let _ = self.waker.wake();
+    }
+
+    /// Wakes the sleeper whenever [`Mesh::sleep`] would wake, until [`unwatch`](Self::unwatch) or the mesh's end.
+    pub fn watch(&self, mesh: &Mesh) -> io::Result<()> {
+        self.registry.register(&mut SourceFd(&mesh.as_fd().as_raw_fd()), Token(1), Interest::READABLE)
+    }
+
+    /// Undoes [`watch`](Self::watch).
+    pub fn unwatch(&self, mesh: &Mesh) {
+        // It fails only if the mesh was not watched.
+        let _ = self.registry.deregister(&mut SourceFd(&mesh.as_fd().as_raw_fd()));
+    }
+}

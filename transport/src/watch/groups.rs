@@ -1,0 +1,369 @@
+//! The watch's work for groups: which of them a departure ends, and why a call is stuck.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::{Action, Answer, Departure, Message, RESET_GRACE, Timer, Watch};
+use crate::fault::{Fault, Whereabouts};
+use crate::frame::Stamp;
+use crate::membership::Membership;
+
+/// How long a broken link waits for a better explanation, so that nobody blames a neighbour that merely gave up.
+const BROKEN_LINK_GRACE: Duration = Duration::from_secs(2);
+/// How long a rank that timed out waits for the others to say where they are.
+const CENSUS_PATIENCE: Duration = Duration::from_millis(500);
+/// How many ended groups are remembered, for members that come late and to stop floods.
+const KEPT_RECORDS: usize = 4096;
+
+/// What a group's callers tell the watch. Ranks are numbered within the group.
+#[derive(Clone, Debug)]
+pub enum Report {
+    /// The latest call is waiting for these ranks. Repeat it while that lasts.
+    Stalled(Vec<usize>),
+    /// A send or receive is waiting for these ranks. Repeat it while that lasts.
+    Expecting(Vec<usize>),
+    /// The link to this rank broke or could not be made, for this reason.
+    Broken(usize, String),
+    /// The latest call has waited this long, lately for these ranks, and gives up.
+    TimedOut(Duration, Vec<usize>),
+    /// The group must fail on all ranks.
+    Failed(Fault),
+    /// This rank is done with the group.
+    Closed,
+}
+
+#[derive(Default)]
+pub(super) struct Groups {
+    entered: BTreeMap<u128, Arc<Membership>>,
+    records: BTreeMap<u128, Record>,
+    oldest_first: VecDeque<u128>,
+    /// The peer and group of each unanswered probe. With one at most for each, a stopped peer's socket never fills.
+    probes: BTreeSet<(usize, u128)>,
+    censuses: BTreeMap<u128, Census>,
+    /// For each rank, the serial of its latest census and the neighbour by which that came.
+    routes: BTreeMap<usize, (u64, usize)>,
+    census_serial: u64,
+}
+
+/// What has been flooded about a group, whether or not this rank is in it.
+#[derive(Default)]
+struct Record {
+    fault: Option<Fault>,
+    /// The last call of each rank that closed it.
+    closed: BTreeMap<usize, Option<Stamp>>,
+}
+
+struct Census {
+    number: u64,
+    after: Duration,
+    awaited: Vec<usize>,
+    answers: BTreeMap<usize, Whereabouts>,
+}
+
+impl Groups {
+    pub fn forget_probes(&mut self, peer: usize) {
+        self.probes.retain(|&(probed, _)| probed != peer);
+    }
+
+    fn record(&mut self, group: u128) -> &mut Record {
+        if !self.records.contains_key(&group) {
+            self.oldest_first.push_back(group);
+            if self.oldest_first.len() > KEPT_RECORDS {
+                self.oldest_first.pop_front().and_then(|oldest| self.records.remove(&oldest));
+            }
+        }
+        self.records.entry(group).or_default()
+    }
+
+    fn last_call(&self, group: u128, rank: usize) -> Option<Option<Stamp>> {
+        self.records.get(&group)?.closed.get(&rank).copied()
+    }
+}
+
+fn calls_through(last: Option<Stamp>) -> u64 {
+    last.map_or(0, |stamp| stamp.number.saturating_add(1))
+}
+
+/// A group's first call is the barrier in which it forms.
+fn is_forming(group: &Membership) -> bool {
+    group.journal().finished() == 0 && group.obstacle(0).is_none()
+}
+
+impl Watch {
+    /// Starts following `group`, and applies what is already known about it and its members.
+    pub fn enter(&mut self, group: Arc<Membership>) {
+        self.groups.entered.insert(group.id, group.clone());
+        for (member, how) in self.departed.clone() {
+            match (how, group.rank_of(member)) {
+                // It cannot have finished the first call, since this rank had not begun it.
+                (Departure::Left, Some(rank)) => self.fail(&group, Fault::Left { rank, calls: 0 }),
+                _ => self.mourn_in(&group, member, how),
+            }
+        }
+        for cut in self.cuts.clone() {
+            self.split_group(&group, cut);
+        }
+        let Some(record) = self.groups.records.get(&group.id) else { return };
+        let closed = record.closed.keys().filter_map(|&member| group.rank_of(member));
+        let faults: Vec<_> =
+            record.fault.clone().into_iter().chain(closed.map(|rank| Fault::Left { rank, calls: 0 })).collect();
+        faults.into_iter().for_each(|fault| self.fail(&group, fault));
+    }
+
+    /// The group of this identity, between [`enter`](Self::enter) and [`Report::Closed`].
+    pub fn group(&self, id: u128) -> Option<&Arc<Membership>> {
+        self.groups.entered.get(&id)
+    }
+
+    /// Whether some member is known to have failed or closed the group of this identity.
+    pub fn has_ended(&self, id: u128) -> bool {
+        self.groups.records.contains_key(&id)
+    }
+
+    /// Whether this rank has closed the group of this identity.
+    pub fn has_closed(&self, id: u128) -> bool {
+        self.groups.last_call(id, self.rank).is_some()
+    }
+
+    /// Takes a report about `group`.
+    pub fn report(&mut self, group: &Arc<Membership>, report: Report, now: Instant) {
+        match report {
+            Report::Stalled(ranks) => ranks.into_iter().for_each(|rank| self.probe(group, rank, now)),
+            Report::Expecting(ranks) => ranks.into_iter().for_each(|rank| self.expect(group.members()[rank], now)),
+            Report::Broken(rank, reason) => {
+                let peer = group.members()[rank];
+                self.expect(peer, now);
+                self.set_timer(now + BROKEN_LINK_GRACE, Timer::Unreachable { group: group.id, peer, reason });
+            }
+            Report::TimedOut(after, awaited) => self.start_census(group, after, awaited, now),
+            Report::Failed(fault) => self.fail_groups(None, vec![group.id], fault),
+            Report::Closed => {
+                let last = group.journal().finished().checked_sub(1).and_then(|number| group.journal().call(number));
+                self.groups.entered.remove(&group.id);
+                self.groups.censuses.remove(&group.id);
+                self.note_closed(None, group.id, self.rank, last);
+            }
+        }
+    }
+
+    /// Makes sure that the loss of `peer`, or of the way to it, will be noticed.
+    fn expect(&mut self, peer: usize, now: Instant) {
+        match self.vanished.get(&peer) {
+            Some(&since) => self.set_timer(since + RESET_GRACE, Timer::Convict(peer, Departure::Died)),
+            None => self.dial(peer),
+        }
+        self.tick(now);
+    }
+
+    fn probe(&mut self, group: &Arc<Membership>, rank: usize, now: Instant) {
+        let (peer, Some(stamp)) = (group.members()[rank], group.journal().latest()) else { return };
+        if let Some(last) = self.groups.last_call(group.id, peer) {
+            if let Some(last) = last.filter(|last| last.number == stamp.number && *last != stamp) {
+                self.fail_mismatch(group, stamp, rank, last);
+            }
+        } else if is_forming(group) && self.departed.get(&peer) == Some(&Departure::Left) {
+            // It never entered the group, so nobody else will say that it has left it.
+            self.note_closed(None, group.id, peer, None);
+        } else if !self.is_open(peer) {
+            self.expect(peer, now);
+        } else if self.groups.probes.insert((peer, group.id)) {
+            self.send(peer, Message::Probe { group: group.id, parent: group.parent, stamp });
+        }
+    }
+
+    pub(super) fn answer_probe(&mut self, peer: usize, id: u128, parent: u128, theirs: Stamp) {
+        if let Some(fault) = self.groups.records.get(&id).and_then(|record| record.fault.clone()) {
+            self.send(peer, Message::Failed { groups: vec![id], fault });
+        }
+        if let Some(last) = self.groups.last_call(id, self.rank) {
+            self.send(peer, Message::Closed { group: id, rank: self.rank, last });
+        }
+        let mut answer = self.answer(peer, id);
+        match self.group(id).cloned() {
+            Some(group) => {
+                if let (Some(ours), Some(rank)) = (group.journal().call(theirs.number), group.rank_of(peer))
+                    && ours != theirs
+                {
+                    self.fail_mismatch(&group, ours, rank, theirs);
+                }
+            }
+            None => {
+                let mut siblings = self.groups.entered.values().filter(|group| group.parent == parent);
+                let instead = siblings.find(|group| is_forming(group) && group.rank_of(peer).is_some());
+                answer.forming = instead.map(|group| (group.id, group.members().to_vec()));
+            }
+        }
+        self.send(peer, Message::Answer(answer));
+    }
+
+    fn answer(&self, to: usize, group: u128) -> Answer {
+        let whereabouts = match (self.group(group), self.groups.last_call(group, self.rank)) {
+            (Some(group), _) => group.journal().whereabouts(),
+            (None, Some(Some(last))) => Whereabouts::After(last),
+            (None, _) => Whereabouts::Outside,
+        };
+        Answer { from: self.rank, to, hops_left: 64, group, whereabouts, forming: None }
+    }
+
+    pub(super) fn take_answer(&mut self, mut answer: Answer) {
+        if answer.to != self.rank {
+            if let (Some(&(_, via)), Some(hops_left)) =
+                (self.groups.routes.get(&answer.to), answer.hops_left.checked_sub(1))
+            {
+                answer.hops_left = hops_left;
+                self.send(via, Message::Answer(answer));
+            }
+            return;
+        }
+        self.groups.probes.remove(&(answer.from, answer.group));
+        let Some(group) = self.group(answer.group).cloned() else { return };
+        let Some(rank) = group.rank_of(answer.from) else { return };
+        group.note_progress(rank, answer.whereabouts.finished_calls());
+
+        // The peer may just be slow to finish a group that this rank is already in, or is about to give up on a dead one.
+        if let Some((other, members)) = answer.forming
+            && is_forming(&group)
+            && members != group.members()
+            && self.group(other).is_none()
+            && !self.has_ended(other)
+            && !members.iter().any(|&member| self.has_departed(member))
+        {
+            let sides = [(self.rank, group.members().to_vec()), (answer.from, members)];
+            self.fail_groups(None, vec![group.id, other], Fault::MembersDiffer { sides });
+        }
+        if let Some(census) = self.groups.censuses.get_mut(&group.id) {
+            census.answers.insert(rank, answer.whereabouts);
+            if census.answers.len() + 1 == group.members().len() {
+                self.end_census(group.id);
+            }
+        }
+    }
+
+    fn start_census(&mut self, group: &Membership, after: Duration, awaited: Vec<usize>, now: Instant) {
+        if self.groups.censuses.contains_key(&group.id) {
+            return;
+        }
+        let number = group.journal().begun().saturating_sub(1);
+        self.groups.censuses.insert(group.id, Census { number, after, awaited, answers: BTreeMap::new() });
+        self.groups.census_serial += 1;
+        self.flood(None, Message::Census { group: group.id, asker: self.rank, serial: self.groups.census_serial });
+        self.set_timer(now + CENSUS_PATIENCE, Timer::EndCensus(group.id));
+    }
+
+    pub(super) fn answer_census(&mut self, peer: usize, group: u128, asker: usize, serial: u64) {
+        let is_new = self.groups.routes.get(&asker).is_none_or(|&(latest, _)| latest < serial);
+        if is_new && asker != self.rank && asker < self.size {
+            self.groups.routes.insert(asker, (serial, peer));
+            self.flood(Some(peer), Message::Census { group, asker, serial });
+            self.send(peer, Message::Answer(self.answer(asker, group)));
+        }
+    }
+
+    pub(super) fn end_census(&mut self, id: u128) {
+        self.timers.retain(|(_, timer)| *timer != Timer::EndCensus(id));
+        let (Some(census), Some(group)) = (self.groups.censuses.remove(&id), self.group(id)) else { return };
+        let Census { number, after, awaited, answers } = census;
+        if group.journal().finished() > number {
+            return;
+        }
+        let absent = (0..group.members().len())
+            .filter(|&rank| rank != group.rank() && group.progress(rank) <= number)
+            .map(|rank| (rank, answers.get(&rank).copied().unwrap_or(Whereabouts::Unknown)))
+            .filter(|(_, whereabouts)| !whereabouts.has_begun(number))
+            .collect();
+        self.fail_groups(None, vec![id], Fault::Timeout { by: group.rank(), number, after, absent, awaited });
+    }
+
+    /// Blames the link to `peer`, unless a better cause has turned up or is about to.
+    pub(super) fn give_up_link(&mut self, id: u128, peer: usize, reason: String, now: Instant) {
+        let Some(group) = self.group(id) else { return };
+        let Some(to) = group.rank_of(peer) else { return };
+        let (begun, finished) = (group.journal().begun(), group.journal().finished());
+        let left_first = group.left(to).is_some_and(|calls| calls <= finished || begun == finished);
+        if group.fault().is_some() || left_first {
+            return;
+        }
+        if self.timers.iter().any(|(_, timer)| matches!(timer, Timer::Convict(rank, _) if *rank == peer)) {
+            return self.set_timer(now + RESET_GRACE, Timer::Unreachable { group: id, peer, reason });
+        }
+        self.fail_groups(None, vec![id], Fault::Unreachable { from: group.rank(), to, reason });
+    }
+
+    /// While the job is starting, a link that cannot be made is a matter of settings, and its reason must be shown.
+    pub(super) fn fail_start(&mut self, peer: usize, reason: &str, now: Instant) -> bool {
+        let world = self.groups.entered.values().find(|group| group.parent == 0 && is_forming(group));
+        let Some(group) = world.map(|group| group.id) else { return false };
+        self.set_timer(now + RESET_GRACE, Timer::Unreachable { group, peer, reason: reason.to_owned() });
+        true
+    }
+
+    pub(super) fn note_closed(&mut self, source: Option<usize>, id: u128, member: usize, last: Option<Stamp>) {
+        if member >= self.size || self.groups.record(id).closed.insert(member, last).is_some() {
+            return;
+        }
+        self.flood(source, Message::Closed { group: id, rank: member, last });
+        if let Some(group) = self.group(id).cloned()
+            && let Some(rank) = group.rank_of(member)
+        {
+            self.fail(&group, Fault::Left { rank, calls: calls_through(last) });
+        }
+    }
+
+    /// Floods a fault that is the first of its groups, or that reaches further back than the one before.
+    pub(super) fn fail_groups(&mut self, source: Option<usize>, mut ids: Vec<u128>, fault: Fault) {
+        ids.truncate(2);
+        ids.retain(|&id| {
+            let known = &mut self.groups.record(id).fault;
+            let is_news = known.as_ref().is_none_or(|known| fault.first_failed_call() < known.first_failed_call());
+            is_news.then(|| *known = Some(fault.clone())).is_some()
+        });
+        if !ids.is_empty() {
+            self.flood(source, Message::Failed { groups: ids.clone(), fault: fault.clone() });
+        }
+        for id in ids {
+            if let Some(group) = self.group(id).cloned() {
+                self.fail(&group, fault.clone());
+            }
+        }
+    }
+
+    fn fail_mismatch(&mut self, group: &Membership, ours: Stamp, rank: usize, theirs: Stamp) {
+        let sides = [(group.rank(), ours.signature), (rank, theirs.signature)];
+        self.fail_groups(None, vec![group.id], Fault::Mismatch { number: ours.number, sides });
+    }
+
+    /// Ends the groups that held `member`.
+    pub(super) fn mourn(&mut self, member: usize, how: Departure) {
+        if how != Departure::Left {
+            self.groups.entered.clone().values().for_each(|group| self.mourn_in(group, member, how));
+        }
+    }
+
+    fn mourn_in(&mut self, group: &Arc<Membership>, member: usize, how: Departure) {
+        // A group has nothing more to get from a rank that closed it.
+        let Some(rank) = group.rank_of(member).filter(|_| self.groups.last_call(group.id, member).is_none()) else {
+            return;
+        };
+        match how {
+            Departure::Died => self.fail(group, Fault::Died { rank }),
+            Departure::Silent => self.fail(group, Fault::Silent { rank }),
+            Departure::Left => {}
+        }
+    }
+
+    /// Ends the groups that hold both `members`.
+    pub(super) fn split_groups(&mut self, members: [usize; 2]) {
+        self.groups.entered.clone().values().for_each(|group| self.split_group(group, members));
+    }
+
+    fn split_group(&mut self, group: &Arc<Membership>, members: [usize; 2]) {
+        if let [Some(one), Some(other)] = members.map(|member| group.rank_of(member)) {
+            self.fail(group, Fault::Cut { ranks: [one, other] });
+        }
+    }
+
+    fn fail(&mut self, group: &Arc<Membership>, fault: Fault) {
+        self.actions.push_back(Action::Fail(group.clone(), fault));
+    }
+}

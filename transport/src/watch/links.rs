@@ -1,0 +1,156 @@
+//! The watch's sockets.
+//!
+//! They have a user timeout, which is how a silent host is found. That timeout also ends a connection whose peer is
+//! alive but not reading, as a stopped process is. So no more is written than the peer's kernel will surely take, and
+//! the rest waits here until the peer sends credit.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::AsRawFd;
+
+use bytes::{Buf, Bytes, BytesMut};
+use mio::unix::SourceFd;
+use mio::{Interest, Registry, Token};
+
+use super::{Loss, Message, SILENCE};
+use crate::mesh::Pipe;
+use crate::net::Connection;
+
+/// No new message is begun while this much is unread.
+const WINDOW_BYTES: u64 = 16 << 10;
+const CREDIT_EVERY_BYTES: u64 = WINDOW_BYTES / 4;
+
+/// The open links, by peer. A link's token is its peer.
+#[derive(Default)]
+pub struct Links(BTreeMap<usize, Link>);
+
+struct Link {
+    connection: Connection,
+    /// Messages that the window holds back.
+    waiting: VecDeque<Bytes>,
+    outgoing: BytesMut,
+    incoming: BytesMut,
+    admitted_bytes: u64,
+    credited_bytes: u64,
+    read_bytes: u64,
+    acknowledged_bytes: u64,
+    /// A failed write takes the socket's error with it, but what was received before must still be read.
+    write_error: Option<io::Error>,
+}
+
+impl Links {
+    pub fn open(&mut self, peer: usize, connection: Connection, registry: &Registry) -> io::Result<()> {
+        connection.watch_for_silence(SILENCE)?;
+        let interest = Interest::READABLE | Interest::WRITABLE;
+        registry.register(&mut SourceFd(&connection.as_raw_fd()), Token(peer), interest)?;
+        let link = Link {
+            connection,
+            waiting: VecDeque::new(),
+            outgoing: BytesMut::new(),
+            incoming: BytesMut::new(),
+            admitted_bytes: 0,
+            credited_bytes: 0,
+            read_bytes: 0,
+            acknowledged_bytes: 0,
+            write_error: None,
+        };
+        self.0.insert(peer, link);
+        Ok(())
+    }
+
+    pub fn close(&mut self, peer: usize) {
+        self.0.remove(&peer);
+    }
+
+    /// Queues a message for [`flush`](Self::flush).
+    pub fn send(&mut self, peers: &[usize], message: &Message) {
+        let encoded = message.encode().freeze();
+        for peer in peers {
+            if let Some(link) = self.0.get_mut(peer) {
+                link.waiting.push_back(encoded.clone());
+            }
+        }
+    }
+
+    pub fn flush(&mut self) {
+        self.0.values_mut().for_each(|link| link.flush(WINDOW_BYTES));
+    }
+
+    /// Writes everything whatever the window, and says whether the links can now be closed without loss.
+    pub fn finish(&mut self) -> bool {
+        self.0.retain(|_, link| {
+            link.flush(u64::MAX);
+            let open = link.read(&mut Vec::new()).is_ok();
+            open && !(link.outgoing.is_empty() && link.connection.is_delivered())
+        });
+        self.0.is_empty()
+    }
+
+    /// Adds the messages that have come from `peer`. An error says how the link ended after those.
+    pub fn receive(&mut self, peer: usize, messages: &mut Vec<Message>) -> Result<(), (Loss, String)> {
+        let Some(link) = self.0.get_mut(&peer) else { return Ok(()) };
+        link.read(messages).map_err(|error| {
+            let error = link.write_error.take().filter(|error| error.kind() != ErrorKind::BrokenPipe).unwrap_or(error);
+            let loss = match error.kind() {
+                _ if link.connection.is_local() => Loss::Closed,
+                ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe => Loss::Closed,
+                ErrorKind::ConnectionReset | ErrorKind::ConnectionAborted | ErrorKind::InvalidData => Loss::Reset,
+                _ => Loss::Silent,
+            };
+            (loss, error.to_string())
+        })
+    }
+}
+
+impl Link {
+    fn flush(&mut self, window_bytes: u64) {
+        while self.admitted_bytes.saturating_sub(self.credited_bytes) < window_bytes {
+            let Some(message) = self.waiting.pop_front() else { break };
+            self.admit(&message);
+        }
+        while !self.outgoing.is_empty() {
+            match self.connection.write(&self.outgoing) {
+                Ok(bytes) => self.outgoing.advance(bytes),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return,
+                Err(error) => {
+                    self.write_error.get_or_insert(error);
+                    self.outgoing.clear();
+                }
+            }
+        }
+        // What TLS could not pass on goes out at the next event; any other error shows on reading.
+        let _ = self.connection.flush();
+    }
+
+    fn admit(&mut self, encoded: &[u8]) {
+        self.outgoing.extend_from_slice(encoded);
+        self.admitted_bytes += encoded.len() as u64;
+    }
+
+    fn read(&mut self, messages: &mut Vec<Message>) -> io::Result<()> {
+        let mut chunk = [0; 4096];
+        loop {
+            match self.connection.read(&mut chunk) {
+                Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
+                Ok(bytes) => {
+                    self.incoming.extend_from_slice(&chunk[..bytes]);
+                    self.read_bytes += bytes as u64;
+                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+                Err(error) => return Err(error),
+            }
+            let invalid = |error| io::Error::new(ErrorKind::InvalidData, error);
+            while let Some(message) = Message::decode(&mut self.incoming).map_err(invalid)? {
+                match message {
+                    Message::Credit(bytes) => self.credited_bytes = bytes,
+                    message => messages.push(message),
+                }
+            }
+        }
+        if self.read_bytes - self.acknowledged_bytes >= CREDIT_EVERY_BYTES {
+            self.acknowledged_bytes = self.read_bytes;
+            self.admit(&Message::Credit(self.read_bytes).encode());
+        }
+        Ok(())
+    }
+}

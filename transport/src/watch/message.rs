@@ -1,0 +1,87 @@
+//! What ranks tell each other over the watch. Ranks are numbered as in the roster, except inside a [`Fault`].
+
+use bytes::{Buf, BufMut, BytesMut};
+use serde::{Deserialize, Serialize};
+
+use crate::fault::{Fault, Whereabouts};
+use crate::frame::Stamp;
+
+/// The longest encoded message: room for a timeout that lists every rank of the largest group.
+pub const MAX_MESSAGE_BYTES: usize = 4 << 20;
+
+/// One message. A *flooded* one is passed on by every rank to which it is news.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "each variant's text names its fields")]
+pub enum Message {
+    /// Flooded: these ranks are gone. Every link starts with one that lists all known so far.
+    Departed(Vec<(usize, Departure)>),
+    /// Flooded: `witness` has lost its link to `rank`, which is taken for dead unless it objects with a `Cut`.
+    Suspect { rank: usize, witness: usize },
+    /// Flooded: these two are alive but cannot reach each other. The lower comes first.
+    Cut([usize; 2]),
+    /// Flooded: `rank` closed `group` after finishing the call `last`.
+    Closed { group: u128, rank: usize, last: Option<Stamp> },
+    /// Flooded: `fault` has ended these groups.
+    Failed { groups: Vec<u128>, fault: Fault },
+    /// The sender waits for the receiver in the call `stamp` of `group`, a child of `parent`. Answered at once.
+    Probe { group: u128, parent: u128, stamp: Stamp },
+    /// Flooded: `asker` wants to know where everyone is in `group`. Its `serial` rises with each census.
+    Census { group: u128, asker: usize, serial: u64 },
+    /// Answers a probe, or a census along the path by which that came.
+    Answer(Answer),
+    /// The sender has read this many bytes from the link in all. See `links`.
+    Credit(u64),
+}
+
+/// Where a rank is in a group.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Answer {
+    pub(super) from: usize,
+    pub(super) to: usize,
+    /// Ends a loop that links coming and going could make.
+    pub(super) hops_left: u8,
+    pub(super) group: u128,
+    pub(super) whereabouts: Whereabouts,
+    /// The identity and members of a sibling of `group` in which `from` is waiting for `to` instead.
+    pub(super) forming: Option<(u128, Vec<usize>)>,
+}
+
+/// How a rank went.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Departure {
+    /// With a goodbye.
+    Left,
+    /// Its connections closed without one.
+    Died,
+    /// Its host stopped answering.
+    Silent,
+}
+
+/// The bytes on a watch link are not a message.
+#[derive(Debug, thiserror::Error)]
+#[error("a malformed watch message")]
+pub struct Malformed;
+
+impl Message {
+    /// The message's length in four little-endian bytes, then the message in postcard's format.
+    pub fn encode(&self) -> BytesMut {
+        let body = postcard::to_stdvec(self).expect("plain data always serialises");
+        let mut encoded = BytesMut::with_capacity(4 + body.len());
+        encoded.put_u32_le(body.len() as u32);
+        encoded.put_slice(&body);
+        encoded
+    }
+
+    /// Takes the first message out of `received`, once it is whole.
+    pub fn decode(received: &mut BytesMut) -> Result<Option<Self>, Malformed> {
+        let Some((length, rest)) = received.split_first_chunk() else { return Ok(None) };
+        let length = u32::from_le_bytes(*length) as usize;
+        if length > MAX_MESSAGE_BYTES {
+            return Err(Malformed);
+        }
+        let Some(body) = rest.get(..length) else { return Ok(None) };
+        let message = postcard::from_bytes(body).map_err(|_| Malformed)?;
+        received.advance(4 + length);
+        Ok(Some(message))
+    }
+}
