@@ -1,21 +1,77 @@
 //! Collective communication over TCP and shared memory, for host and CUDA buffers.
+//!
+//! Each process of a job is a **rank** of a [`Group`], and all ranks make the same calls:
+//!
+//! ```no_run
+//! use allhands::{Group, Op};
+//!
+//! let world = Group::from_env()?;
+//! let mut gradients = vec![world.rank() as f32; 1 << 20];
+//! world.all_reduce(&mut gradients, Op::Avg)?;
+//! # Ok::<(), allhands::Error>(())
+//! ```
+//!
+//! Every rank gets the same bits. Calls that differ between ranks, a rank that dies and a host that goes silent all
+//! give an [`Error`] that names the rank. [`testing`] runs ranks as threads.
+//!
+//! | feature | adds |
+//! |---|---|
+//! | `cuda` | device buffers, through a driver that is loaded at run time |
+//! | `cuda-unversioned` | the same, for a program that picks cudarc's version feature itself |
+//! | `tls` | mutual TLS on every TCP connection |
+//! | `redis` | the Redis store |
+//! | `log` | `log_from_env` |
 
+mod buffer;
+mod builder;
+mod cache;
+mod call;
+mod capabilities;
+mod device;
+mod driver;
 mod dtype;
+mod engine;
+mod error;
+mod executor;
+mod group;
+mod joining;
 #[cfg(feature = "log")]
 mod log;
+mod mail;
 mod names;
-#[allow(dead_code)]
 mod reduce;
-#[allow(dead_code, unused_imports)]
 mod settings;
+pub mod testing;
+mod tuning;
+mod work;
 
+pub use allhands_algorithms::{Algorithm, Collective};
 pub use half::{bf16, f16};
 
+pub use crate::buffer::{Buffer, BufferMut, Place, RawBuffer};
+pub use crate::builder::Builder;
+pub use crate::cache::CacheStats;
+pub use crate::capabilities::{Capabilities, capabilities, version};
 pub use crate::dtype::DType;
+pub use crate::error::{Error, ErrorKind, Failed, Result};
+pub use crate::group::{Group, LinkKind, Started};
+pub use crate::joining::Connecting;
 #[cfg(feature = "log")]
 pub use crate::log::log_from_env;
+pub use crate::mail::Received;
 pub use crate::names::UnknownName;
 pub use crate::reduce::{Op, Reduction};
 pub use crate::settings::Transport;
 #[doc(hidden)]
 pub use crate::settings::parse;
+pub use crate::work::Work;
+
+/// Key-value stores, through which ranks find each other. See [`Builder::store`].
+pub mod store {
+    pub use allhands_transport::net::{Credentials, TlsFiles};
+    #[cfg(feature = "redis")]
+    pub use allhands_transport::store::RedisStore;
+    pub use allhands_transport::store::{
+        FileStore, MAX_KEY_BYTES, MAX_VALUE_BYTES, MemoryStore, PrefixStore, Store, TcpStore, TcpStoreServer,
+    };
+}

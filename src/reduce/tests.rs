@@ -261,7 +261,7 @@ proptest! {
         let placement = Placement { in_place: in_place.map(|index| index.index(ranks)), misalignment };
         let result = fold_bytes(reduction.kernel(None, 12, ranks).unwrap(), &terms, count, placement);
         let expected: Vec<_> = (0..count).map(|index| (0..ranks).map(|rank| value(rank, index)).reduce(append).unwrap()).collect();
-        prop_assert_eq!(result, cast_slice(&expected));
+        prop_assert_eq!(result, cast_slice::<_, u8>(&expected));
     }
 }
 
@@ -335,7 +335,7 @@ fn an_integer_average_may_have_more_ranks_than_its_type_can_count() {
 #[test]
 fn a_users_elements_may_be_empty_or_larger_than_a_tile() {
     let empty = Reduction::custom::<()>(|_, _| unreachable!());
-    assert_eq!(fold_bytes(empty.kernel(None, 0, 2).unwrap(), &[(&[], 1), (&[], 1)], 9, Placement::default()), []);
+    assert_eq!(fold_bytes(empty.kernel(None, 0, 2).unwrap(), &[(&[], 1), (&[], 1)], 9, Placement::default()), [0u8; 0]);
 
     let last = Reduction::ordered::<[u64; 2048]>(|left, right| left.copy_from_slice(right));
     let (left, right) = (vec![1; 3 << 14], (0..3 << 14).map(|index| (index % 251) as u8).collect::<Vec<_>>());

@@ -49,6 +49,7 @@ pub(crate) struct Settings {
     pub tls_key: Option<PathBuf>,
     pub tls_authority: Option<PathBuf>,
     pub tuning: Option<PathBuf>,
+    pub store: Option<String>,
 }
 
 impl Settings {
@@ -91,6 +92,7 @@ impl Settings {
             tls_key,
             tls_authority,
             tuning: environment.path("ALLHANDS_TUNING"),
+            store: text("ALLHANDS_STORE")?,
         })
     }
 }
@@ -115,6 +117,7 @@ impl Default for Settings {
             tls_key: None,
             tls_authority: None,
             tuning: None,
+            store: None,
         }
     }
 }

@@ -120,6 +120,7 @@ mod variables {
             tls_key: Some("k".into()),
             tls_authority: Some("a".into()),
             tuning: Some("t".into()),
+            store: None,
         };
         let settings = read(EVERY_SETTING).unwrap();
         assert_eq!(format!("{settings:?}"), format!("{expected:?}"));

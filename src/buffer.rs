@@ -1,0 +1,275 @@
+//! What calls take as data: memory on the host or on a device, behind one pair of traits.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+
+use allhands_transport::Run;
+use bytemuck::Pod;
+
+use crate::{DType, Error, Result};
+
+/// Memory that a call can read: a slice, array, `Vec`, `Box` or `Arc` of any plain-data type, a [`RawBuffer`], or,
+/// with the `cuda` feature, a cudarc slice or view.
+///
+/// Built-in reductions need one of the number types of [`DType`]. A `bool` is not plain data: send it as a `u8`.
+pub trait Buffer {
+    #[doc(hidden)]
+    fn view(&self) -> View;
+}
+
+/// Memory that a call can also write.
+pub trait BufferMut: Buffer {
+    #[doc(hidden)]
+    fn view_mut(&mut self) -> View;
+}
+
+/// Memory that Rust does not own, such as a tensor's: any number of regions that calls treat as one buffer.
+pub struct RawBuffer {
+    view: View,
+    _owner: Box<dyn Any + Send + Sync>,
+}
+
+/// Where a [`RawBuffer`]'s memory is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Place {
+    /// In the host's memory.
+    Host,
+    /// On a CUDA device, in its primary context.
+    Cuda {
+        /// The device's ordinal.
+        device: usize,
+        /// The `CUstream` whose earlier work the call must see. Zero is the default stream.
+        stream: usize,
+    },
+}
+
+impl RawBuffer {
+    /// A buffer of `regions` laid end to end, each an address and a count of elements. `owner` is kept as long as the
+    /// buffer, and is never dropped on one of the library's threads.
+    ///
+    /// # Errors
+    /// If a region that is not empty has a null address, or the sizes overflow.
+    ///
+    /// # Safety
+    /// While `owner` lives, the regions are valid memory at `place`, and so is its stream. While a call has the
+    /// buffer, nothing else writes them. If the call writes them, they are writable, overlap no other region of the
+    /// buffer, and nothing else reads them. A call's input and output may overlap: it checks that itself.
+    pub unsafe fn new(
+        regions: &[(*mut u8, usize)],
+        dtype: DType,
+        place: Place,
+        owner: impl Any + Send + Sync,
+    ) -> Result<Self> {
+        let element = Element { dtype: Some(dtype), bytes: dtype.bytes() };
+        let run = |&(data, count): &(*mut u8, usize)| match count.checked_mul(element.bytes) {
+            Some(0) => Ok(NO_RUN),
+            Some(bytes) if !data.is_null() && data.addr().checked_add(bytes).is_some() => Ok(Run { data, bytes }),
+            _ => Err(Error::invalid(format!("{count} x {dtype} cannot lie at address {data:p}"))),
+        };
+        let view = match regions {
+            [region] => View { regions: Regions::One(run(region)?), element, place },
+            _ => View::of_runs(regions.iter().map(run).collect::<Result<Vec<_>>>()?, element, place)?,
+        };
+        Ok(Self { view, _owner: Box::new(owner) })
+    }
+
+    /// The number of elements in all regions.
+    pub fn len(&self) -> usize {
+        self.view.count()
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+}
+
+impl fmt::Debug for RawBuffer {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "RawBuffer({}, {:?})", self.view, self.view.place)
+    }
+}
+
+impl Buffer for RawBuffer {
+    fn view(&self) -> View {
+        self.view.clone()
+    }
+}
+
+impl BufferMut for RawBuffer {
+    fn view_mut(&mut self) -> View {
+        self.view.clone()
+    }
+}
+
+impl<T: Pod> Buffer for [T] {
+    #[inline]
+    fn view(&self) -> View {
+        View::new::<T>(self.as_ptr().cast_mut().cast(), self.len(), Place::Host)
+    }
+}
+
+impl<T: Pod> BufferMut for [T] {
+    #[inline]
+    fn view_mut(&mut self) -> View {
+        View::new::<T>(self.as_mut_ptr().cast(), self.len(), Place::Host)
+    }
+}
+
+/// Implements the traits for a type that holds or points to another buffer.
+macro_rules! forward {
+    ([$($generics:tt)*] $outer:ty => $inner:ty) => {
+        impl<$($generics)*> Buffer for $outer {
+            #[inline]
+            fn view(&self) -> View {
+                <$inner>::view(self)
+            }
+        }
+    };
+    (mut [$($generics:tt)*] $outer:ty => $inner:ty) => {
+        forward!([$($generics)*] $outer => $inner);
+        impl<$($generics)*> BufferMut for $outer {
+            #[inline]
+            fn view_mut(&mut self) -> View {
+                <$inner>::view_mut(self)
+            }
+        }
+    };
+}
+
+forward!(mut [T: Pod] Vec<T> => [T]);
+forward!(mut [T: Pod] Box<[T]> => [T]);
+forward!(mut [T: Pod, const N: usize] [T; N] => [T]);
+forward!(mut [B: BufferMut + ?Sized] &mut B => B);
+forward!([B: Buffer + ?Sized] &B => B);
+forward!([B: Buffer + ?Sized] Arc<B> => B);
+
+const NO_RUN: Run = Run { data: std::ptr::dangling_mut(), bytes: 0 };
+
+/// A buffer's addresses, without its lifetime. Outside this crate it cannot be named, which seals the traits.
+#[derive(Clone, Debug)]
+pub struct View {
+    regions: Regions,
+    pub(crate) element: Element,
+    pub(crate) place: Place,
+}
+
+#[derive(Clone, Debug)]
+enum Regions {
+    One(Run),
+    /// Two or more runs, none empty, each with the offset of its end in the buffer.
+    Many(Arc<[(Run, usize)]>),
+}
+
+/// What a buffer is made of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Element {
+    pub dtype: Option<DType>,
+    pub bytes: usize,
+}
+
+impl View {
+    #[inline]
+    pub(crate) fn new<T: 'static>(data: *mut u8, count: usize, place: Place) -> Self {
+        // A type of no size is nothing to send, and counts as no elements.
+        let element = Element { dtype: DType::of::<T>(), bytes: size_of::<T>().max(1) };
+        Self { regions: Regions::One(Run { data, bytes: count * size_of::<T>() }), element, place }
+    }
+
+    /// Stands for a buffer that this rank does not have in a call.
+    #[inline]
+    pub(crate) fn absent(element: Element) -> Self {
+        Self { regions: Regions::One(NO_RUN), element, place: Place::Host }
+    }
+
+    /// One buffer of `runs` laid end to end.
+    pub(crate) fn of_runs(runs: Vec<Run>, element: Element, place: Place) -> Result<Self> {
+        let mut end = 0usize;
+        let mut regions = Vec::with_capacity(runs.len());
+        for run in runs.into_iter().filter(|run| run.bytes > 0) {
+            let sum = end.checked_add(run.bytes).filter(|&sum| sum <= isize::MAX as usize);
+            end = sum.ok_or_else(|| Error::invalid("the buffer's size overflows"))?;
+            regions.push((run, end));
+        }
+        let regions = match regions[..] {
+            [] => Regions::One(NO_RUN),
+            [(run, _)] => Regions::One(run),
+            _ => Regions::Many(regions.into()),
+        };
+        Ok(Self { regions, element, place })
+    }
+
+    #[inline]
+    pub(crate) fn bytes(&self) -> usize {
+        match &self.regions {
+            Regions::One(run) => run.bytes,
+            Regions::Many(regions) => regions.last().map_or(0, |&(_, end)| end),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn count(&self) -> usize {
+        self.bytes() / self.element.bytes
+    }
+
+    /// Passes to `emit` the memory of the `bytes` at `offset`, in order and with no empty run.
+    #[inline]
+    pub(crate) fn locate(&self, mut offset: usize, bytes: usize, mut emit: impl FnMut(Run)) {
+        let end = offset + bytes;
+        match &self.regions {
+            _ if bytes == 0 => {}
+            Regions::One(run) => {
+                assert!(end <= run.bytes);
+                emit(Run { data: run.data.wrapping_add(offset), bytes });
+            }
+            Regions::Many(regions) => {
+                let mut index = regions.partition_point(|&(_, run_end)| run_end <= offset);
+                while offset < end {
+                    let (run, run_end) = regions[index];
+                    let bytes = run_end.min(end) - offset;
+                    emit(Run { data: run.data.wrapping_add(offset + run.bytes - run_end), bytes });
+                    (offset, index) = (offset + bytes, index + 1);
+                }
+            }
+        }
+    }
+
+    /// Whether any memory is in both buffers, other than at an offset in `self` that is `shift` above its offset in
+    /// `other`. Without a shift, no overlap is allowed.
+    pub(crate) fn clashes_with(&self, other: &View, shift: Option<isize>) -> bool {
+        let (mut clash, mut offset) = (false, 0);
+        self.locate(0, self.bytes(), |run| {
+            let mut other_offset = 0;
+            other.locate(0, other.bytes(), |other_run| {
+                let (start, other_start) = (run.data.addr(), other_run.data.addr());
+                let overlap = start < other_start + other_run.bytes && other_start < start + run.bytes;
+                let found = other_start.wrapping_sub(other_offset).wrapping_sub(start.wrapping_sub(offset));
+                clash |= overlap && shift != Some(found as isize);
+                other_offset += other_run.bytes;
+            });
+            offset += run.bytes;
+        });
+        clash
+    }
+}
+
+impl fmt::Display for View {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} x {}", self.count(), self.element)
+    }
+}
+
+impl Element {
+    pub const BYTE: Self = Self { dtype: None, bytes: 1 };
+}
+
+impl fmt::Display for Element {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.dtype {
+            Some(dtype) => dtype.fmt(formatter),
+            None => write!(formatter, "{}-byte element", self.bytes),
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! How a rank joins its job.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::driver::Interrupt;
+use crate::joining::{Connecting, Plan, Venue};
+use crate::settings::{Launch, Settings, parse_address};
+use crate::store::Store;
+use crate::{Algorithm, Error, ErrorKind, Group, Result, Transport};
+
+/// The settings with which a rank joins a group. Each starts as its `ALLHANDS_*` variable has it; the
+/// manual (`docs/configuration.md`) lists them with their defaults.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// let group = allhands::Group::builder(0, 1).address("localhost:29500").timeout(Duration::from_secs(60)).connect()?;
+/// # Ok::<(), allhands::Error>(())
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct Builder {
+    pub(crate) plan: Plan,
+    /// The first bad variable or argument, which is reported on connecting.
+    error: Option<String>,
+}
+
+impl Builder {
+    /// The builder for the job that a launcher started this process in. See [`Group::from_env`].
+    pub fn from_env() -> Result<Self> {
+        Self::try_from_env()?.ok_or_else(|| {
+            let text = "no launcher started this process: RANK and WORLD_SIZE are not set, nor those of mpirun, srun or \
+                        Kubernetes; start it with `allhands run --ranks 2 -- PROGRAM`";
+            Error::new(ErrorKind::Settings, [], text)
+        })
+    }
+
+    /// As [`from_env`](Self::from_env), but `None` if no launcher started this process.
+    pub fn try_from_env() -> Result<Option<Self>> {
+        let launch = Launch::from_env().map_err(|text| Error::new(ErrorKind::Settings, [], text))?;
+        Ok(launch.map(|Launch { rank, size, address, torch_store, run }| {
+            let mut builder = Self::new(rank, size);
+            builder.plan.run = run;
+            if let (Venue::Unknown, Some((host, port))) = (&builder.plan.venue, address) {
+                builder.plan.venue =
+                    if torch_store { Venue::TorchAddress(host, port) } else { Venue::Address(host, port) };
+            }
+            builder
+        }))
+    }
+
+    pub(crate) fn new(rank: usize, size: usize) -> Self {
+        let (settings, error) = match Settings::from_env() {
+            Ok(settings) => (settings, None),
+            Err(error) => (Settings::default(), Some(error)),
+        };
+        let venue = settings.store.clone().map_or(Venue::Unknown, Venue::Named);
+        Self { plan: Plan { rank, size, venue, run: String::new(), settings, interrupt: None, hosts: None }, error }
+    }
+
+    /// Meets at `host:port`, where rank 0 serves a store while the group forms.
+    pub fn address(mut self, address: &str) -> Self {
+        match parse_address(address) {
+            Ok((host, port)) => self.plan.venue = Venue::Address(host, port),
+            Err(error) => _ = self.error.get_or_insert(format!("the address {address:?} is no good: {error}")),
+        }
+        self
+    }
+
+    /// Meets in `store`, which all ranks can reach. Groups that form in one store at the same time each need a
+    /// [`PrefixStore`](crate::store::PrefixStore).
+    pub fn store(mut self, store: Arc<dyn Store>) -> Self {
+        self.plan.venue = Venue::Store(store);
+        self
+    }
+
+    /// Names the group in its errors.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        self.set(|settings| settings.name = Some(name.into()))
+    }
+
+    /// How long a call waits while nothing moves. A dead rank is noticed long before, whatever this is.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        self.set(|settings| settings.timeout = timeout)
+    }
+
+    /// How long to wait for the other ranks to join.
+    pub fn connect_timeout(self, timeout: Duration) -> Self {
+        self.set(|settings| settings.connect_timeout = timeout)
+    }
+
+    /// Whether ranks of one host share memory. It must be the same on all ranks.
+    pub fn transport(self, transport: Transport) -> Self {
+        self.set(|settings| settings.transport = transport)
+    }
+
+    /// Uses `algorithm` for the collectives that it can do, or with `None` lets the cost model choose. It must be the
+    /// same on all ranks.
+    pub fn algorithm(self, algorithm: impl Into<Option<Algorithm>>) -> Self {
+        self.set(|settings| settings.algorithm = algorithm.into())
+    }
+
+    /// Makes every reduction equal the serial loop over ranks bit for bit, whatever the size, transport or placement.
+    /// It must be the same on all ranks.
+    pub fn reproducible(self, reproducible: bool) -> Self {
+        self.set(|settings| settings.reproducible = reproducible)
+    }
+
+    /// How many shapes of call the algorithm cache remembers.
+    pub fn cache_entries(self, entries: usize) -> Self {
+        self.set(|settings| settings.cache_entries = entries)
+    }
+
+    /// The most host memory that a group pins for staging device buffers. It must be the same on all ranks.
+    pub fn pinned_memory(self, bytes: usize) -> Self {
+        self.set(|settings| settings.pinned_bytes = bytes)
+    }
+
+    /// Whether copies to and from a device go on high-priority streams.
+    pub fn high_priority_streams(self, high: bool) -> Self {
+        self.set(|settings| settings.high_priority_streams = high)
+    }
+
+    /// The network interface to use, or several separated by commas.
+    pub fn interface(self, interface: impl Into<String>) -> Self {
+        self.set(|settings| settings.interface = Some(interface.into()))
+    }
+
+    /// The address or name at which other ranks reach this one, if it is none of this host's own.
+    pub fn advertise(self, address: impl Into<String>) -> Self {
+        self.set(|settings| settings.advertise = Some(address.into()))
+    }
+
+    /// The ports on which this rank may listen.
+    pub fn ports(self, ports: RangeInclusive<u16>) -> Self {
+        self.set(|settings| settings.ports = Some(ports))
+    }
+
+    /// The secret that a rank must prove to know before it may join. It is never sent.
+    pub fn token(self, token: impl Into<String>) -> Self {
+        self.set(|settings| settings.token = Some(token.into()))
+    }
+
+    /// Turns on mutual TLS, with these PEM files. It needs the `tls` feature.
+    pub fn tls(self, certificate: impl Into<PathBuf>, key: impl Into<PathBuf>, authority: impl Into<PathBuf>) -> Self {
+        self.set(|settings| {
+            settings.tls_certificate = Some(certificate.into());
+            settings.tls_key = Some(key.into());
+            settings.tls_authority = Some(authority.into());
+        })
+    }
+
+    /// The file of cost constants by which algorithms are chosen. They must be the same on all ranks.
+    pub fn tuning(self, path: impl Into<PathBuf>) -> Self {
+        self.set(|settings| settings.tuning = Some(path.into()))
+    }
+
+    /// Has every blocking wait, connecting included, call `interrupt` on its own thread about ten times a second. When
+    /// that returns true the group is aborted. It is how an interpreter lets Ctrl-C through, and it must not make
+    /// calls on the group other than [`Group::abort`].
+    pub fn interrupt(mut self, interrupt: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        self.plan.interrupt = Some(Arc::new(interrupt) as Interrupt);
+        self
+    }
+
+    /// Joins the group, and returns when every rank has. Ranks may start in any order.
+    pub fn connect(self) -> Result<Group> {
+        self.checked()?.connect(&Arc::default())
+    }
+
+    /// Joins the group on a thread of its own.
+    pub fn start_connect(self) -> Result<Connecting> {
+        Connecting::start(self.checked()?)
+    }
+
+    fn checked(self) -> Result<Plan> {
+        self.error.map_or(Ok(self.plan), |text| Err(Error::new(ErrorKind::Settings, [], text)))
+    }
+
+    fn set(mut self, change: impl FnOnce(&mut Settings)) -> Self {
+        change(&mut self.plan.settings);
+        self
+    }
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Plan { rank, size, settings, .. } = &self.plan;
+        formatter
+            .debug_struct("Builder")
+            .field("rank", rank)
+            .field("size", size)
+            .field("settings", settings)
+            .finish_non_exhaustive()
+    }
+}

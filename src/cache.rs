@@ -1,0 +1,187 @@
+//! The algorithm cache: what a group remembers of the calls that it has made.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use allhands_transport::Run;
+use parking_lot::{ArcMutexGuard, Mutex, RawMutex};
+
+use crate::call::{Call, Signature};
+use crate::executor::Program;
+use crate::{Error, ErrorKind, Place, Result};
+
+/// How a group's algorithm cache has fared. See [`Group::cache_stats`](crate::Group::cache_stats).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CacheStats {
+    /// Calls that found their entry. The barrier in which the group formed counts as a call.
+    pub hits: u64,
+    /// Calls that had to make one.
+    pub misses: u64,
+    /// Entries that were dropped to make room.
+    pub evictions: u64,
+    /// Entries held now.
+    pub entries: u64,
+    /// The memory of the staging buffers, which all entries share.
+    pub bytes_held: u64,
+    /// How much of that is pinned for a device.
+    pub pinned_bytes: u64,
+}
+
+/// A bounded map from the shape of a call to its [`Entry`], which forgets the least recently used.
+pub(crate) struct Cache {
+    slots: Vec<Slot>,
+    places: HashMap<Key, usize>,
+    capacity: usize,
+    /// The place of the last entry found. A training loop's next call is usually the same again.
+    latest: usize,
+    staging: Arc<Mutex<Staging>>,
+    counters: Arc<Counters>,
+}
+
+struct Slot {
+    key: Key,
+    entry: Entry,
+    last_use: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Key {
+    signature: Signature,
+    /// A signature has only a digest of uneven counts, and this is all else that a plan depends on.
+    largest_bytes: usize,
+    devices: [Option<usize>; 2],
+}
+
+/// An algorithm, its input and output buffers, and the mutex that guards them.
+///
+/// The buffers are windows onto memory that the group owns, so a thousand entries take no more than the largest one.
+/// They can be reached only through [`lock`](Self::lock), which makes copying in, running and copying out one critical
+/// section.
+pub(crate) struct Entry {
+    algorithm: Program,
+    mutex: Arc<Mutex<Staging>>,
+}
+
+/// An entry's hold on the group's staging memory. It may move between threads along with its call.
+pub(crate) struct Guard(ArcMutexGuard<RawMutex, Staging>);
+
+/// A group's staging memory, allocated on first use.
+struct Staging {
+    scratch: Vec<Line>,
+    counters: Arc<Counters>,
+}
+
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+struct Line(#[expect(dead_code, reason = "reached through raw pointers")] [u8; 64]);
+
+/// Written only by whoever has the cache, and read by anyone without waiting for a call to end.
+#[derive(Default)]
+pub(crate) struct Counters {
+    hits: AtomicU64,
+    misses: AtomicU64,
+    evictions: AtomicU64,
+    plain_bytes: AtomicU64,
+    pinned_bytes: AtomicU64,
+}
+
+impl Cache {
+    pub fn new(capacity: usize) -> Self {
+        let counters = Arc::<Counters>::default();
+        let staging = Arc::new(Mutex::new(Staging { scratch: Vec::new(), counters: counters.clone() }));
+        Self { slots: Vec::new(), places: HashMap::new(), capacity: capacity.max(1), latest: 0, staging, counters }
+    }
+
+    pub fn counters(&self) -> Arc<Counters> {
+        self.counters.clone()
+    }
+
+    /// The entry for `call`, made with `compile` if there is none.
+    #[inline]
+    pub fn find(&mut self, call: &Call, compile: impl FnOnce() -> Program) -> &Entry {
+        let device = |place| if let Place::Cuda { device, .. } = place { Some(device) } else { None };
+        let devices = [device(call.input.place), device(call.output.place)];
+        let key = Key { signature: call.signature, largest_bytes: call.division.largest_bytes(), devices };
+        let is_latest = self.slots.get(self.latest).is_some_and(|slot| slot.key == key);
+        let found = if is_latest { Some(self.latest) } else { self.places.get(&key).copied() };
+        increment(if found.is_some() { &self.counters.hits } else { &self.counters.misses });
+        self.latest = found.unwrap_or_else(|| self.insert(key, compile()));
+        let slot = &mut self.slots[self.latest];
+        slot.last_use = self.counters.hits.load(Relaxed) + self.counters.misses.load(Relaxed);
+        &slot.entry
+    }
+
+    /// The entry that [`find`](Self::find) last returned.
+    #[inline]
+    pub fn latest(&self) -> &Entry {
+        &self.slots[self.latest].entry
+    }
+
+    #[cold]
+    fn insert(&mut self, key: Key, algorithm: Program) -> usize {
+        let slot = Slot { key, entry: Entry { algorithm, mutex: self.staging.clone() }, last_use: 0 };
+        let oldest = (0..self.slots.len()).min_by_key(|&place| self.slots[place].last_use);
+        let place = match oldest.filter(|_| self.slots.len() == self.capacity) {
+            Some(place) => {
+                self.places.remove(&std::mem::replace(&mut self.slots[place], slot).key);
+                increment(&self.counters.evictions);
+                place
+            }
+            None => {
+                self.slots.push(slot);
+                self.slots.len() - 1
+            }
+        };
+        self.places.insert(key, place);
+        place
+    }
+}
+
+impl Entry {
+    #[inline]
+    pub fn algorithm(&self) -> &Program {
+        &self.algorithm
+    }
+
+    #[inline]
+    pub fn lock(&self) -> Guard {
+        Guard(self.mutex.lock_arc())
+    }
+}
+
+impl Guard {
+    /// At least `bytes` of plain memory for partial results. It is valid while the guard lives.
+    pub fn scratch_buffer(&mut self, bytes: usize) -> Result<Run> {
+        let Staging { scratch, counters } = &mut *self.0;
+        let lines = bytes.div_ceil(size_of::<Line>());
+        if scratch.len() < lines {
+            *scratch = Vec::new();
+            let refused =
+                |_| Error::new(ErrorKind::System, [], format!("cannot allocate {bytes} bytes of scratch memory"));
+            scratch.try_reserve_exact(lines).map_err(refused)?;
+            scratch.resize(lines, Line([0; _]));
+            counters.plain_bytes.store(size_of_val(&scratch[..]) as u64, Relaxed);
+        }
+        Ok(Run { data: scratch.as_mut_ptr().cast(), bytes })
+    }
+}
+
+impl Counters {
+    pub fn read(&self) -> CacheStats {
+        // Evictions are read first, since each follows its miss.
+        let evictions = self.evictions.load(Relaxed);
+        let [hits, misses, plain_bytes, pinned_bytes] =
+            [&self.hits, &self.misses, &self.plain_bytes, &self.pinned_bytes].map(|counter| counter.load(Relaxed));
+        let entries = misses.saturating_sub(evictions);
+        CacheStats { hits, misses, evictions, entries, bytes_held: plain_bytes + pinned_bytes, pinned_bytes }
+    }
+}
+
+/// There is one writer, so this needs no locked instruction.
+#[inline]
+fn increment(counter: &AtomicU64) {
+    counter.store(counter.load(Relaxed) + 1, Relaxed);
+}

@@ -1,0 +1,99 @@
+//! Who runs a group's sends and receives: any caller for a moment, and the progress thread whenever a link stirs.
+//!
+//! Peers may send at any time, so a thread that is done with the mailroom always leaves it armed.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use allhands_transport::net;
+
+use super::runtime::Need;
+use super::{Driver, INTERRUPT_INTERVAL};
+use crate::engine::{CALLER_SPIN, Pace};
+use crate::mail::{Letter, Mailroom};
+use crate::work::Completion;
+use crate::{Error, Result};
+
+impl Driver {
+    /// Posts sends and receives that end as one call. Their buffers must be left alone until the completion is done.
+    /// With `will_wait`, the caller promises to wait for it next.
+    pub fn post<const N: usize>(&self, letters: [Letter; N], will_wait: bool) -> Result<Arc<Completion>> {
+        self.check_process()?;
+        self.bury_orphans();
+        let completion = Arc::new(Completion::new(N));
+        let mut guard = self.mailroom.lock();
+        self.check_open()?;
+        let mailroom = self.open_mailroom(&mut guard)?;
+        letters.into_iter().for_each(|letter| mailroom.post(letter.ending_in(completion.clone())));
+        if !will_wait {
+            self.leave_mailroom(mailroom);
+        }
+        Ok(completion)
+    }
+
+    /// Works on this thread until `completion` is done or nothing has moved for a while.
+    pub(super) fn help_messages(&self, completion: &Completion, deadline: Option<Instant>) {
+        let mut pace = Pace::new(self.runtime.crowded);
+        let start = Instant::now();
+        let until = deadline.map_or(start + INTERRUPT_INTERVAL, |deadline| deadline.min(start + INTERRUPT_INTERVAL));
+        loop {
+            let mut guard = self.mailroom.lock();
+            let Some(mailroom) = &mut *guard else { return };
+            mailroom.mesh.disarm();
+            let moved = mailroom.pump();
+            if completion.is_done() || moved && Instant::now() >= until {
+                return self.leave_mailroom(mailroom);
+            }
+            drop(guard);
+            if moved {
+                pace.reset();
+            } else if !pace.spin(CALLER_SPIN) {
+                return self.mailroom.lock().iter_mut().for_each(|mailroom| self.leave_mailroom(mailroom));
+            }
+        }
+    }
+
+    /// Does one pass on the progress thread. If it is `drowsy`, it also prepares for that thread's sleep.
+    pub(super) fn serve_messages(&self, drowsy: bool) -> Need {
+        let mut guard = self.mailroom.lock();
+        let is_wanted = || drowsy && self.membership().has_arrival(net::Lane::Message) && self.check_open().is_ok();
+        if guard.is_none() && !is_wanted() {
+            return Need::Nothing;
+        }
+        let mailroom = match self.open_mailroom(&mut guard) {
+            Ok(mailroom) => mailroom,
+            Err(error) => {
+                self.reporter.raise(error.kind(), &format!("met {error}"));
+                return Need::Nothing;
+            }
+        };
+        if drowsy {
+            mailroom.mesh.sleep(Duration::ZERO);
+            mailroom.mesh.arm();
+        }
+        match (mailroom.pump(), mailroom.is_busy()) {
+            (true, _) => Need::Now,
+            (false, true) if drowsy => Need::Within(mailroom.tend(Instant::now())),
+            (false, true) => Need::Within(Duration::ZERO),
+            (false, false) => Need::Nothing,
+        }
+    }
+
+    fn leave_mailroom(&self, mailroom: &mut Mailroom) {
+        mailroom.mesh.arm();
+        let unfinished = mailroom.pump() && mailroom.pump();
+        if unfinished || mailroom.is_busy() {
+            self.runtime.wake();
+        }
+    }
+
+    fn open_mailroom<'a>(&self, slot: &'a mut Option<Mailroom>) -> Result<&'a mut Mailroom> {
+        if let Some(mailroom) = slot {
+            return Ok(mailroom);
+        }
+        let mesh = self.runtime.endpoint.mesh(self.membership(), net::Lane::Message, 0);
+        let mesh = mesh.and_then(|mesh| self.runtime.worker.alarm.watch(&mesh).map(|()| mesh));
+        let mesh = mesh.map_err(|error| Error::system("set up the links for messages", &error))?;
+        Ok(slot.insert(Mailroom::new(mesh, self.reporter.clone())))
+    }
+}

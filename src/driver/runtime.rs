@@ -1,0 +1,176 @@
+//! What all groups of one rank share: the endpoint, and the progress thread that runs started calls.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use allhands_algorithms::CostModel;
+use allhands_transport::net::Switchboard;
+use allhands_transport::roster::Roster;
+use allhands_transport::{Alarm, Endpoint, Membership, Sleeper};
+use parking_lot::Mutex;
+
+use super::Driver;
+use crate::engine::{Pace, STALL_INTERVAL, WORKER_SPIN, crowding};
+use crate::{Error, Result};
+
+/// Says whether a waiting caller should give up. See [`Builder::interrupt`](crate::Builder::interrupt).
+pub(crate) type Interrupt = Arc<dyn Fn() -> bool + Send + Sync>;
+
+/// Lives from the first group's forming to the last one's close.
+pub(crate) struct Runtime {
+    pub endpoint: Arc<Endpoint>,
+    pub roster: Arc<Roster>,
+    pub costs: CostModel,
+    pub interrupt: Interrupt,
+    /// For each rank of the roster, whether its machine has more ranks than cores; and the same for this one.
+    pub crowding: Vec<bool>,
+    pub crowded: bool,
+    pub(super) worker: Arc<Worker>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+/// The progress thread's shared state.
+pub(super) struct Worker {
+    pub alarm: Alarm,
+    /// Set before the thread's last look at its groups, so that whoever then gives it work also rings.
+    drowsy: AtomicBool,
+    groups: Mutex<Vec<Arc<Driver>>>,
+    /// Rises when `groups` changes.
+    edition: AtomicU64,
+    stopping: AtomicBool,
+}
+
+/// What a group wants of the progress thread, most urgent first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Need {
+    Now,
+    /// It waits for something, and must be looked at again within this time even if no link wakes the thread.
+    Within(Duration),
+    Nothing,
+}
+
+impl Runtime {
+    /// Starts the endpoint and the progress thread, and enters the group of all ranks.
+    pub fn start(
+        roster: Arc<Roster>,
+        rank: usize,
+        switchboard: Switchboard,
+        shared_memory: bool,
+        costs: CostModel,
+        interrupt: Interrupt,
+    ) -> Result<(Arc<Self>, Arc<Membership>)> {
+        let failed = |error| Error::system("start the endpoint", &error);
+        let (sleeper, alarm) = Sleeper::new().map_err(failed)?;
+        let (drowsy, groups, edition, stopping) = Default::default();
+        let worker = Arc::new(Worker { alarm, drowsy, groups, edition, stopping });
+        let (endpoint, world) =
+            Endpoint::start(roster.clone(), rank, switchboard, shared_memory, worker.waker()).map_err(failed)?;
+
+        let crowding = crowding(&roster);
+        let (crowded, served) = (crowding[rank], worker.clone());
+        let thread = thread::Builder::new().name("allhands-work".into()).spawn(move || served.serve(sleeper, crowded));
+        let thread = Mutex::new(Some(thread.map_err(failed)?));
+        let endpoint = Arc::new(endpoint);
+        Ok((Arc::new(Self { endpoint, roster, costs, interrupt, crowding, crowded, worker, thread }), world))
+    }
+
+    /// A function that wakes the progress thread.
+    pub fn waker(&self) -> Box<dyn Fn() + Send + Sync> {
+        self.worker.waker()
+    }
+
+    pub(super) fn wake(&self) {
+        self.worker.wake();
+    }
+
+    pub(super) fn add(&self, driver: &Arc<Driver>) {
+        self.worker.groups.lock().push(driver.clone());
+        self.worker.edition.fetch_add(1, SeqCst);
+        super::closing::close_at_exit(driver);
+        self.wake();
+    }
+
+    /// Whether `driver` has yet to finish closing.
+    pub(super) fn has(&self, driver: &Driver) -> bool {
+        self.worker.groups.lock().iter().any(|group| std::ptr::eq(&**group, driver))
+    }
+
+    /// Forgets a closed group. After the last one, this rank leaves the job.
+    pub(super) fn remove(&self, driver: &Driver) {
+        let mut groups = self.worker.groups.lock();
+        groups.retain(|group| !std::ptr::eq(&**group, driver));
+        let was_last = groups.is_empty();
+        drop(groups);
+        self.worker.edition.fetch_add(1, SeqCst);
+        if was_last { self.stop() } else { self.wake() }
+    }
+
+    fn stop(&self) {
+        self.worker.stopping.store(true, SeqCst);
+        self.worker.alarm.ring();
+        let thread = self.thread.lock().take();
+        if let Some(thread) = thread.filter(|thread| thread.thread().id() != thread::current().id()) {
+            // A panic there has been printed already, and must not spread to a `Drop`.
+            let _ = thread.join();
+        }
+        self.endpoint.close();
+    }
+}
+
+impl Drop for Runtime {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+impl Worker {
+    fn waker(self: &Arc<Self>) -> Box<dyn Fn() + Send + Sync> {
+        let worker = Arc::downgrade(self);
+        Box::new(move || worker.upgrade().iter().for_each(|worker| worker.wake()))
+    }
+
+    fn wake(&self) {
+        if self.drowsy.swap(false, SeqCst) {
+            self.alarm.ring();
+        }
+    }
+
+    /// Gives each group one step in turn, so that none can hold up another.
+    fn serve(&self, mut sleeper: Sleeper, crowded: bool) {
+        let (mut groups, mut edition) = (Vec::new(), 0);
+        let (mut pace, mut drowsy, mut last_drowsy) = (Pace::new(crowded), true, Instant::now());
+        while !self.stopping.load(SeqCst) {
+            self.drowsy.store(drowsy, SeqCst);
+            let latest = self.edition.load(SeqCst);
+            if std::mem::replace(&mut edition, latest) != latest {
+                groups = self.groups.lock().clone();
+            }
+            let needs = groups.iter().map(|group| group.serve_collectives(drowsy).min(group.serve_messages(drowsy)));
+            let need = needs.min().unwrap_or(Need::Nothing);
+            if drowsy {
+                last_drowsy = Instant::now();
+            }
+            drowsy = match need {
+                Need::Now => {
+                    pace.reset();
+                    // Stalls and timeouts are tended in a drowsy pass, which one busy group must not deny the others.
+                    last_drowsy.elapsed() > STALL_INTERVAL / 2
+                }
+                Need::Within(_) if !drowsy => !pace.spin(WORKER_SPIN),
+                Need::Nothing if !drowsy => true,
+                Need::Within(nap) => {
+                    sleeper.sleep(Some(nap));
+                    false
+                }
+                Need::Nothing => {
+                    sleeper.sleep(None);
+                    pace.reset();
+                    false
+                }
+            };
+        }
+    }
+}

@@ -1,0 +1,235 @@
+//! Takes a group's collective calls, one at a time, from their number to their result.
+//!
+//! The engine never blocks and reads no clock. Whichever thread holds it calls [`Engine::step`] until the call ends,
+//! and [`Engine::tend`] when it has waited for a while.
+
+mod pace;
+mod planner;
+
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use allhands_algorithms::Algorithm;
+use allhands_transport::watch::Report;
+use allhands_transport::{Fault, LinkError, Membership, Mesh, Run, Stamp, Trouble};
+
+pub(crate) use self::pace::{CALLER_SPIN, Pace, WORKER_SPIN};
+pub(crate) use self::planner::{Planner, crowding, hosts};
+use crate::cache::{Cache, Guard};
+use crate::call::Call;
+use crate::error::{Names, raised};
+use crate::executor::{Executor, Geometry, Halt, InPlace, Job};
+use crate::{Error, ErrorKind, Result};
+
+/// How often a stalled call asks the ranks that it waits for whether they are in the same call, and still there.
+pub(crate) const STALL_INTERVAL: Duration = Duration::from_millis(200);
+
+/// A group's voice in the watch.
+#[derive(Clone)]
+pub(crate) struct Reporter {
+    pub names: Names,
+    pub report: Arc<dyn Fn(Report) + Send + Sync>,
+}
+
+/// Runs a group's collectives.
+pub(crate) struct Engine {
+    pub mesh: Mesh,
+    pub cache: Cache,
+    planner: Planner,
+    executor: Executor,
+    reporter: Reporter,
+    membership: Arc<Membership>,
+    /// Whether the last call succeeded here without showing that the other ranks made the same one.
+    pub is_unconfirmed: bool,
+}
+
+/// A call that has begun. No other may begin until it has ended.
+pub(crate) struct Task {
+    stamp: Stamp,
+    geometry: Geometry,
+    memory: InPlace,
+    timeout: Duration,
+    /// The wait after which the watch is next told.
+    next_report: Duration,
+    timed_out: bool,
+    /// The peer whose link has broken. The call then only waits for the watch to say why.
+    broken: Option<usize>,
+    _buffers: Guard,
+}
+
+/// What one step achieved.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Status {
+    Done,
+    Moved,
+    Idle,
+}
+
+impl Engine {
+    pub fn new(mesh: Mesh, planner: Planner, cache_entries: usize, reporter: Reporter) -> Self {
+        let (cache, membership) = (Cache::new(cache_entries), reporter.names.membership.clone());
+        Self { mesh, cache, planner, executor: Executor::default(), reporter, membership, is_unconfirmed: false }
+    }
+
+    /// Numbers `call` and looks up its entry. It times out once nothing has moved for `timeout`.
+    #[inline]
+    pub fn begin(&mut self, call: &Call, timeout: Duration) -> Result<Task> {
+        let (journal, signature) = (self.membership.journal(), call.signature.0);
+        self.check(Stamp { number: journal.begun(), signature })?;
+        let stamp = self.membership.journal().begin(signature);
+
+        let entry = self.cache.find(call, || self.planner.compile(call));
+        let (program, mut buffers) = (entry.algorithm(), entry.lock());
+        let geometry = Geometry::new(call, program, self.membership.rank());
+        self.executor.reset(Job { call, program, geometry: &geometry }, stamp);
+        let scratch = match program.uses_scratch {
+            true => buffers.scratch_buffer(geometry.window_bytes() * program.in_flight.min(geometry.segments)),
+            false => Ok(Run { data: std::ptr::null_mut(), bytes: 0 }),
+        };
+        let memory = InPlace { scratch: scratch.map_err(|error| self.raise(stamp, &error))? };
+        Ok(Task {
+            stamp,
+            geometry,
+            memory,
+            timeout,
+            next_report: STALL_INTERVAL,
+            timed_out: false,
+            broken: None,
+            _buffers: buffers,
+        })
+    }
+
+    /// The algorithm of the call last begun.
+    #[inline]
+    pub fn algorithm(&self) -> Algorithm {
+        self.cache.latest().algorithm().algorithm
+    }
+
+    /// Does a bounded amount of the work of `task`, which was begun for `call`.
+    #[inline]
+    pub fn step(&mut self, task: &mut Task, call: &Call) -> Result<Status> {
+        let mut moved = false;
+        if task.broken.is_none() {
+            let job = Job { call, program: self.cache.latest().algorithm(), geometry: &task.geometry };
+            let (element, size) = (call.input.element, self.planner.caller.size);
+            let kernel =
+                call.reduction.as_ref().and_then(|reduction| reduction.kernel(element.dtype, element.bytes, size).ok());
+            // A user's function may panic, on a thread that serves other groups too.
+            let advance = || self.executor.advance(job, kernel, &mut task.memory, &mut self.mesh, &mut moved);
+            match catch_unwind(AssertUnwindSafe(advance)) {
+                Ok(Ok(true)) => {
+                    self.membership.journal().finish();
+                    self.is_unconfirmed = !call.synchronises();
+                    return Ok(Status::Done);
+                }
+                Ok(Ok(false)) => {}
+                Ok(Err(Halt::Link(error))) => self.break_off(task, call, &error),
+                Ok(Err(Halt::Local(error))) => return Err(self.raise(task.stamp, &error)),
+                Err(panic) => {
+                    let error = Error::new(ErrorKind::Panicked, [], format!("a panic: {}", panic_text(&*panic)));
+                    return Err(self.raise(task.stamp, &error));
+                }
+            }
+        }
+        self.check(task.stamp)?;
+        if moved {
+            (task.next_report, task.timed_out) = (STALL_INTERVAL, false);
+        }
+        Ok(if moved { Status::Moved } else { Status::Idle })
+    }
+
+    /// Tells the watch what it should know now that nothing has moved for `waited`, and returns how much longer the
+    /// task can be left alone.
+    pub fn tend(&mut self, task: &mut Task, call: &Call, waited: Duration) -> Duration {
+        let job = Job { call, program: self.cache.latest().algorithm(), geometry: &task.geometry };
+        let awaited = || match task.broken {
+            Some(peer) => vec![peer],
+            None => self.executor.awaited(job).into_iter().chain(self.mesh.borrower()).collect(),
+        };
+        if waited >= task.next_report {
+            task.next_report = waited + STALL_INTERVAL;
+            (self.reporter.report)(Report::Stalled(awaited()));
+        }
+        if waited >= task.timeout && !task.timed_out {
+            task.timed_out = true;
+            (self.reporter.report)(Report::TimedOut(task.timeout, awaited()));
+        }
+        (if task.timed_out { task.next_report } else { task.next_report.min(task.timeout) }) - waited
+    }
+
+    /// Fails the group if a frame is left over from a call that this rank has finished. Only a call that differed
+    /// between the two ranks leaves one.
+    pub fn check_leftovers(&mut self) {
+        for peer in self.mesh.linked().to_vec() {
+            if let Ok(Some(found)) = self.mesh.header(peer)
+                && let Some(ours) = self.membership.journal().call(found.stamp.number)
+                && ours.number < self.membership.journal().finished()
+            {
+                self.compare(ours, peer, found.stamp);
+            }
+        }
+    }
+
+    #[inline]
+    fn check(&mut self, stamp: Stamp) -> Result<()> {
+        let Some(fault) = self.membership.obstacle(stamp.number) else { return Ok(()) };
+        self.is_unconfirmed = false;
+        Err(self.reporter.names.explain_call(stamp, &fault))
+    }
+
+    /// Hands a link's error to the watch. The rank at its other end may only have given up because of a third.
+    #[cold]
+    fn break_off(&mut self, task: &mut Task, call: &Call, error: &LinkError) {
+        task.broken = Some(error.peer);
+        if let Trouble::Unexpected(found) = error.trouble
+            && let Some(mut ours) = self.membership.journal().call(found.stamp.number)
+        {
+            if ours == task.stamp {
+                ours = call.stamp_from(ours, error.peer, self.membership.rank());
+            }
+            if self.compare(ours, error.peer, found.stamp) {
+                return;
+            }
+        }
+        (self.reporter.report)(Report::Broken(error.peer, error.to_string()));
+        (self.reporter.report)(Report::Stalled(vec![error.peer]));
+    }
+
+    /// Fails the group if two stamps of one number differ, and says whether they did.
+    fn compare(&self, ours: Stamp, peer: usize, theirs: Stamp) -> bool {
+        if ours != theirs {
+            let sides = [(self.membership.rank(), ours.signature), (peer, theirs.signature)];
+            (self.reporter.report)(Report::Failed(Fault::Mismatch { number: ours.number, sides }));
+        }
+        ours != theirs
+    }
+
+    #[cold]
+    fn raise(&mut self, stamp: Stamp, error: &Error) -> Error {
+        self.is_unconfirmed = false;
+        self.reporter.names.explain_call(stamp, &self.reporter.raise(error.kind(), &format!("met {error}")))
+    }
+}
+
+impl Reporter {
+    /// Fails the group on all ranks, blaming this one: "rank 3 (node7, pid 4411) `did`". Returns the fault that then
+    /// stands, which may be an earlier one.
+    pub fn raise(&self, kind: ErrorKind, did: &str) -> Fault {
+        let rank = self.names.membership.rank();
+        self.fail(raised(kind, vec![rank], format!("{} {did}", self.names.rank(rank))))
+    }
+
+    /// Fails the group on all ranks, and returns the fault that then stands.
+    pub fn fail(&self, fault: Fault) -> Fault {
+        (self.report)(Report::Failed(fault.clone()));
+        self.names.membership.fault().unwrap_or(fault)
+    }
+}
+
+/// The message of a caught panic.
+pub(crate) fn panic_text(payload: &(dyn Any + Send)) -> &str {
+    let text = payload.downcast_ref::<&str>().copied();
+    text.or_else(|| payload.downcast_ref::<String>().map(String::as_str)).unwrap_or("(not text)")
+}

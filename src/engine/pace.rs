@@ -1,0 +1,58 @@
+//! How a thread waits: spin, then yield, then sleep.
+
+use std::time::{Duration, Instant};
+use std::{hint, thread};
+
+/// For this long a wait keeps its core, since a peer that is running answers within microseconds.
+const KEEP_CORE: Duration = Duration::from_micros(20);
+/// Reading the clock costs about as much as trying a link in shared memory.
+const SPINS_PER_CLOCK: u32 = 16;
+
+/// How long a caller waits before it sleeps. Waking costs tens of microseconds, which is then a small part of the wait.
+pub(crate) const CALLER_SPIN: Duration = Duration::from_millis(1);
+/// The same for the progress thread, which takes its time from the user's computation.
+pub(crate) const WORKER_SPIN: Duration = Duration::from_micros(50);
+
+/// The time since anything last moved. A wait that ends within a few tries never reads the clock.
+pub(crate) struct Pace {
+    /// Whether ranks outnumber cores, so that the awaited peer may need this one.
+    crowded: bool,
+    spins: u32,
+    since: Option<Instant>,
+}
+
+impl Pace {
+    #[inline]
+    pub fn new(crowded: bool) -> Self {
+        Self { crowded, spins: 0, since: None }
+    }
+
+    #[inline]
+    pub fn reset(&mut self) {
+        (self.spins, self.since) = (0, None);
+    }
+
+    pub fn waited(&mut self) -> Duration {
+        self.since.get_or_insert_with(Instant::now).elapsed()
+    }
+
+    /// Lets a moment pass, unless the wait has outlasted `budget` and it is time to sleep.
+    #[inline]
+    pub fn spin(&mut self, budget: Duration) -> bool {
+        self.spins += 1;
+        if !self.crowded && self.spins < SPINS_PER_CLOCK {
+            hint::spin_loop();
+            return true;
+        }
+        let waited = self.waited();
+        if waited >= budget {
+            self.spins = SPINS_PER_CLOCK;
+            return false;
+        }
+        if self.crowded || waited >= KEEP_CORE {
+            thread::yield_now();
+        }
+        self.spins = 0;
+        true
+    }
+}

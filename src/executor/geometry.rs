@@ -1,0 +1,105 @@
+//! Where each segment of each block lies.
+//!
+//! Where ranks have blocks of their own, segment k is the k-th piece of every block. Otherwise the buffer is first cut
+//! into slices and each slice into blocks, so that one segment of all blocks is contiguous.
+
+use std::ops::Range;
+
+use allhands_algorithms::{Blocks, Buffer, Collective};
+
+use super::Program;
+use crate::call::{Call, Division};
+
+/// Blocks are cut at cache lines where they are this large, so that no line is moved twice.
+const ALIGNED_FROM_BYTES: usize = 1024;
+const LINE_BYTES: usize = 64;
+
+/// The cut of one call's buffers into segments.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Geometry {
+    /// At least one, so that even an empty call is compared with its peers'.
+    pub segments: usize,
+    blocks: usize,
+    /// The most that a segment holds of one block.
+    stride_bytes: usize,
+    /// The same in the last slice.
+    last_stride_bytes: usize,
+    rank: usize,
+}
+
+/// A contiguous part of one segment.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Piece {
+    /// Its place in the caller's buffer.
+    pub offset: usize,
+    /// Its place in a window: memory that holds one segment of every block.
+    pub window_offset: usize,
+    pub bytes: usize,
+}
+
+impl Geometry {
+    #[inline]
+    pub fn new(call: &Call, program: &Program, rank: usize) -> Self {
+        let (blocks, largest) = (program.blocks, call.division.largest_bytes());
+        let sliced = matches!(call.division, Division::Sliced(_));
+        let step_bytes = program.segment_bytes * if sliced { blocks } else { 1 };
+        let segments = if largest <= step_bytes { 1 } else { largest.div_ceil(step_bytes) };
+        let rest = largest - (segments - 1) * step_bytes;
+        let last_stride_bytes = if sliced && blocks > 1 {
+            let grain = call.grain_bytes();
+            let aligned = rest >= ALIGNED_FROM_BYTES * blocks && LINE_BYTES.is_multiple_of(grain);
+            rest.div_ceil(blocks).next_multiple_of(if aligned { LINE_BYTES } else { grain }).min(program.segment_bytes)
+        } else {
+            rest
+        };
+        let stride_bytes = if segments == 1 { last_stride_bytes } else { program.segment_bytes };
+        Self { segments, blocks, stride_bytes, last_stride_bytes, rank }
+    }
+
+    /// The size of a window.
+    #[inline]
+    pub fn window_bytes(&self) -> usize {
+        self.blocks * self.stride_bytes
+    }
+
+    /// Passes to `emit`, in order, the pieces that make up `segment` of `blocks`. Some may be empty.
+    #[inline]
+    pub fn pieces(&self, call: &Call, blocks: &Blocks, segment: usize, mut emit: impl FnMut(Piece)) {
+        if let Division::Sliced(total) = call.division {
+            let slice = segment * self.window_bytes();
+            let stride = if segment + 1 == self.segments { self.last_stride_bytes } else { self.stride_bytes };
+            for range in &blocks.ranges {
+                let [start, end] = [range.start, range.end].map(|block| (block * stride).min(total - slice));
+                emit(Piece { offset: slice + start, window_offset: start, bytes: end - start });
+            }
+            return;
+        }
+        let only_own = holds_only_own_block(call.collective, blocks.buffer);
+        for block in blocks.ranges.iter().flat_map(Range::clone) {
+            debug_assert!(!only_own || block == self.rank);
+            let extent = extent(call, blocks.buffer, block);
+            let skipped = (segment * self.stride_bytes).min(extent.len());
+            let offset = skipped + if only_own { 0 } else { extent.start };
+            let bytes = (extent.len() - skipped).min(self.stride_bytes);
+            emit(Piece { offset, window_offset: block * self.stride_bytes, bytes });
+        }
+    }
+}
+
+/// Where a rank's `block` lies in the whole of `buffer`.
+#[inline]
+pub(super) fn extent(call: &Call, buffer: Buffer, block: usize) -> Range<usize> {
+    let offsets = match &call.division {
+        &Division::Sliced(bytes) | &Division::Even(bytes) => return block * bytes..(block + 1) * bytes,
+        Division::Private { input, .. } if buffer == Buffer::Input => input,
+        Division::Private { output: offsets, .. } | Division::Shared(offsets) => offsets,
+    };
+    offsets[block]..offsets[block + 1]
+}
+
+/// Whether `buffer` is just the rank's own block in this collective.
+#[inline]
+pub(crate) fn holds_only_own_block(collective: Collective, buffer: Buffer) -> bool {
+    use Collective::*;
+    matches!((collective, buffer), (AllGather | Gather, Buffer::Input) | (ReduceScatter | Scatter, Buffer::Output))
+}

@@ -1,0 +1,76 @@
+//! How the executor reaches a call's data.
+
+use allhands_algorithms::{Blocks, Buffer};
+use allhands_transport::{Header, Mesh, Run};
+
+use super::{Geometry, Halt, Program};
+use crate::call::Call;
+
+/// What is being run, as [`Memory`] needs to see it.
+#[derive(Clone, Copy)]
+pub(crate) struct Job<'a> {
+    pub call: &'a Call,
+    pub program: &'a Program,
+    pub geometry: &'a Geometry,
+}
+
+/// A call's data as the processor sees it: the caller's own memory, or windows through which a device's is staged.
+///
+/// # Safety
+/// The runs that `locate` gives for a segment are valid from when `poll` admits it until `poll` is told that it is
+/// finished. Those of different blocks never overlap, except that a block of the input may be that of the output.
+pub(crate) unsafe trait Memory {
+    /// Whether peers may read stable blocks where they lie. See [`Mesh::send`].
+    const LENDS: bool = false;
+
+    /// Learns that the first `finished` segments have been through every round, and returns how many may be used.
+    fn poll(&mut self, job: Job, _mesh: &mut Mesh, _finished: usize) -> Result<usize, Halt> {
+        Ok(job.geometry.segments)
+    }
+
+    /// Passes to `emit`, in order and with no empty run, the memory of `segment` of `blocks`.
+    fn locate(&self, job: Job, blocks: &Blocks, segment: usize, emit: impl FnMut(Run));
+
+    /// Offers the frame `expected` from `peer`, which is final output for `segment` of `blocks`. Memory that can take
+    /// it more directly than through `locate` says whether it has consumed it yet.
+    fn adopt(
+        &mut self,
+        _: Job,
+        _: &mut Mesh,
+        _peer: usize,
+        _expected: Header,
+        _blocks: &Blocks,
+        _segment: usize,
+    ) -> Result<Option<bool>, Halt> {
+        Ok(None)
+    }
+
+    /// Whether, once all segments are finished, the output is complete and nothing refers to the call's memory.
+    fn is_settled(&self) -> bool {
+        true
+    }
+}
+
+/// Host buffers, which are sent from and received into where they lie.
+pub(crate) struct InPlace {
+    /// A window for each segment in flight, if the program uses scratch.
+    pub scratch: Run,
+}
+
+// SAFETY: a call's buffers outlive it and overlap only block for block, and segments that are in flight together use
+// different windows of the scratch.
+unsafe impl Memory for InPlace {
+    #[inline]
+    fn locate(&self, job: Job, blocks: &Blocks, segment: usize, mut emit: impl FnMut(Run)) {
+        job.geometry.pieces(job.call, blocks, segment, |piece| match blocks.buffer {
+            Buffer::Input => job.call.input.locate(piece.offset, piece.bytes, &mut emit),
+            Buffer::Output => job.call.output.locate(piece.offset, piece.bytes, &mut emit),
+            Buffer::Scratch if piece.bytes == 0 => {}
+            Buffer::Scratch => {
+                let offset = segment % job.program.in_flight * job.geometry.window_bytes() + piece.window_offset;
+                assert!(offset + piece.bytes <= self.scratch.bytes);
+                emit(Run { data: self.scratch.data.wrapping_add(offset), bytes: piece.bytes });
+            }
+        });
+    }
+}

@@ -1,0 +1,124 @@
+//! Calls between two ranks.
+
+use std::sync::Arc;
+
+use crate::driver::Lane;
+use crate::mail::Letter;
+use crate::work::Completion;
+use crate::{Buffer, BufferMut, Error, Group, Received, Result, Started, Work};
+
+/// Sends and receives. They are independent of the collectives, and progress in the background once started.
+///
+/// Messages from one rank with one tag are received in the order they were sent. A receive's buffer must have the
+/// message's element type and at least its length; otherwise the group fails with
+/// [`Mismatch`](crate::ErrorKind::Mismatch).
+impl Group {
+    /// Sends `buffer` to rank `to`. It may return before the receive is made, as small messages do, or wait for it.
+    pub fn send(&self, buffer: &(impl Buffer + ?Sized), to: usize, tag: u64) -> Result<()> {
+        let letter = Letter::send(self.caller(), buffer.view(), to, tag, self.timeout)?;
+        self.finish(&self.driver.post([letter], true)?).map(drop)
+    }
+
+    /// Receives a message with `tag` into `buffer`, `from` one rank or, with `None`, from any.
+    ///
+    /// ```
+    /// allhands::testing::run(2, |group| match group.rank() {
+    ///     0 => group.send(b"hello", 1, 7).unwrap(),
+    ///     _ => {
+    ///         let mut text = [0u8; 64];
+    ///         let received = group.receive(&mut text, None, 7).unwrap();
+    ///         assert_eq!((received.from, &text[..received.count]), (0, &b"hello"[..]));
+    ///     }
+    /// });
+    /// ```
+    pub fn receive(
+        &self,
+        buffer: &mut (impl BufferMut + ?Sized),
+        from: impl Into<Option<usize>>,
+        tag: u64,
+    ) -> Result<Received> {
+        let letter = Letter::receive(self.caller(), buffer.view_mut(), from.into(), tag, self.timeout)?;
+        self.finish(&self.driver.post([letter], true)?)
+    }
+
+    /// Sends and receives at the same time, so that ranks that pass data round a ring do not wait for each other.
+    pub fn send_recv(
+        &self,
+        input: &(impl Buffer + ?Sized),
+        to: usize,
+        output: &mut (impl BufferMut + ?Sized),
+        from: impl Into<Option<usize>>,
+        tag: u64,
+    ) -> Result<Received> {
+        let letters = self.exchange(input, to, output, from.into(), tag)?;
+        self.finish(&self.driver.post(letters, true)?)
+    }
+
+    /// Starts [`send`](Self::send).
+    pub fn start_send<B: Buffer + Send + 'static>(&self, buffer: B, to: usize, tag: u64) -> Started<B> {
+        Work::start(
+            &self.driver,
+            Lane::Message,
+            buffer,
+            |buffer, _| buffer,
+            |buffer| self.driver.post([Letter::send(self.caller(), buffer.view(), to, tag, self.timeout)?], false),
+        )
+    }
+
+    /// Starts [`receive`](Self::receive).
+    pub fn start_receive<B>(&self, buffer: B, from: impl Into<Option<usize>>, tag: u64) -> Started<B, (B, Received)>
+    where
+        B: BufferMut + Send + 'static,
+    {
+        Work::start(
+            &self.driver,
+            Lane::Message,
+            buffer,
+            |buffer, received| (buffer, received),
+            |buffer| {
+                self.driver
+                    .post([Letter::receive(self.caller(), buffer.view_mut(), from.into(), tag, self.timeout)?], false)
+            },
+        )
+    }
+
+    /// Starts [`send_recv`](Self::send_recv).
+    pub fn start_send_recv<I, O>(
+        &self,
+        input: I,
+        to: usize,
+        output: O,
+        from: impl Into<Option<usize>>,
+        tag: u64,
+    ) -> Started<(I, O), (I, O, Received)>
+    where
+        I: Buffer + Send + 'static,
+        O: BufferMut + Send + 'static,
+    {
+        let finish = |(input, output), received| (input, output, received);
+        Work::start(&self.driver, Lane::Message, (input, output), finish, |(input, output)| {
+            self.driver.post(self.exchange(input, to, output, from.into(), tag)?, false)
+        })
+    }
+
+    fn exchange(
+        &self,
+        input: &(impl Buffer + ?Sized),
+        to: usize,
+        output: &mut (impl BufferMut + ?Sized),
+        from: Option<usize>,
+        tag: u64,
+    ) -> Result<[Letter; 2]> {
+        let receive = Letter::receive(self.caller(), output.view_mut(), from, tag, self.timeout)?;
+        let send = Letter::send(self.caller(), input.view(), to, tag, self.timeout)?;
+        if send.overlaps(&receive) {
+            return Err(Error::invalid("send_recv: the input and the output overlap"));
+        }
+        Ok([receive, send])
+    }
+
+    fn finish(&self, completion: &Arc<Completion>) -> Result<Received> {
+        self.driver.wait(completion, Lane::Message, None);
+        completion.result()
+    }
+}

@@ -1,0 +1,187 @@
+//! The handle through which a rank makes its calls.
+
+mod blocking;
+mod messages;
+mod starting;
+mod subgroups;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use self::starting::Started;
+use crate::call::Caller;
+use crate::driver::Driver;
+use crate::{Algorithm, Builder, CacheStats, ErrorKind, Result, Transport};
+
+/// One rank's place among the ranks that make calls together.
+///
+/// Every rank must make the same collective calls in the same order; ranks that do not get an error that shows both
+/// sides. Calls from several threads are run one at a time, in the order they are made. Use a group for each thread
+/// to run them side by side.
+///
+/// A clone is another handle to the same group. When the last is dropped the group is [closed](Self::close). A handle
+/// that is dropped by a panic fails the group on all ranks.
+#[derive(Clone)]
+pub struct Group {
+    driver: Arc<Driver>,
+    timeout: Duration,
+    /// Whether a panic that drops this handle fails the group.
+    minds_panics: bool,
+    _closer: Arc<Closer>,
+}
+
+/// Closes the group when the last handle goes. `Work` and the progress thread hold the driver too, but not this.
+struct Closer(Arc<Driver>);
+
+/// What joins two ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum LinkKind {
+    /// A TCP connection.
+    Tcp,
+    /// Memory that both map. If the system refuses it, they fall back to a Unix socket and log a warning.
+    SharedMemory,
+}
+
+impl Group {
+    /// Joins the job that a launcher started this process in: torchrun or plain `RANK`, `WORLD_SIZE`, `MASTER_ADDR`
+    /// and `MASTER_PORT`, Open MPI, MPICH, a Slurm step or a Kubernetes indexed job.
+    pub fn from_env() -> Result<Self> {
+        Builder::from_env()?.connect()
+    }
+
+    /// Starts describing how `rank` joins a group of `size`. Settings begin as the `ALLHANDS_*` variables have them.
+    pub fn builder(rank: usize, size: usize) -> Builder {
+        Builder::new(rank, size)
+    }
+
+    /// This rank, from 0.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.driver.caller.rank
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.driver.caller.size
+    }
+
+    /// The name that errors use for this group, if it has one.
+    pub fn name(&self) -> Option<&str> {
+        self.driver.settings.name.as_deref()
+    }
+
+    /// How long calls through this handle wait while nothing moves.
+    pub fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
+    /// Another handle to this group, whose calls fail once nothing has moved for `timeout`.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # allhands::testing::run(2, |group| {
+    /// group.with_timeout(Duration::from_secs(30)).barrier()
+    /// # .unwrap() });
+    /// ```
+    #[must_use]
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        let mut handle = self.clone();
+        handle.timeout = timeout;
+        handle
+    }
+
+    /// The name of the host of `rank`, if there is such a rank.
+    pub fn host_name(&self, rank: usize) -> Option<&str> {
+        Some(&self.driver.runtime.roster.members[self.world_rank(rank)?].host_name)
+    }
+
+    /// What joins this rank to `peer`, if that is another rank of the group.
+    pub fn link(&self, peer: usize) -> Option<LinkKind> {
+        let host = |rank| Some(self.driver.runtime.roster.members[self.world_rank(rank)?].host_key);
+        let is_shared = host(peer)? == host(self.rank())? && self.driver.settings.transport != Transport::Tcp;
+        (peer != self.rank()).then_some(if is_shared { LinkKind::SharedMemory } else { LinkKind::Tcp })
+    }
+
+    /// The algorithm of the collective call last begun.
+    pub fn last_algorithm(&self) -> Option<Algorithm> {
+        self.driver.last_algorithm()
+    }
+
+    /// The counts of the algorithm cache. It does not wait for a call in progress.
+    pub fn cache_stats(&self) -> CacheStats {
+        self.driver.cache_counters.read()
+    }
+
+    /// Fails every current and later call on this group, on all ranks, with an error that names this rank and gives
+    /// `reason`. It may be called from any thread, and does not wait.
+    pub fn abort(&self, reason: &str) {
+        self.driver.abort(ErrorKind::Aborted, &format!("aborted the group: {reason}"));
+    }
+
+    /// Leaves the group, for all handles to it. Dropping the last handle does the same, but can only log an error.
+    ///
+    /// It finishes the calls that were started, cancels receives that have no message, and waits until peers have all
+    /// that this rank sent. Their later calls that need this rank fail at once with [`ErrorKind::Left`].
+    ///
+    /// # Errors
+    /// If something that this rank sent may not have been received: its last call differed from a peer's, or the peer
+    /// died or did not make the call within the timeout.
+    pub fn close(self) -> Result<()> {
+        self.driver.close(self.timeout)
+    }
+
+    /// Wraps a group that has been entered, once all its members have arrived within `patience`.
+    pub(crate) fn form(driver: Arc<Driver>, timeout: Duration, patience: Duration) -> Result<Self> {
+        let group = Self { timeout, minds_panics: true, _closer: Arc::new(Closer(driver.clone())), driver };
+        group.with_timeout(patience).barrier()?;
+        Ok(group)
+    }
+
+    /// For the test harness, which fails the group itself once it has caught the panic.
+    pub(crate) fn ignoring_panics(mut self) -> Self {
+        self.minds_panics = false;
+        self
+    }
+
+    #[inline]
+    fn caller(&self) -> Caller {
+        self.driver.caller
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        if self.minds_panics && std::thread::panicking() {
+            self.driver.abort(ErrorKind::Panicked, "panicked");
+        }
+    }
+}
+
+impl Drop for Closer {
+    fn drop(&mut self) {
+        if self.0.is_inherited() {
+            // The child has none of the threads or mappings that dropping the driver would end.
+            std::mem::forget(self.0.clone());
+        } else if let Err(error) = self.0.close(self.0.settings.timeout) {
+            tracing::error!(%error, "the group was dropped");
+        }
+    }
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = formatter.debug_struct("Group");
+        fields
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .field("name", &self.name())
+            .finish_non_exhaustive()
+    }
+}
+
+/// A failure leaves the group failed rather than half changed.
+impl std::panic::UnwindSafe for Group {}
+impl std::panic::RefUnwindSafe for Group {}

@@ -1,0 +1,227 @@
+//! From settings to a group: the rendezvous, the endpoint and the first barrier.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use allhands_algorithms::CostModel;
+use allhands_transport::net::{NetOptions, TlsFiles};
+use allhands_transport::rendezvous::{JoinError, Joined, Joining, MAX_RANKS, Meeting, join};
+use allhands_transport::roster::{HostKey, Roster};
+
+use crate::driver::{Driver, Interrupt, Runtime};
+use crate::settings::{MIN_PINNED_BYTES, Settings};
+use crate::store::{FileStore, MemoryStore, Store};
+use crate::{Error, ErrorKind, Group, Result, Transport, tuning};
+
+/// The least time that the first barrier gets, however late the last rank came.
+const MIN_FORMING_PATIENCE: Duration = Duration::from_secs(10);
+/// Deadlines are sums of instants and durations, which must not overflow.
+const MAX_CONNECT_TIMEOUT: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+/// How long to wait for the last links of the watch. All ranks have just been heard from.
+const WATCH_PATIENCE: Duration = Duration::from_secs(5);
+
+/// A group that is forming in the background. Dropping this gives up.
+#[derive(Debug)]
+#[must_use]
+pub struct Connecting {
+    thread: Option<JoinHandle<Result<Group>>>,
+    aborted: Arc<AtomicBool>,
+}
+
+impl Connecting {
+    /// Whether [`wait`](Self::wait) would return at once.
+    pub fn is_done(&self) -> bool {
+        self.thread.as_ref().is_none_or(JoinHandle::is_finished)
+    }
+
+    /// Gives up, and tells the ranks that have come so far. [`wait`](Self::wait) then returns promptly, with
+    /// [`ErrorKind::Aborted`] unless the group had already formed.
+    pub fn abort(&self) {
+        self.aborted.store(true, Relaxed);
+    }
+
+    /// Waits for the group.
+    pub fn wait(mut self) -> Result<Group> {
+        let thread = self.thread.take().expect("only `wait` and `drop` take the thread");
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+
+    pub(crate) fn start(plan: Plan) -> Result<Self> {
+        let aborted = Arc::<AtomicBool>::default();
+        let flag = aborted.clone();
+        let thread = thread::Builder::new().name("allhands-connect".into()).spawn(move || plan.connect(&flag));
+        Ok(Self { thread: Some(thread.map_err(|error| Error::system("start a thread", &error))?), aborted })
+    }
+}
+
+impl Drop for Connecting {
+    fn drop(&mut self) {
+        if let Some(thread) = self.thread.take() {
+            self.abort();
+            let _ = thread.join();
+        }
+    }
+}
+
+/// All that a [`Builder`](crate::Builder) has been told.
+#[derive(Clone)]
+pub(crate) struct Plan {
+    pub rank: usize,
+    pub size: usize,
+    pub venue: Venue,
+    pub run: String,
+    pub settings: Settings,
+    pub interrupt: Option<Interrupt>,
+    /// The host that each rank pretends to be on, in tests.
+    pub hosts: Option<Vec<usize>>,
+}
+
+/// Where the ranks meet.
+#[derive(Clone)]
+pub(crate) enum Venue {
+    Unknown,
+    Address(String, u16),
+    TorchAddress(String, u16),
+    Store(Arc<dyn Store>),
+    /// The value of `ALLHANDS_STORE`.
+    Named(String),
+}
+
+impl Plan {
+    pub fn connect(self, aborted: &Arc<AtomicBool>) -> Result<Group> {
+        let (start, patience) = (Instant::now(), self.settings.connect_timeout.min(MAX_CONNECT_TIMEOUT));
+        self.check()?;
+        let costs =
+            self.settings.tuning.as_deref().map_or(Ok(CostModel::default()), tuning::load).map_err(bad_setting)?;
+
+        // An abort reaches the first barrier the way an interruption does, and means nothing after it.
+        let is_forming = Arc::new(AtomicBool::new(true));
+        let (forming, aborted, interrupt) = (is_forming.clone(), aborted.clone(), self.interrupt.clone());
+        let interrupt: Interrupt = Arc::new(move || {
+            forming.load(Relaxed) && aborted.load(Relaxed) || interrupt.as_ref().is_some_and(|interrupt| interrupt())
+        });
+
+        let Self { rank, size, ref settings, .. } = self;
+        let (meeting, run, net, agreed) =
+            (self.meeting(patience)?, self.run.clone(), self.net_options(), self.agreed(&costs));
+        let joining = Joining { rank, size, meeting, run, patience, net, agreed, cancelled: &*interrupt };
+        let Joined { roster, switchboard, server } = join(joining).map_err(explain)?;
+
+        let shared_memory = settings.transport != Transport::Tcp;
+        let (runtime, world) =
+            Runtime::start(self.disguise(roster), rank, switchboard, shared_memory, costs, interrupt)?;
+        let driver = Driver::new(&runtime, world, settings.clone())?;
+        let group =
+            Group::form(driver, settings.timeout, patience.saturating_sub(start.elapsed()).max(MIN_FORMING_PATIENCE))?;
+        drop(server);
+        runtime.endpoint.await_watch(WATCH_PATIENCE);
+        is_forming.store(false, Relaxed);
+        tracing::info!(rank, size, took = ?start.elapsed(), "joined");
+        Ok(group)
+    }
+
+    fn check(&self) -> Result<()> {
+        let Self { rank, size, settings: Settings { cache_entries, pinned_bytes, .. }, .. } = *self;
+        if !(1..=MAX_RANKS).contains(&size) {
+            Err(Error::invalid(format!("a group has 1 to {MAX_RANKS} ranks, not {size}")))
+        } else if rank >= size {
+            Err(Error::invalid(format!("rank {rank} is outside a group of {size} ranks")))
+        } else if cache_entries == 0 {
+            Err(bad_setting("cache_entries must be at least 1".into()))
+        } else if pinned_bytes < MIN_PINNED_BYTES {
+            Err(bad_setting(format!("pinned_memory must be at least {MIN_PINNED_BYTES} bytes, not {pinned_bytes}")))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn meeting(&self, patience: Duration) -> Result<Meeting> {
+        Ok(match self.venue.clone() {
+            Venue::Address(host, port) => Meeting::Address { host, port },
+            Venue::TorchAddress(host, port) => Meeting::TorchAddress { host, port },
+            Venue::Store(store) => Meeting::Store(store),
+            Venue::Named(name) => Meeting::Store(open_store(&name, patience)?),
+            Venue::Unknown if self.size == 1 => Meeting::Store(Arc::new(MemoryStore::new())),
+            Venue::Unknown => {
+                return Err(bad_setting(
+                    "the ranks have nowhere to meet: give the builder an address or a store".into(),
+                ));
+            }
+        })
+    }
+
+    fn net_options(&self) -> NetOptions {
+        let Settings { interface, advertise, ports, token, tls_certificate, tls_key, tls_authority, .. } =
+            self.settings.clone();
+        let tls = tls_certificate.zip(tls_key).zip(tls_authority).map(|((certificate, key), authority)| TlsFiles {
+            certificate,
+            key,
+            authority,
+        });
+        NetOptions { interface, advertise, ports, token, tls }
+    }
+
+    /// The settings on which every rank's choice of algorithm and segment size depends.
+    fn agreed(&self, costs: &CostModel) -> Vec<(String, String)> {
+        let settings = &self.settings;
+        let agreed = [
+            ("ALLHANDS_TRANSPORT", settings.transport.to_string()),
+            ("ALLHANDS_ALGORITHM", settings.algorithm.map_or("auto".into(), |algorithm| algorithm.to_string())),
+            ("ALLHANDS_REPRODUCIBLE", settings.reproducible.to_string()),
+            ("ALLHANDS_PINNED_MEMORY", settings.pinned_bytes.to_string()),
+            ("ALLHANDS_TUNING", format!("{costs:?}")),
+        ];
+        agreed.map(|(name, value)| (name.to_owned(), value)).into()
+    }
+
+    fn disguise(&self, roster: Arc<Roster>) -> Arc<Roster> {
+        let Some(hosts) = &self.hosts else { return roster };
+        let mut roster = Roster::clone(&roster);
+        for (member, host) in roster.members.iter_mut().zip(hosts) {
+            member.host_name = format!("host{host}");
+            member.host_key = HostKey::named(&member.host_name);
+        }
+        Arc::new(roster)
+    }
+}
+
+/// Opens the store that `ALLHANDS_STORE` names: a directory, with or without `file://`, or a Redis URL.
+fn open_store(name: &str, patience: Duration) -> Result<Arc<dyn Store>> {
+    let scheme = name.split_once("://").map(|(scheme, rest)| (scheme.to_ascii_lowercase(), rest));
+    let store = match scheme.as_ref().map(|(scheme, rest)| (scheme.as_str(), *rest)) {
+        None => FileStore::open(name).map(|store| Arc::new(store) as _),
+        Some(("file", directory)) => FileStore::open(directory).map(|store| Arc::new(store) as _),
+        #[cfg(feature = "redis")]
+        Some(("redis", rest)) => {
+            crate::store::RedisStore::connect(&format!("redis://{rest}"), patience).map(|store| Arc::new(store) as _)
+        }
+        Some((scheme, _)) => {
+            let _ = patience;
+            let text = format!(
+                "ALLHANDS_STORE cannot be a {scheme:?} URL; give a directory or, with the redis feature, redis://"
+            );
+            return Err(bad_setting(text));
+        }
+    };
+    // The name is left out, since a URL may hold a password.
+    store.map_err(|error| {
+        Error::new(ErrorKind::Connect, [], format!("cannot open the store in ALLHANDS_STORE: {error}"))
+    })
+}
+
+fn bad_setting(text: String) -> Error {
+    Error::new(ErrorKind::Settings, [], text)
+}
+
+fn explain(error: JoinError) -> Error {
+    let kind = match error {
+        JoinError::Cancelled | JoinError::Abandoned { .. } => ErrorKind::Aborted,
+        JoinError::Setting(_) | JoinError::Disagreement { .. } | JoinError::Duplicate { .. } => ErrorKind::Settings,
+        _ if error.is_timeout() => ErrorKind::Timeout,
+        _ => ErrorKind::Connect,
+    };
+    Error::new(kind, error.ranks(), error.to_string())
+}

@@ -1,0 +1,231 @@
+//! The message protocol on one link.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use allhands_transport::{Header, LinkError, Mesh, Run, Trouble};
+
+use super::frames::{CREDIT_BYTES, EAGER_BYTES, Envelope, Frame, MAX_ANNOUNCED, OVERHEAD_BYTES};
+use super::letter::Letter;
+
+/// The parts of a large message. In shared memory they stay in cache, and one reader's mailbox cannot fill the arena.
+const SHARED_PART_BYTES: usize = 128 << 10;
+const STREAM_PART_BYTES: usize = 1 << 20;
+
+type Result<T> = std::result::Result<T, Box<LinkError>>;
+
+/// What is under way with one peer.
+pub(super) struct Correspondent {
+    peer: usize,
+    /// The frame that is partly written. It must be finished before any other.
+    writing: Option<Frame>,
+    replies: VecDeque<Frame>,
+
+    /// Sends that the peer has not heard of, in the order they were made.
+    queued: VecDeque<Letter>,
+    announced: BTreeMap<u64, Letter>,
+    cleared: VecDeque<Letter>,
+    next_id: u64,
+    /// Missing until the peer's first frame, which shows that it has the link and so will read it to its end.
+    credit_bytes: Option<usize>,
+
+    /// Receives whose messages have been cleared, in the order their data will come.
+    receiving: VecDeque<Letter>,
+    /// The credit that the peer has used, and how much of that can be given back.
+    held_bytes: usize,
+    freed_bytes: usize,
+    unanswered: usize,
+}
+
+/// A message that has come, or been announced.
+pub(super) enum Body {
+    Whole(Vec<u8>),
+    Announced(u64),
+}
+
+/// What reading one frame led to.
+pub(super) enum Event {
+    Nothing,
+    Handled,
+    Message(Envelope, Body),
+    Declined(Letter),
+}
+
+impl Correspondent {
+    pub fn new(peer: usize) -> Self {
+        Self {
+            peer,
+            writing: None,
+            replies: [Frame::Credit(CREDIT_BYTES as u64)].into(),
+            queued: VecDeque::new(),
+            announced: BTreeMap::new(),
+            cleared: VecDeque::new(),
+            next_id: 0,
+            credit_bytes: None,
+            receiving: VecDeque::new(),
+            held_bytes: 0,
+            freed_bytes: 0,
+            unanswered: 0,
+        }
+    }
+
+    pub fn send(&mut self, letter: Letter) {
+        self.queued.push_back(letter);
+    }
+
+    /// Gives a message to the receive that it matches and fits.
+    pub fn deliver(&mut self, mut letter: Letter, envelope: Envelope, body: Body, runs: &mut Vec<Run>) {
+        (letter.peer, letter.bytes, letter.waiting_since) = (Some(self.peer), envelope.bytes as usize, None);
+        match body {
+            Body::Whole(bytes) => {
+                letter.locate(bytes.len(), runs);
+                // SAFETY: a posted receive's memory is writable, and the runs are as long as the message.
+                unsafe { Run::scatter(bytes.as_ptr(), runs) };
+                letter.succeed();
+                self.freed_bytes += bytes.len() + OVERHEAD_BYTES;
+                if self.freed_bytes >= CREDIT_BYTES / 4 {
+                    self.held_bytes -= self.freed_bytes;
+                    self.replies.push_back(Frame::Credit(std::mem::take(&mut self.freed_bytes) as u64));
+                }
+            }
+            Body::Announced(id) => {
+                self.unanswered -= 1;
+                self.replies.push_back(Frame::Clear(id));
+                self.receiving.push_back(letter);
+            }
+        }
+    }
+
+    pub fn decline(&mut self, id: u64) {
+        self.unanswered -= 1;
+        self.replies.push_back(Frame::Decline(id));
+    }
+
+    pub fn is_sending(&self) -> bool {
+        !(self.queued.is_empty() && self.announced.is_empty() && self.cleared.is_empty())
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.is_sending() || !self.receiving.is_empty()
+    }
+
+    pub fn letters(&mut self) -> impl Iterator<Item = &mut Letter> {
+        self.queued.iter_mut().chain(self.announced.values_mut()).chain(&mut self.cleared).chain(&mut self.receiving)
+    }
+
+    /// Gives up on everything under way. The link must not be used again.
+    pub fn take_letters(&mut self) -> Vec<Letter> {
+        let announced = std::mem::take(&mut self.announced).into_values();
+        self.queued.drain(..).chain(announced).chain(self.cleared.drain(..)).chain(self.receiving.drain(..)).collect()
+    }
+
+    /// Writes the next frame, and says whether it did. Replies go first, and new messages before the parts of old ones.
+    pub fn write(&mut self, mesh: &mut Mesh, runs: &mut Vec<Run>) -> bool {
+        let Some(frame) = self.writing.take().or_else(|| self.next_frame()) else { return false };
+        runs.clear();
+        match frame {
+            Frame::Eager(envelope) => self.queued[0].locate(envelope.bytes as usize, runs),
+            Frame::Data => {
+                let part = if mesh.is_shared(self.peer) == Some(true) { SHARED_PART_BYTES } else { STREAM_PART_BYTES };
+                let letter = &self.cleared[0];
+                letter.locate(part.min(letter.bytes - letter.moved_bytes), runs);
+            }
+            _ => {}
+        }
+        // SAFETY: a posted send's memory is readable.
+        let written = unsafe { mesh.send(&[self.peer], frame.stamp(), runs, false) };
+        // A peer that has gone may have left messages to read, so only reading may end the link.
+        if !written.unwrap_or(false) {
+            self.writing = Some(frame);
+            return false;
+        }
+        match frame {
+            Frame::Eager(_) => self.queued.pop_front().into_iter().for_each(Letter::succeed),
+            Frame::Announce(_, id) => self.announced.extend(self.queued.pop_front().map(|letter| (id, letter))),
+            Frame::Data if self.cleared[0].advance(Run::total(runs)) => {
+                self.cleared.pop_front().into_iter().for_each(Letter::succeed)
+            }
+            _ => {}
+        }
+        true
+    }
+
+    fn next_frame(&mut self) -> Option<Frame> {
+        if let Some(reply) = self.replies.pop_front() {
+            return Some(reply);
+        }
+        if let (Some(letter), Some(credit_bytes)) = (self.queued.front(), &mut self.credit_bytes) {
+            if letter.bytes <= EAGER_BYTES && letter.bytes + OVERHEAD_BYTES <= *credit_bytes {
+                *credit_bytes -= letter.bytes + OVERHEAD_BYTES;
+                return Some(Frame::Eager(letter.envelope()));
+            }
+            if self.announced.len() < MAX_ANNOUNCED {
+                self.next_id += 1;
+                return Some(Frame::Announce(letter.envelope(), self.next_id));
+            }
+        }
+        self.cleared.front().map(|_| Frame::Data)
+    }
+
+    /// Reads the next frame, if it has come.
+    pub fn read(&mut self, mesh: &mut Mesh, runs: &mut Vec<Run>) -> Result<Event> {
+        let peer = self.peer;
+        let corrupt = |what| Box::new(LinkError { peer, trouble: Trouble::Corrupt(what) });
+        let Some(header @ Header { stamp, bytes }) = mesh.header(peer)? else { return Ok(Event::Nothing) };
+        let frame = Frame::of(stamp).ok_or_else(|| corrupt("a frame is of an unknown kind"))?;
+        let payload = match frame {
+            Frame::Data => {
+                let letter = self.receiving.front_mut().filter(|letter| bytes <= letter.bytes - letter.moved_bytes);
+                let letter = letter.ok_or_else(|| corrupt("data came for no receive"))?;
+                letter.locate(bytes, runs);
+                // SAFETY: a posted receive's memory is writable.
+                if !unsafe { mesh.receive(peer, stamp, runs) }? {
+                    return Ok(Event::Nothing);
+                }
+                if letter.advance(bytes) {
+                    self.receiving.pop_front().into_iter().for_each(Letter::succeed);
+                }
+                return Ok(Event::Handled);
+            }
+            Frame::Eager(envelope)
+                if envelope.bytes != bytes as u64 || self.held_bytes + bytes + OVERHEAD_BYTES > CREDIT_BYTES =>
+            {
+                return Err(corrupt("a message exceeds its credit or its envelope"));
+            }
+            _ => mesh.peek(peer, header)?,
+        };
+        let Some(payload) = payload else { return Ok(Event::Nothing) };
+        let mut sent = |id| self.announced.remove(&id).ok_or_else(|| corrupt("a reply came for no send"));
+        let event = match frame {
+            Frame::Eager(envelope) => {
+                self.held_bytes += bytes + OVERHEAD_BYTES;
+                let mut copy = Vec::with_capacity(bytes);
+                // SAFETY: the payload is readable until it is released, and the copy fills the vector.
+                unsafe {
+                    payload.copy_to_nonoverlapping(copy.as_mut_ptr(), bytes);
+                    copy.set_len(bytes);
+                }
+                Event::Message(envelope, Body::Whole(copy))
+            }
+            Frame::Announce(..) if self.unanswered >= MAX_ANNOUNCED => {
+                return Err(corrupt("too many messages are announced"));
+            }
+            Frame::Announce(envelope, id) => {
+                self.unanswered += 1;
+                Event::Message(envelope, Body::Announced(id))
+            }
+            Frame::Clear(id) => {
+                self.cleared.push_back(sent(id)?);
+                Event::Handled
+            }
+            Frame::Decline(id) => Event::Declined(sent(id)?),
+            Frame::Credit(granted) => {
+                let credit = self.credit_bytes.unwrap_or(0) as u64;
+                self.credit_bytes = Some(credit.saturating_add(granted).min(CREDIT_BYTES as u64) as usize);
+                Event::Handled
+            }
+            Frame::Data => Event::Handled,
+        };
+        mesh.release(peer);
+        Ok(event)
+    }
+}

@@ -1,0 +1,116 @@
+//! One send or receive, from its arguments to its result.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use allhands_transport::Run;
+
+use super::frames::Envelope;
+use crate::buffer::View;
+use crate::call::{Caller, dtype_code};
+use crate::work::Completion;
+use crate::{Error, Place, Result};
+
+/// What a receive got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Received {
+    /// The sender.
+    pub from: usize,
+    /// How many elements came. They are at the start of the buffer, and the rest of it is as it was.
+    pub count: usize,
+}
+
+/// A send or a receive whose arguments have been checked.
+pub(crate) struct Letter {
+    pub(super) is_send: bool,
+    /// Missing in a receive from anyone, until it is matched.
+    pub(super) peer: Option<usize>,
+    pub(super) tag: u64,
+    pub(super) view: View,
+    /// The size of the message, which for a receive is known once it is matched, and how much of it has moved.
+    pub(super) bytes: usize,
+    pub(super) moved_bytes: usize,
+    pub(super) timeout: Duration,
+    /// When it was first seen waiting since it last moved.
+    pub(super) waiting_since: Option<Instant>,
+    /// Set when it is posted.
+    completion: Option<Arc<Completion>>,
+}
+
+impl Letter {
+    pub fn send(caller: Caller, view: View, to: usize, tag: u64, timeout: Duration) -> Result<Self> {
+        Self::new(caller, true, view, Some(to), tag, timeout)
+    }
+
+    pub fn receive(caller: Caller, view: View, from: Option<usize>, tag: u64, timeout: Duration) -> Result<Self> {
+        Self::new(caller, false, view, from, tag, timeout)
+    }
+
+    fn new(
+        caller: Caller,
+        is_send: bool,
+        view: View,
+        peer: Option<usize>,
+        tag: u64,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let (bytes, completion) = (view.bytes(), None);
+        let letter = Self { is_send, peer, tag, view, bytes, moved_bytes: 0, timeout, waiting_since: None, completion };
+        let Caller { rank, size, .. } = caller;
+        let reason = match peer {
+            Some(peer) if peer >= size => format!("rank {peer} is outside a group of {size} ranks"),
+            Some(peer) if peer == rank => format!("rank {rank} is the caller itself"),
+            None if size == 1 => "the group has no other rank".into(),
+            _ if letter.view.place != Place::Host => "this build of allhands cannot use device buffers".into(),
+            _ => return Ok(letter),
+        };
+        Err(Error::invalid(format!("{letter}: {reason}")))
+    }
+
+    pub fn ending_in(self, completion: Arc<Completion>) -> Self {
+        Self { completion: Some(completion), ..self }
+    }
+
+    /// Whether the two use the same memory.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.view.clashes_with(&other.view, None)
+    }
+
+    pub(super) fn envelope(&self) -> Envelope {
+        Envelope { tag: self.tag, dtype_code: dtype_code(self.view.element.dtype), bytes: self.bytes as u64 }
+    }
+
+    /// The memory of the next `bytes` to move.
+    pub(super) fn locate(&self, bytes: usize, runs: &mut Vec<Run>) {
+        runs.clear();
+        self.view.locate(self.moved_bytes, bytes, |run| runs.push(run));
+    }
+
+    /// Counts `bytes` as moved, and says whether they were the last.
+    pub(super) fn advance(&mut self, bytes: usize) -> bool {
+        (self.moved_bytes, self.waiting_since) = (self.moved_bytes + bytes, None);
+        self.moved_bytes == self.bytes
+    }
+
+    pub(super) fn succeed(self) {
+        let received = Received { from: self.peer.unwrap_or(0), count: self.bytes / self.view.element.bytes };
+        self.completion.inspect(|completion| completion.complete(Ok((!self.is_send).then_some(received))));
+    }
+
+    pub(super) fn fail(self, error: Error) {
+        self.completion.inspect(|completion| completion.complete(Err(error)));
+    }
+}
+
+/// "send to rank 2 with tag 7".
+impl fmt::Display for Letter {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let action = if self.is_send { "send to" } else { "receive from" };
+        match self.peer {
+            Some(peer) => write!(formatter, "{action} rank {peer} with tag {}", self.tag),
+            None => write!(formatter, "{action} any rank with tag {}", self.tag),
+        }
+    }
+}

@@ -1,0 +1,263 @@
+//! Sends and receives: matching by rank and tag, over a lane of their own.
+//!
+//! Every frame that arrives is taken off its link at once, so no message waits behind another. Memory stays bounded
+//! because a small message is sent only against credit, and any other is first announced and follows once its receive
+//! is there. Messages are matched in the order they arrive, which keeps each peer's in order for each tag.
+
+mod correspondent;
+mod frames;
+mod letter;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use allhands_transport::watch::Report;
+use allhands_transport::{Fault, LinkError, Mesh, Run};
+
+use self::correspondent::{Body, Correspondent, Event};
+use self::frames::Envelope;
+pub(crate) use self::letter::Letter;
+pub use self::letter::Received;
+use crate::call::describe_data;
+use crate::engine::{Reporter, STALL_INTERVAL};
+use crate::error::raised;
+use crate::{Error, ErrorKind};
+
+/// How many frames one link may move each way before the others have their turn.
+const FRAMES_PER_TURN: usize = 8;
+
+/// One rank's sends and receives in one group. Like the engine, it never blocks.
+pub(crate) struct Mailroom {
+    pub mesh: Mesh,
+    reporter: Reporter,
+    correspondents: BTreeMap<usize, Correspondent>,
+    /// How many of the mesh's links have been given a correspondent.
+    known_links: usize,
+    /// The links that have ended, and why.
+    broken: BTreeMap<usize, String>,
+    /// Receives with no message yet, and messages with no receive yet, oldest first.
+    posted: VecDeque<Letter>,
+    unexpected: VecDeque<(usize, Envelope, Body)>,
+    /// Whether to look for letters that a fault or a departure has doomed, even without news of one.
+    must_review: bool,
+    seen_news: u64,
+    has_failed: bool,
+    is_closing: bool,
+    last_report: Option<Instant>,
+    runs: Vec<Run>,
+}
+
+impl Mailroom {
+    pub fn new(mesh: Mesh, reporter: Reporter) -> Self {
+        Self {
+            mesh,
+            reporter,
+            correspondents: BTreeMap::new(),
+            known_links: 0,
+            broken: BTreeMap::new(),
+            posted: VecDeque::new(),
+            unexpected: VecDeque::new(),
+            must_review: true,
+            seen_news: 0,
+            has_failed: false,
+            is_closing: false,
+            last_report: None,
+            runs: Vec::new(),
+        }
+    }
+
+    pub fn post(&mut self, letter: Letter) {
+        self.must_review |= !self.broken.is_empty();
+        if let Some(fault) = self.reporter.names.membership.fault() {
+            return self.fail(letter, &fault);
+        }
+        if let (true, Some(peer)) = (letter.is_send, letter.peer) {
+            return match self.departure(peer) {
+                Some(fault) => self.fail(letter, &fault),
+                None => self.correspondent(peer).send(letter),
+            };
+        }
+        let found = self.unexpected.iter().position(|(from, envelope, _)| matches(&letter, *from, envelope));
+        match found.and_then(|place| self.unexpected.remove(place)) {
+            Some((from, envelope, body)) => self.deliver(letter, from, envelope, body),
+            None => self.keep_posted(letter, false),
+        }
+    }
+
+    /// Gives every link a turn, and says whether anything moved.
+    pub fn pump(&mut self) -> bool {
+        self.mesh.accept();
+        while let Some(&peer) = self.mesh.linked().get(self.known_links) {
+            self.known_links += 1;
+            self.correspondent(peer);
+        }
+        self.review();
+        let mut next = 0;
+        while let Some((&peer, _)) = self.correspondents.range(next..).next().filter(|_| !self.has_failed) {
+            next = peer + 1;
+            if !self.broken.contains_key(&peer)
+                && let Err(error) = self.exchange(peer)
+            {
+                self.broken.insert(peer, error.to_string());
+                self.must_review = true;
+            }
+        }
+        self.mesh.flush();
+        self.review();
+        self.mesh.take_progress()
+    }
+
+    /// Whether any send or receive is unfinished.
+    pub fn is_busy(&self) -> bool {
+        !self.posted.is_empty() || self.correspondents.values().any(Correspondent::is_busy)
+    }
+
+    pub fn is_sending(&self) -> bool {
+        self.correspondents.values().any(Correspondent::is_sending)
+    }
+
+    /// From now on, messages that have no receive are declined, and once the sends are done so are the receives that
+    /// have no message.
+    pub fn begin_closing(&mut self) {
+        (self.is_closing, self.must_review) = (true, true);
+    }
+
+    /// Tells the watch whom letters are waiting for, times them out, and returns how long they can be left alone.
+    pub fn tend(&mut self, now: Instant) -> Duration {
+        let (mut nap, mut awaited, mut overdue) = (STALL_INTERVAL, Vec::new(), None);
+        for letter in self.posted.iter_mut().chain(self.correspondents.values_mut().flat_map(Correspondent::letters)) {
+            let waited = now - *letter.waiting_since.get_or_insert(now);
+            nap = nap.min(letter.timeout.saturating_sub(waited));
+            if waited >= letter.timeout {
+                overdue = Some((letter.peer, format!("{letter} timed out after {} s", letter.timeout.as_secs_f64())));
+            }
+            awaited.extend(letter.peer.filter(|_| waited >= STALL_INTERVAL));
+        }
+        if let Some((peer, text)) = overdue {
+            let text = format!("rank {}'s {text}", self.reporter.names.membership.rank());
+            self.reporter.fail(raised(ErrorKind::Timeout, peer.into_iter().collect(), text));
+        } else if self.last_report.is_none_or(|last| now - last >= STALL_INTERVAL) {
+            self.last_report = Some(now);
+            awaited.sort_unstable();
+            awaited.dedup();
+            for (&peer, reason) in self.broken.iter().filter(|(peer, _)| awaited.contains(peer)) {
+                (self.reporter.report)(Report::Broken(peer, reason.clone()));
+            }
+            (self.reporter.report)(Report::Expecting(awaited));
+        }
+        nap
+    }
+
+    fn exchange(&mut self, peer: usize) -> Result<(), Box<LinkError>> {
+        for _ in 0..FRAMES_PER_TURN {
+            let Some(correspondent) = self.correspondents.get_mut(&peer) else { return Ok(()) };
+            match correspondent.read(&mut self.mesh, &mut self.runs)? {
+                Event::Nothing => break,
+                Event::Handled => {}
+                Event::Message(envelope, body) => {
+                    let found = self.posted.iter().position(|letter| matches(letter, peer, &envelope));
+                    match found.and_then(|place| self.posted.remove(place)) {
+                        Some(letter) => self.deliver(letter, peer, envelope, body),
+                        None => self.unexpected.push_back((peer, envelope, body)),
+                    }
+                }
+                Event::Declined(letter) => {
+                    let name = self.reporter.names.rank(peer);
+                    let text = format!("{letter} failed: {name} left the group without receiving it");
+                    letter.fail(Error::new(ErrorKind::Left, [peer], text));
+                }
+            }
+        }
+        let Some(correspondent) = self.correspondents.get_mut(&peer) else { return Ok(()) };
+        for _ in 0..FRAMES_PER_TURN {
+            if !correspondent.write(&mut self.mesh, &mut self.runs) {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn deliver(&mut self, letter: Letter, from: usize, envelope: Envelope, body: Body) {
+        let room = letter.envelope();
+        let whole = envelope.bytes.is_multiple_of(letter.view.element.bytes as u64);
+        if envelope.dtype_code == room.dtype_code && envelope.bytes <= room.bytes && whole {
+            let correspondent = self.correspondents.entry(from).or_insert_with(|| Correspondent::new(from));
+            return correspondent.deliver(letter, envelope, body, &mut self.runs);
+        }
+        let rank = self.reporter.names.membership.rank();
+        let [sent, room] = [envelope, room].map(|envelope| describe_data(envelope.dtype_code, envelope.bytes));
+        let text =
+            format!("rank {from} sent {sent} with tag {}, but rank {rank} gave {room} to receive it", envelope.tag);
+        let fault = self.reporter.fail(raised(ErrorKind::Mismatch, vec![from, rank], text));
+        self.fail(letter, &fault);
+    }
+
+    /// Fails the letters that can no longer succeed.
+    fn review(&mut self) {
+        let membership = &self.reporter.names.membership;
+        let has_news = std::mem::replace(&mut self.seen_news, membership.news()) != self.seen_news;
+        if !(std::mem::take(&mut self.must_review) || has_news || self.is_closing) {
+            return;
+        }
+        if let Some(fault) = membership.fault() {
+            self.has_failed = true;
+            let under_way: Vec<_> = self.correspondents.values_mut().flat_map(Correspondent::take_letters).collect();
+            return std::mem::take(&mut self.posted)
+                .into_iter()
+                .chain(under_way)
+                .for_each(|letter| self.fail(letter, &fault));
+        }
+        let busy = self.correspondents.iter().filter(|(_, correspondent)| correspondent.is_busy());
+        for (peer, fault) in busy.filter_map(|(&peer, _)| Some((peer, self.exhaustion(peer)?))).collect::<Vec<_>>() {
+            self.broken.entry(peer).or_default();
+            let letters = self.correspondents.get_mut(&peer).map(Correspondent::take_letters);
+            letters.into_iter().flatten().for_each(|letter| self.fail(letter, &fault));
+        }
+        let gives_up = self.is_closing && !self.is_sending();
+        std::mem::take(&mut self.posted).into_iter().for_each(|letter| self.keep_posted(letter, gives_up));
+        if self.is_closing {
+            for (from, _, body) in std::mem::take(&mut self.unexpected) {
+                if let Body::Announced(id) = body {
+                    self.correspondent(from).decline(id);
+                }
+            }
+        }
+    }
+
+    /// Lets a receive wait for its message, unless nobody is left to send it or this rank `gives_up`.
+    fn keep_posted(&mut self, letter: Letter, gives_up: bool) {
+        let membership = &self.reporter.names.membership;
+        let (rank, size) = (membership.rank(), membership.members().len());
+        let senders = letter.peer.map_or(0..size, |peer| peer..peer + 1).filter(|&peer| peer != rank);
+        match senders.map(|peer| self.exhaustion(peer)).collect::<Option<Vec<_>>>().as_deref() {
+            Some([.., fault]) => self.fail(letter, fault),
+            _ if gives_up => {
+                let text = format!("{letter} failed: rank {rank} closed the group first");
+                letter.fail(Error::new(ErrorKind::Closed, [], text));
+            }
+            _ => self.posted.push_back(letter),
+        }
+    }
+
+    fn departure(&self, peer: usize) -> Option<Fault> {
+        self.reporter.names.membership.left(peer).map(|calls| Fault::Left { rank: peer, calls })
+    }
+
+    /// The departure of `peer`, once everything that it sent has been read.
+    fn exhaustion(&self, peer: usize) -> Option<Fault> {
+        self.departure(peer).filter(|_| self.broken.contains_key(&peer) || !self.mesh.linked().contains(&peer))
+    }
+
+    fn correspondent(&mut self, peer: usize) -> &mut Correspondent {
+        self.correspondents.entry(peer).or_insert_with(|| Correspondent::new(peer))
+    }
+
+    fn fail(&self, letter: Letter, fault: &Fault) {
+        let error = self.reporter.names.explain(&letter, fault);
+        letter.fail(error);
+    }
+}
+
+fn matches(receive: &Letter, from: usize, envelope: &Envelope) -> bool {
+    receive.tag == envelope.tag && receive.peer.is_none_or(|peer| peer == from)
+}

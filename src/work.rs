@@ -1,0 +1,188 @@
+//! Calls in progress.
+
+use std::fmt;
+use std::mem::ManuallyDrop;
+use std::pin::Pin;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+
+use crate::driver::{Driver, Lane};
+use crate::{Failed, Received, Result};
+
+/// A non-blocking call. It owns its buffers `B` until the call ends, and then gives `T`: the buffers, and for a receive
+/// also what came.
+///
+/// The call progresses in the background whether or not anyone waits. Dropping a `Work` detaches it: peers still get
+/// this rank's part, and the buffers are freed during a later call. It is also a [`Future`], for any executor; its
+/// waker is called on one of the group's threads and must not block.
+#[must_use = "a call's error is seen only by waiting for it"]
+pub struct Work<B: Send + 'static, T = B> {
+    /// Taken when the result is.
+    buffers: Option<Pinned<B>>,
+    completion: Arc<Completion>,
+    driver: Arc<Driver>,
+    lane: Lane,
+    finish: fn(B, Received) -> T,
+}
+
+impl<B: Send + 'static, T> Work<B, T> {
+    /// Whether the call has ended, so that [`wait`](Self::wait) would return at once.
+    pub fn is_done(&self) -> bool {
+        self.completion.is_done() || self.driver.is_inherited()
+    }
+
+    /// Waits for the call to end. While it waits, this thread does the work itself.
+    ///
+    /// # Panics
+    /// If the result was already taken by polling this as a future.
+    pub fn wait(mut self) -> Result<T, Failed<B>> {
+        self.driver.wait(&self.completion, self.lane, None);
+        self.take()
+    }
+
+    /// Waits up to `patience`, and says whether the call has ended. If not, it goes on.
+    pub fn wait_for(&self, patience: Duration) -> bool {
+        self.driver.wait(&self.completion, self.lane, Instant::now().checked_add(patience));
+        self.is_done()
+    }
+
+    /// Pins `buffers`, and has `start` begin a call on them or refuse it.
+    pub(crate) fn start(
+        driver: &Arc<Driver>,
+        lane: Lane,
+        buffers: B,
+        finish: fn(B, Received) -> T,
+        start: impl FnOnce(&mut B) -> Result<Arc<Completion>>,
+    ) -> Result<Self, Failed<B>> {
+        let buffers = Pinned::new(buffers);
+        // SAFETY: nothing else refers to the allocation yet.
+        match start(unsafe { &mut *buffers.0.as_ptr() }) {
+            Ok(completion) => Ok(Self { buffers: Some(buffers), completion, driver: driver.clone(), lane, finish }),
+            Err(error) => Err(Failed { error, buffers: buffers.into_inner() }),
+        }
+    }
+
+    /// Only for a call that is done.
+    fn take(&mut self) -> Result<T, Failed<B>> {
+        let buffers = self.buffers.take().expect("the result of this Work has been taken").into_inner();
+        match self.driver.check_process().and_then(|()| self.completion.result()) {
+            Ok(received) => Ok((self.finish)(buffers, received)),
+            Err(error) => Err(Failed { error, buffers }),
+        }
+    }
+}
+
+impl<B: Send + 'static, T> Future for Work<B, T> {
+    type Output = Result<T, Failed<B>>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        if !self.is_done() {
+            let _previous = self.completion.state.lock().waker.replace(context.waker().clone());
+        }
+        if self.is_done() { Poll::Ready(self.take()) } else { Poll::Pending }
+    }
+}
+
+impl<B: Send + 'static, T> Drop for Work<B, T> {
+    fn drop(&mut self) {
+        if !self.is_done()
+            && let Some(buffers) = self.buffers.take()
+        {
+            self.driver.adopt(self.completion.clone(), Box::new(buffers));
+        }
+    }
+}
+
+impl<B: Send + 'static, T> fmt::Debug for Work<B, T> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Work").field("is_done", &self.is_done()).finish_non_exhaustive()
+    }
+}
+
+/// A box whose contents another thread may be using, which `Box` itself does not allow across a move.
+struct Pinned<B>(NonNull<B>);
+
+// SAFETY: it owns its `B`.
+unsafe impl<B: Send> Send for Pinned<B> {}
+// SAFETY: a shared reference gives no access to the `B`.
+unsafe impl<B: Send> Sync for Pinned<B> {}
+impl<B> Unpin for Pinned<B> {}
+
+impl<B> Pinned<B> {
+    fn new(value: B) -> Self {
+        Self(NonNull::from(Box::leak(Box::new(value))))
+    }
+
+    fn into_inner(self) -> B {
+        // SAFETY: the pointer came from a box, and `drop` will not run.
+        *unsafe { Box::from_raw(ManuallyDrop::new(self).0.as_ptr()) }
+    }
+}
+
+impl<B> Drop for Pinned<B> {
+    fn drop(&mut self) {
+        // SAFETY: the pointer came from a box.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
+}
+
+/// Where the result of a call is left. It is done only once nothing refers to the call's memory.
+pub(crate) struct Completion {
+    done: AtomicBool,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+struct State {
+    parts_left: usize,
+    /// The first error of any part, or else what was received, if anything was.
+    result: Result<Received>,
+    waker: Option<Waker>,
+}
+
+impl Completion {
+    /// For a call of this many `parts`, such as a send and a receive.
+    pub fn new(parts: usize) -> Self {
+        let state = State { parts_left: parts, result: Ok(Received { from: 0, count: 0 }), waker: None };
+        Self { done: false.into(), state: Mutex::new(state), changed: Condvar::new() }
+    }
+
+    /// Ends one part.
+    pub fn complete(&self, outcome: Result<Option<Received>>) {
+        let mut state = self.state.lock();
+        if let (Ok(_), Some(result)) = (&state.result, outcome.transpose()) {
+            state.result = result;
+        }
+        state.parts_left -= 1;
+        if state.parts_left > 0 {
+            return;
+        }
+        self.done.store(true, Release);
+        let waker = state.waker.take();
+        drop(state);
+        self.changed.notify_all();
+        // A waker's panic must not unwind through calls that still use their callers' memory.
+        let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| waker.map(Waker::wake)));
+    }
+
+    #[inline]
+    pub fn is_done(&self) -> bool {
+        self.done.load(Acquire)
+    }
+
+    /// Waits up to `patience` for another thread to complete the call.
+    pub fn sleep(&self, patience: Duration) {
+        self.changed.wait_while_for(&mut self.state.lock(), |state| state.parts_left > 0, patience);
+    }
+
+    /// Only for a call that is done.
+    pub fn result(&self) -> Result<Received> {
+        self.state.lock().result.clone()
+    }
+}

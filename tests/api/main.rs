@@ -1,0 +1,4 @@
+//! The public API, with ranks as threads over real links.
+
+mod collectives;
+mod reference;
