@@ -13,16 +13,20 @@ use crate::{DType, Error, Result};
 /// with the `cuda` feature, a cudarc slice or view.
 ///
 /// Built-in reductions need one of the number types of [`DType`]. A `bool` is not plain data: send it as a `u8`.
-pub trait Buffer {
-    #[doc(hidden)]
-    fn view(&self) -> View;
-}
+///
+/// The trait is sealed. Pass other memory as a slice or a `RawBuffer`.
+///
+/// ```compile_fail,E0277
+/// struct Mine;
+/// impl allhands::Buffer for Mine {}
+/// ```
+pub trait Buffer: Readable {}
 
-/// Memory that a call can also write.
-pub trait BufferMut: Buffer {
-    #[doc(hidden)]
-    fn view_mut(&mut self) -> View;
-}
+/// Memory that a call can also write. The trait is sealed.
+pub trait BufferMut: Buffer + Writable {}
+
+impl<B: Readable + ?Sized> Buffer for B {}
+impl<B: Writable + ?Sized> BufferMut for B {}
 
 /// Memory that Rust does not own, such as a tensor's: any number of regions that calls treat as one buffer.
 pub struct RawBuffer {
@@ -92,26 +96,39 @@ impl fmt::Debug for RawBuffer {
     }
 }
 
-impl Buffer for RawBuffer {
+/// The seal of [`Buffer`]. A view is valid for as long as its buffer is borrowed, or is owned and not moved. Generic
+/// code elsewhere can call for one, but nothing outside this crate accepts it or can implement this.
+pub trait Readable {
+    #[doc(hidden)]
+    fn view(&self) -> View;
+}
+
+/// The seal of [`BufferMut`].
+pub trait Writable: Readable {
+    #[doc(hidden)]
+    fn view_mut(&mut self) -> View;
+}
+
+impl Readable for RawBuffer {
     fn view(&self) -> View {
         self.view.clone()
     }
 }
 
-impl BufferMut for RawBuffer {
+impl Writable for RawBuffer {
     fn view_mut(&mut self) -> View {
         self.view.clone()
     }
 }
 
-impl<T: Pod> Buffer for [T] {
+impl<T: Pod> Readable for [T] {
     #[inline]
     fn view(&self) -> View {
         View::new::<T>(self.as_ptr().cast_mut().cast(), self.len(), Place::Host)
     }
 }
 
-impl<T: Pod> BufferMut for [T] {
+impl<T: Pod> Writable for [T] {
     #[inline]
     fn view_mut(&mut self) -> View {
         View::new::<T>(self.as_mut_ptr().cast(), self.len(), Place::Host)
@@ -121,7 +138,7 @@ impl<T: Pod> BufferMut for [T] {
 /// Implements the traits for a type that holds or points to another buffer.
 macro_rules! forward {
     ([$($generics:tt)*] $outer:ty => $inner:ty) => {
-        impl<$($generics)*> Buffer for $outer {
+        impl<$($generics)*> Readable for $outer {
             #[inline]
             fn view(&self) -> View {
                 <$inner>::view(self)
@@ -130,7 +147,7 @@ macro_rules! forward {
     };
     (mut [$($generics:tt)*] $outer:ty => $inner:ty) => {
         forward!([$($generics)*] $outer => $inner);
-        impl<$($generics)*> BufferMut for $outer {
+        impl<$($generics)*> Writable for $outer {
             #[inline]
             fn view_mut(&mut self) -> View {
                 <$inner>::view_mut(self)
@@ -142,13 +159,13 @@ macro_rules! forward {
 forward!(mut [T: Pod] Vec<T> => [T]);
 forward!(mut [T: Pod] Box<[T]> => [T]);
 forward!(mut [T: Pod, const N: usize] [T; N] => [T]);
-forward!(mut [B: BufferMut + ?Sized] &mut B => B);
-forward!([B: Buffer + ?Sized] &B => B);
-forward!([B: Buffer + ?Sized] Arc<B> => B);
+forward!(mut [B: Writable + ?Sized] &mut B => B);
+forward!([B: Readable + ?Sized] &B => B);
+forward!([B: Readable + ?Sized] Arc<B> => B);
 
 const NO_RUN: Run = Run { data: std::ptr::dangling_mut(), bytes: 0 };
 
-/// A buffer's addresses, without its lifetime. Outside this crate it cannot be named, which seals the traits.
+/// A buffer's addresses, without its lifetime.
 #[derive(Clone, Debug)]
 pub struct View {
     regions: Regions,

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use half::{bf16, f16};
 
-use crate::names::{self, UnknownName};
+use allhands_algorithms::{UnknownName, find_by_name};
 
 /// The type of a buffer's elements, for buffers of numbers.
 ///
@@ -131,7 +131,7 @@ impl FromStr for DType {
 
     fn from_str(text: &str) -> Result<Self, UnknownName> {
         let text = text.trim();
-        names::find("element type", text.strip_prefix("torch.").unwrap_or(text), Self::ALL, Self::names)
+        find_by_name("element type", text.strip_prefix("torch.").unwrap_or(text), Self::ALL, Self::names)
     }
 }
 

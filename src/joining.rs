@@ -156,11 +156,8 @@ impl Plan {
     fn net_options(&self) -> NetOptions {
         let Settings { interface, advertise, ports, token, tls_certificate, tls_key, tls_authority, .. } =
             self.settings.clone();
-        let tls = tls_certificate.zip(tls_key).zip(tls_authority).map(|((certificate, key), authority)| TlsFiles {
-            certificate,
-            key,
-            authority,
-        });
+        let files = tls_certificate.zip(tls_key).zip(tls_authority);
+        let tls = files.map(|((certificate, key), authority)| TlsFiles::new(certificate, key, authority));
         NetOptions { interface, advertise, ports, token, tls }
     }
 

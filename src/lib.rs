@@ -38,14 +38,13 @@ mod joining;
 #[cfg(feature = "log")]
 mod log;
 mod mail;
-mod names;
 mod reduce;
 mod settings;
 pub mod testing;
 mod tuning;
 mod work;
 
-pub use allhands_algorithms::{Algorithm, Collective};
+pub use allhands_algorithms::{Algorithm, Collective, UnknownName};
 pub use half::{bf16, f16};
 
 pub use crate::buffer::{Buffer, BufferMut, Place, RawBuffer};
@@ -59,7 +58,6 @@ pub use crate::joining::Connecting;
 #[cfg(feature = "log")]
 pub use crate::log::log_from_env;
 pub use crate::mail::Received;
-pub use crate::names::UnknownName;
 pub use crate::reduce::{Op, Reduction};
 pub use crate::settings::Transport;
 #[doc(hidden)]

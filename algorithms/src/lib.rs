@@ -32,7 +32,7 @@ mod topology;
 
 pub use check::{CheckError, Fault, check};
 pub use cost::{CostModel, LinkCost};
-pub use names::{Algorithm, Collective, ParseNameError};
+pub use names::{Algorithm, Collective, UnknownName, find_by_name};
 pub use plan::Plan;
 pub use request::{Order, Request, Sizes};
 pub use schedule::{Blocks, Buffer, Operand, Round, Schedule, Send, Source, Step};

@@ -134,10 +134,10 @@ impl Algorithm {
     }
 }
 
-/// Text that names no [`Collective`] or [`Algorithm`].
+/// Text that names none of an enum's values. It prints with the names that would have worked.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("unknown {kind} {text:?}; expected one of: {}", choices.join(", "))]
-pub struct ParseNameError {
+pub struct UnknownName {
     kind: &'static str,
     text: String,
     choices: Vec<&'static str>,
@@ -157,29 +157,37 @@ impl fmt::Display for Algorithm {
 
 /// Ignores case, spaces, `-` and `_`.
 impl FromStr for Collective {
-    type Err = ParseNameError;
+    type Err = UnknownName;
 
-    fn from_str(text: &str) -> Result<Self, ParseNameError> {
-        parse("collective", text, Self::ALL, Self::name)
+    fn from_str(text: &str) -> Result<Self, UnknownName> {
+        find_by_name("collective", text, Self::ALL, |value| [value.name()])
     }
 }
 
 /// Ignores case, spaces, `-` and `_`.
 impl FromStr for Algorithm {
-    type Err = ParseNameError;
+    type Err = UnknownName;
 
-    fn from_str(text: &str) -> Result<Self, ParseNameError> {
-        parse("algorithm", text, Self::ALL, Self::name)
+    fn from_str(text: &str) -> Result<Self, UnknownName> {
+        find_by_name("algorithm", text, Self::ALL, |value| [value.name()])
     }
 }
 
-fn parse<T: Copy>(kind: &'static str, text: &str, all: &[T], name: fn(T) -> &'static str) -> Result<T, ParseNameError> {
+/// The value among `all` that has `text` as one of its `names`, of which the first is the one to suggest. Case, spaces,
+/// hyphens and underscores do not count. `kind` says what the values are.
+pub fn find_by_name<T: Copy, Names: AsRef<[&'static str]>>(
+    kind: &'static str,
+    text: &str,
+    all: &[T],
+    names: impl Fn(T) -> Names,
+) -> Result<T, UnknownName> {
     fn letters(text: &str) -> impl Iterator<Item = char> {
         text.chars().filter(|c| !c.is_whitespace() && !matches!(c, '-' | '_')).map(|c| c.to_ascii_lowercase())
     }
-    all.iter().copied().find(|&value| letters(name(value)).eq(letters(text))).ok_or_else(|| ParseNameError {
+    let is_named = |&value: &T| names(value).as_ref().iter().any(|name| letters(name).eq(letters(text)));
+    all.iter().copied().find(is_named).ok_or_else(|| UnknownName {
         kind,
         text: text.to_owned(),
-        choices: all.iter().copied().map(name).collect(),
+        choices: all.iter().map(|&value| names(value).as_ref()[0]).collect(),
     })
 }

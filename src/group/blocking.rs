@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use allhands_algorithms::Collective;
 
+use crate::buffer::Writable;
 use crate::call::Call;
 use crate::{Buffer, BufferMut, Group, Reduction, Result};
 
@@ -38,7 +39,7 @@ impl Group {
 
     /// As [`all_reduce`](Self::all_reduce) on each of `buffers`, in one pass and with no packing.
     pub fn all_reduce_coalesced(&self, buffers: &mut [impl BufferMut], op: impl Into<Reduction>) -> Result<()> {
-        self.run(self.caller().all_reduce_coalesced(buffers.iter_mut().map(BufferMut::view_mut).collect(), op.into()))
+        self.run(self.caller().all_reduce_coalesced(buffers.iter_mut().map(Writable::view_mut).collect(), op.into()))
     }
 
     /// Copies the `buffer` of `root` to every other rank's.

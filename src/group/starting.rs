@@ -2,6 +2,7 @@
 
 use allhands_algorithms::Collective;
 
+use crate::buffer::Writable;
 use crate::call::{Call, Caller};
 use crate::driver::Lane;
 use crate::{Buffer, BufferMut, Failed, Group, Reduction, Work};
@@ -47,7 +48,7 @@ impl Group {
         op: impl Into<Reduction>,
     ) -> Started<Vec<B>> {
         self.start(buffers, |caller, buffers| {
-            caller.all_reduce_coalesced(buffers.iter_mut().map(BufferMut::view_mut).collect(), op.into())
+            caller.all_reduce_coalesced(buffers.iter_mut().map(Writable::view_mut).collect(), op.into())
         })
     }
 

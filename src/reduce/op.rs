@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::names::{self, UnknownName};
+use allhands_algorithms::{UnknownName, find_by_name};
 
 /// A built-in way to combine the ranks' numbers, element by element.
 ///
@@ -60,7 +60,7 @@ impl FromStr for Op {
     type Err = UnknownName;
 
     fn from_str(text: &str) -> Result<Self, UnknownName> {
-        names::find("op", text, Self::ALL, Self::names)
+        find_by_name("op", text, Self::ALL, Self::names)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::names::{self, UnknownName};
+use allhands_algorithms::{UnknownName, find_by_name};
 
 /// Which kinds of link a group may use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -38,6 +38,6 @@ impl FromStr for Transport {
     type Err = UnknownName;
 
     fn from_str(text: &str) -> Result<Self, UnknownName> {
-        names::find("transport", text, Self::ALL, Self::names)
+        find_by_name("transport", text, Self::ALL, Self::names)
     }
 }

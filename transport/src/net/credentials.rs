@@ -5,7 +5,8 @@ use std::{fmt, io};
 use super::handshake::Key;
 use super::{TlsFiles, tls};
 
-/// A secret, and certificates if TLS is used. Cheap to clone.
+/// What the server and the clients of a TCP store prove to each other: a secret, and certificates if TLS is used.
+/// Cheap to clone.
 #[derive(Clone)]
 pub struct Credentials {
     pub(super) key: Key,
@@ -23,7 +24,7 @@ impl Credentials {
     }
 
     /// The same certificates with another secret.
-    pub fn with_secret(&self, secret: &[u8]) -> Self {
+    pub(crate) fn with_secret(&self, secret: &[u8]) -> Self {
         Self { key: Key::new(secret), tls: self.tls.clone() }
     }
 }

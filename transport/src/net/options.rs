@@ -35,10 +35,15 @@ impl fmt::Debug for NetOptions {
 /// The PEM files for mutual TLS.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TlsFiles {
-    /// This rank's certificate, followed by any intermediate ones.
-    pub certificate: PathBuf,
-    /// The private key of the certificate.
-    pub key: PathBuf,
-    /// The authorities whose certificates are accepted from peers.
-    pub authority: PathBuf,
+    pub(crate) certificate: PathBuf,
+    pub(crate) key: PathBuf,
+    pub(crate) authority: PathBuf,
+}
+
+impl TlsFiles {
+    /// The files that hold this end's `certificate` followed by any intermediate ones, its private `key`, and each
+    /// `authority` whose certificates are accepted from peers.
+    pub fn new(certificate: impl Into<PathBuf>, key: impl Into<PathBuf>, authority: impl Into<PathBuf>) -> Self {
+        Self { certificate: certificate.into(), key: key.into(), authority: authority.into() }
+    }
 }

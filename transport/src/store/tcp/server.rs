@@ -84,7 +84,7 @@ impl TcpStoreServer {
     }
 
     /// Stops once every client has left, or after `patience`.
-    pub fn linger(self, patience: Duration) {
+    pub(crate) fn linger(self, patience: Duration) {
         self.closing_time.get_or_init(|| deadline_after(patience));
     }
 }
