@@ -14,7 +14,7 @@
 use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::thread;
+use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
 use crossbeam::channel;
@@ -130,6 +130,14 @@ thread_local! {
     static STAGE: RefCell<Option<Arc<Stage>>> = const { RefCell::new(None) };
 }
 
+/// Keeps `group` open until this rank's body has ended. Were a panic to close a subgroup on its way up, the other ranks
+/// could fail, and be reported, before the rank that is to blame.
+pub(crate) fn hold(group: &Group) {
+    if let Ok(Some(stage)) = STAGE.try_with(|stage| stage.borrow().clone()) {
+        stage.cast.lock().groups.push((thread::current().id(), group.clone()));
+    }
+}
+
 /// What the ranks of one run share.
 struct Stage {
     cast: Mutex<Cast>,
@@ -143,7 +151,8 @@ struct Cast {
     waiting: usize,
     openings: u64,
     ended: Vec<usize>,
-    groups: Vec<Group>,
+    /// The groups to abort on a failure, each with the thread that is to close it.
+    groups: Vec<(ThreadId, Group)>,
     failure: Option<String>,
 }
 
@@ -154,7 +163,7 @@ impl Stage {
         let result = group.clone().map_err(|error| format!("could not connect: {error}")).and_then(|group| {
             // A handle that is dropped by a panic would fail the others' calls before this rank has told its story.
             let group = group.ignoring_panics();
-            self.cast.lock().groups.push(group.clone());
+            hold(&group);
             self.meet();
             catch_unwind(AssertUnwindSafe(|| body(group))).map_err(|panic| format!("panicked: {}", panic_text(&*panic)))
         });
@@ -167,8 +176,10 @@ impl Stage {
         cast.ended.push(rank);
         self.changed.notify_all();
         self.changed.wait_while(&mut cast, |cast| cast.playing > 0 && cast.failure.is_none());
-        let groups = std::mem::take(&mut cast.groups);
+        // Closing may wait for a peer to close, so each rank must close its own.
+        let groups: Vec<_> = cast.groups.extract_if(.., |(owner, _)| *owner == thread::current().id()).collect();
         drop(cast);
+        STAGE.take();
         drop(groups);
         drop(group);
         result.ok()
@@ -189,7 +200,7 @@ impl Stage {
 impl Cast {
     /// Records the first failure, and unblocks every rank's calls.
     fn fail(&mut self, failure: String) {
-        self.groups.iter().for_each(|group| group.abort(&failure));
+        self.groups.iter().for_each(|(_, group)| group.abort(&failure));
         self.failure.get_or_insert(failure);
     }
 }

@@ -80,8 +80,11 @@ impl Driver {
     }
 
     fn leave_mailroom(&self, mailroom: &mut Mailroom) {
-        mailroom.mesh.arm();
-        let unfinished = mailroom.pump() && mailroom.pump();
+        // The first try may bring up the link whose memory there is to arm, so each try arms anew.
+        let unfinished = (0..2).all(|_| {
+            mailroom.mesh.arm();
+            mailroom.pump()
+        });
         if unfinished || mailroom.is_busy() {
             self.runtime.wake();
         }

@@ -154,8 +154,10 @@ impl Group {
 
 impl Drop for Group {
     fn drop(&mut self) {
-        if self.minds_panics && std::thread::panicking() {
-            self.driver.abort(ErrorKind::Panicked, "panicked");
+        match (std::thread::panicking(), self.minds_panics) {
+            (true, true) => self.driver.abort(ErrorKind::Panicked, "panicked"),
+            (true, false) => crate::testing::hold(self),
+            (false, _) => {}
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Groups made from other groups.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::driver::Driver;
 use crate::{Error, Group, Result};
@@ -78,6 +79,8 @@ impl Group {
 
         let settings = crate::settings::Settings { name, ..self.driver.settings.clone() };
         let driver = Driver::new(runtime, membership, settings)?;
+        // Had another thread closed this rank's last group meanwhile, the endpoint would have stopped.
+        self.driver.check_open().inspect_err(|_| _ = driver.close(Duration::ZERO))?;
         // The caller knows ranks by their numbers here, as there is no new group to speak of.
         let group = Group::form(driver, self.timeout, self.timeout);
         group.map(|group| if self.minds_panics { group } else { group.ignoring_panics() }).map_err(|error| {

@@ -1,4 +1,7 @@
 //! The public API, with ranks as threads over real links.
 
 mod collectives;
+mod messages;
 mod reference;
+mod subgroups;
+mod support;
