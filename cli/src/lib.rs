@@ -1,0 +1,75 @@
+//! The `allhands` program, as a library so that the Python package can offer it too.
+//!
+//! `docs/command-line.md` describes its commands.
+
+mod bench;
+mod job;
+mod launch;
+mod run;
+mod timing;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use crate::job::Invocation;
+
+/// Runs the program and returns its exit status.
+///
+/// `args` are the arguments after the program's name. `relaunch` is the command that starts this program again, with
+/// which it starts ranks of its own.
+///
+/// It takes over the process's signals and children, so the caller should do nothing afterwards but exit.
+pub fn main(args: Vec<OsString>, relaunch: Vec<OsString>) -> u8 {
+    let program = match Program::try_parse_from(["allhands".into()].iter().chain(&args)) {
+        Ok(program) => program,
+        Err(error) => {
+            _ = error.print();
+            return if error.use_stderr() { USAGE } else { SUCCESS };
+        }
+    };
+    let invocation = Invocation { args, relaunch, is_rank: program.as_rank };
+    program.execute(&invocation).unwrap_or_else(|error| {
+        if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+            return BROKEN_PIPE;
+        }
+        // One write, since other ranks may be reporting at the same moment.
+        _ = io::stderr().write_all(format!("allhands: {error:#}\n").as_bytes());
+        FAILURE
+    })
+}
+
+const SUCCESS: u8 = 0;
+const FAILURE: u8 = 1;
+const USAGE: u8 = 2;
+/// What a shell reports for a program that was ended by writing to a closed pipe.
+const BROKEN_PIPE: u8 = 128 + libc::SIGPIPE as u8;
+
+/// Start, benchmark and diagnose jobs that use allhands.
+#[derive(Parser)]
+#[command(name = "allhands", version)]
+struct Program {
+    /// Marks a rank that this program started, which must join its job rather than start another.
+    #[arg(long, hide = true)]
+    as_rank: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Run(run::Options),
+    Bench(bench::Options),
+}
+
+impl Program {
+    fn execute(self, invocation: &Invocation) -> Result<u8> {
+        allhands::log_from_env()?;
+        match self.command {
+            Command::Run(options) => run::main(options),
+            Command::Bench(options) => bench::main(&options, invocation),
+        }
+    }
+}

@@ -1,0 +1,29 @@
+//! `allhands run`.
+
+use std::ffi::OsString;
+
+use anyhow::Result;
+
+use crate::job::parse_ranks;
+use crate::launch::Launch;
+
+/// Start a program once for each rank, on this host
+///
+/// Each rank gets RANK, WORLD_SIZE, LOCAL_RANK, LOCAL_WORLD_SIZE, MASTER_ADDR, MASTER_PORT and ALLHANDS_TOKEN. When
+/// one fails the others are ended, and its exit status becomes this command's.
+#[derive(clap::Args)]
+pub struct Options {
+    /// How many ranks to start
+    #[arg(long, value_name = "P", value_parser = parse_ranks)]
+    ranks: usize,
+    /// Let the other ranks go on when one fails
+    #[arg(long)]
+    keep_going: bool,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    command: Vec<OsString>,
+}
+
+pub fn main(Options { ranks, keep_going, command }: Options) -> Result<u8> {
+    Launch { command, ranks, keep_going, labels: true, bind: false }.run()
+}
