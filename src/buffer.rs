@@ -49,6 +49,14 @@ pub enum Place {
     },
 }
 
+impl Place {
+    /// The device's ordinal, unless this is the host.
+    #[inline]
+    pub(crate) fn device(self) -> Option<usize> {
+        if let Self::Cuda { device, .. } = self { Some(device) } else { None }
+    }
+}
+
 impl RawBuffer {
     /// A buffer of `regions` laid end to end, each an address and a count of elements. `owner` is kept as long as the
     /// buffer, and is never dropped on one of the library's threads.

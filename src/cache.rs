@@ -9,8 +9,10 @@ use allhands_transport::Run;
 use parking_lot::{ArcMutexGuard, Mutex, RawMutex};
 
 use crate::call::{Call, Signature};
+#[cfg(feature = "cuda-unversioned")]
+use crate::cuda::{Span, Windows};
 use crate::executor::Program;
-use crate::{Error, ErrorKind, Place, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// How a group's algorithm cache has fared. See [`Group::cache_stats`](crate::Group::cache_stats).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -69,8 +71,11 @@ pub(crate) struct Entry {
 pub(crate) struct Guard(ArcMutexGuard<RawMutex, Staging>);
 
 /// A group's staging memory, allocated on first use.
+#[derive(Default)]
 struct Staging {
     scratch: Vec<Line>,
+    #[cfg(feature = "cuda-unversioned")]
+    windows: Windows,
     counters: Arc<Counters>,
 }
 
@@ -85,13 +90,14 @@ pub(crate) struct Counters {
     misses: AtomicU64,
     evictions: AtomicU64,
     plain_bytes: AtomicU64,
-    pinned_bytes: AtomicU64,
+    /// Sends and receives add to it too.
+    pub pinned_bytes: Arc<AtomicU64>,
 }
 
 impl Cache {
     pub fn new(capacity: usize) -> Self {
         let counters = Arc::<Counters>::default();
-        let staging = Arc::new(Mutex::new(Staging { scratch: Vec::new(), counters: counters.clone() }));
+        let staging = Arc::new(Mutex::new(Staging { counters: counters.clone(), ..Staging::default() }));
         Self { slots: Vec::new(), places: HashMap::new(), capacity: capacity.max(1), latest: 0, staging, counters }
     }
 
@@ -102,8 +108,7 @@ impl Cache {
     /// The entry for `call`, made with `compile` if there is none.
     #[inline]
     pub fn find(&mut self, call: &Call, compile: impl FnOnce() -> Program) -> &Entry {
-        let device = |place| if let Place::Cuda { device, .. } = place { Some(device) } else { None };
-        let devices = [device(call.input.place), device(call.output.place)];
+        let devices = [call.input.place.device(), call.output.place.device()];
         let key = Key { signature: call.signature, largest_bytes: call.division.largest_bytes(), devices };
         let is_latest = self.slots.get(self.latest).is_some_and(|slot| slot.key == key);
         let found = if is_latest { Some(self.latest) } else { self.places.get(&key).copied() };
@@ -155,7 +160,7 @@ impl Entry {
 impl Guard {
     /// At least `bytes` of plain memory for partial results. It is valid while the guard lives.
     pub fn scratch_buffer(&mut self, bytes: usize) -> Result<Run> {
-        let Staging { scratch, counters } = &mut *self.0;
+        let Staging { scratch, counters, .. } = &mut *self.0;
         let lines = bytes.div_ceil(size_of::<Line>());
         if scratch.len() < lines {
             *scratch = Vec::new();
@@ -169,12 +174,35 @@ impl Guard {
     }
 }
 
+/// The pinned buffers through which a device's data passes. They are valid while the guard lives.
+#[cfg(feature = "cuda-unversioned")]
+impl Guard {
+    /// Sets the sizes of the input and the output buffer, and pins what is not yet by way of `device`.
+    pub fn pin_buffers(
+        &mut self,
+        bytes: [usize; 2],
+        device: usize,
+        options: &crate::device::Options,
+        mesh: &mut allhands_transport::Mesh,
+    ) -> Result<()> {
+        self.0.windows.resize(bytes, device, options, mesh)
+    }
+
+    pub fn input_buffer(&self) -> Span {
+        self.0.windows.input
+    }
+
+    pub fn output_buffer(&self) -> Span {
+        self.0.windows.output
+    }
+}
+
 impl Counters {
     pub fn read(&self) -> CacheStats {
         // Evictions are read first, since each follows its miss.
         let evictions = self.evictions.load(Relaxed);
         let [hits, misses, plain_bytes, pinned_bytes] =
-            [&self.hits, &self.misses, &self.plain_bytes, &self.pinned_bytes].map(|counter| counter.load(Relaxed));
+            [&self.hits, &self.misses, &self.plain_bytes, &*self.pinned_bytes].map(|counter| counter.load(Relaxed));
         let entries = misses.saturating_sub(evictions);
         CacheStats { hits, misses, evictions, entries, bytes_held: plain_bytes + pinned_bytes, pinned_bytes }
     }

@@ -27,6 +27,8 @@ mod builder;
 mod cache;
 mod call;
 mod capabilities;
+#[cfg(feature = "cuda-unversioned")]
+pub mod cuda;
 mod device;
 mod driver;
 mod dtype;

@@ -9,6 +9,7 @@ use allhands_transport::Stamp;
 
 pub(crate) use self::signature::{Shape, Signature, describe_data, dtype_code};
 use crate::buffer::{Element, View};
+use crate::device::Gate;
 use crate::{Error, Op, Place, Reduction, Result};
 
 /// What the executor needs to know of a call. Whoever makes one keeps its buffers alive and untouched until it ends.
@@ -20,6 +21,8 @@ pub(crate) struct Call {
     pub input: View,
     pub output: View,
     pub division: Division,
+    /// Opens when the buffers' streams have done what they were given before the call.
+    pub gate: Gate,
 }
 
 /// How the buffers divide into blocks, in bytes.
@@ -65,6 +68,7 @@ impl Caller {
     pub fn all_reduce_coalesced(self, buffers: Vec<View>, reduction: Reduction) -> Result<Call> {
         let refuse = |reason: &str| Error::invalid(format!("all_reduce_coalesced: {reason}"));
         let first = buffers.first().ok_or_else(|| refuse("the list of buffers is empty"))?;
+        let gate = gate("all_reduce_coalesced", &[first.place])?;
         let mut runs = Vec::with_capacity(buffers.len());
         for (index, buffer) in buffers.iter().enumerate() {
             if (buffer.element, buffer.place) != (first.element, first.place) {
@@ -83,6 +87,7 @@ impl Caller {
         let whole = View::of_runs(runs, first.element, first.place)?;
         let division = Division::Sliced(whole.bytes());
         let mut call = Call::new(Collective::AllReduce, whole.clone(), whole, Some(reduction), 0, division);
+        call.gate = gate;
         call.signature = call.signature.with(Shape::Coalesced, buffers.iter().map(View::bytes));
         self.check_elements(&call).map_err(|reason| refuse(&reason))?;
         Ok(call)
@@ -181,7 +186,10 @@ impl Caller {
     }
 
     #[inline]
-    fn check(self, call: Call) -> Result<Call> {
+    fn check(self, mut call: Call) -> Result<Call> {
+        if call.is_on_device() {
+            call.gate = gate(call.signature.name(), &[call.input.place, call.output.place])?;
+        }
         match self.check_elements(&call).and_then(|()| self.check_sizes(&call)) {
             Ok(()) => Ok(call),
             Err(reason) => Err(Error::invalid(format!("{}: {reason}", call.signature.name()))),
@@ -193,9 +201,6 @@ impl Caller {
         let element = call.input.element;
         if element != call.output.element {
             return Err(format!("the input holds {element} but the output holds {}", call.output.element));
-        }
-        if call.is_on_device() {
-            crate::device::check(call)?;
         }
         let Some(reduction) = &call.reduction else { return Ok(()) };
         reduction.kernel(element.dtype, element.bytes, self.size)?;
@@ -272,7 +277,7 @@ impl Call {
         if reduction.is_some() && element.dtype.is_none() {
             signature = signature.with(Shape::Even, [element.bytes]);
         }
-        Self { collective, signature, root, reduction, input, output, division }
+        Self { collective, signature, root, reduction, input, output, division, gate: Gate::default() }
     }
 
     /// The unit into which the data may be cut. Data that is only moved can be cut anywhere.
@@ -313,4 +318,10 @@ impl Division {
             Self::Private { input, output } => largest(input).max(largest(output)),
         }
     }
+}
+
+/// The gate of the call `name`, or the reason why the devices at `places` cannot be used.
+#[inline(never)]
+fn gate(name: impl std::fmt::Display, places: &[Place]) -> Result<Gate> {
+    Gate::new(places).map_err(|error| error.within(name))
 }

@@ -97,6 +97,8 @@ impl Driver {
         let mesh = self.runtime.endpoint.mesh(self.membership(), net::Lane::Message, 0);
         let mesh = mesh.and_then(|mesh| self.runtime.worker.alarm.watch(&mesh).map(|()| mesh));
         let mesh = mesh.map_err(|error| Error::system("set up the links for messages", &error))?;
-        Ok(slot.insert(Mailroom::new(mesh, self.reporter.clone())))
+        let mailroom = slot.insert(Mailroom::new(mesh, self.reporter.clone()));
+        mailroom.staging = crate::device::Options::new(&self.settings, &self.cache_counters);
+        Ok(mailroom)
     }
 }

@@ -26,6 +26,7 @@ use self::collectives::{Queued, Seat};
 pub(crate) use self::runtime::{Interrupt, Runtime};
 use crate::cache::Counters;
 use crate::call::Caller;
+use crate::device;
 use crate::engine::{Engine, Planner, Reporter, hosts};
 use crate::error::Names;
 use crate::mail::Mailroom;
@@ -105,7 +106,8 @@ impl Driver {
             (reporter.report)(allhands_transport::watch::Report::Closed);
             error
         })?;
-        let engine = Engine::new(mesh, planner, settings.cache_entries, reporter.clone());
+        let mut engine = Engine::new(mesh, planner, settings.cache_entries, reporter.clone());
+        engine.staging = device::Options::new(&settings, &engine.cache.counters());
         let driver = Arc::new(Self {
             caller,
             reporter,

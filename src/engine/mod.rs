@@ -19,8 +19,9 @@ pub(crate) use self::pace::{CALLER_SPIN, Pace, WORKER_SPIN};
 pub(crate) use self::planner::{Planner, crowding, hosts};
 use crate::cache::{Cache, Guard};
 use crate::call::Call;
+use crate::device::{self, Pipeline};
 use crate::error::{Names, raised};
-use crate::executor::{Executor, Geometry, Halt, InPlace, Job};
+use crate::executor::{Executor, Geometry, Halt, InPlace, Job, Memory};
 use crate::{Error, ErrorKind, Result};
 
 /// How often a stalled call asks the ranks that it waits for whether they are in the same call, and still there.
@@ -35,6 +36,9 @@ pub(crate) struct Reporter {
 
 /// Runs a group's collectives.
 pub(crate) struct Engine {
+    /// Made by the first call on a device. It is dropped first, which ends its copies.
+    pipeline: Option<Box<Pipeline>>,
+    pub staging: device::Options,
     pub mesh: Mesh,
     pub cache: Cache,
     planner: Planner,
@@ -50,6 +54,8 @@ pub(crate) struct Task {
     stamp: Stamp,
     geometry: Geometry,
     memory: InPlace,
+    /// Whether the data goes through the engine's pipeline instead.
+    is_staged: bool,
     timeout: Duration,
     /// The wait after which the watch is next told.
     next_report: Duration,
@@ -70,7 +76,17 @@ pub(crate) enum Status {
 impl Engine {
     pub fn new(mesh: Mesh, planner: Planner, cache_entries: usize, reporter: Reporter) -> Self {
         let (cache, membership) = (Cache::new(cache_entries), reporter.names.membership.clone());
-        Self { mesh, cache, planner, executor: Executor::default(), reporter, membership, is_unconfirmed: false }
+        Self {
+            pipeline: None,
+            staging: device::Options::default(),
+            mesh,
+            cache,
+            planner,
+            executor: Executor::default(),
+            reporter,
+            membership,
+            is_unconfirmed: false,
+        }
     }
 
     /// Numbers `call` and looks up its entry. It times out once nothing has moved for `timeout`.
@@ -89,10 +105,15 @@ impl Engine {
             false => Ok(Run { data: std::ptr::null_mut(), bytes: 0 }),
         };
         let memory = InPlace { scratch: scratch.map_err(|error| self.raise(stamp, &error))? };
+        let is_staged = call.is_on_device();
+        if is_staged {
+            self.stage(call, &geometry, &mut buffers, memory.scratch).map_err(|error| self.raise(stamp, &error))?;
+        }
         Ok(Task {
             stamp,
             geometry,
             memory,
+            is_staged,
             timeout,
             next_report: STALL_INTERVAL,
             timed_out: false,
@@ -107,9 +128,34 @@ impl Engine {
         self.cache.latest().algorithm().algorithm
     }
 
-    /// Does a bounded amount of the work of `task`, which was begun for `call`.
+    /// Does a bounded amount of the work of `task`, which was begun for `call`. After an error, as when it is done,
+    /// nothing refers to the call's memory.
     #[inline]
     pub fn step(&mut self, task: &mut Task, call: &Call) -> Result<Status> {
+        match self.pipeline.take_if(|_| task.is_staged) {
+            Some(pipeline) => self.step_staged(task, call, pipeline),
+            None => self.step_in(&mut { task.memory }, task, call),
+        }
+    }
+
+    #[inline(never)]
+    fn step_staged(&mut self, task: &mut Task, call: &Call, mut pipeline: Box<Pipeline>) -> Result<Status> {
+        let outcome = self.step_in(&mut *pipeline, task, call).map_err(|error| {
+            pipeline.drain();
+            match error.kind() {
+                // A peer's clock may have run out first, and it cannot know why this rank is late.
+                ErrorKind::Timeout if pipeline.is_gated() && !task.timed_out => {
+                    device::blame_stream(&error, self.membership.rank())
+                }
+                _ => error,
+            }
+        });
+        self.pipeline = Some(pipeline);
+        outcome
+    }
+
+    #[inline]
+    fn step_in(&mut self, memory: &mut impl Memory, task: &mut Task, call: &Call) -> Result<Status> {
         let mut moved = false;
         if task.broken.is_none() {
             let job = Job { call, program: self.cache.latest().algorithm(), geometry: &task.geometry };
@@ -117,7 +163,7 @@ impl Engine {
             let kernel =
                 call.reduction.as_ref().and_then(|reduction| reduction.kernel(element.dtype, element.bytes, size).ok());
             // A user's function may panic, on a thread that serves other groups too.
-            let advance = || self.executor.advance(job, kernel, &mut task.memory, &mut self.mesh, &mut moved);
+            let advance = || self.executor.advance(job, kernel, memory, &mut self.mesh, &mut moved);
             match catch_unwind(AssertUnwindSafe(advance)) {
                 Ok(Ok(true)) => {
                     self.membership.journal().finish();
@@ -143,6 +189,18 @@ impl Engine {
     /// Tells the watch what it should know now that nothing has moved for `waited`, and returns how much longer the
     /// task can be left alone.
     pub fn tend(&mut self, task: &mut Task, call: &Call, waited: Duration) -> Duration {
+        let pipeline = self.pipeline.as_ref().filter(|_| task.is_staged && task.broken.is_none());
+        if waited >= task.timeout && !task.timed_out && pipeline.is_some_and(|pipeline| pipeline.is_gated()) {
+            task.timed_out = true;
+            self.reporter.raise(ErrorKind::Timeout, &device::stuck(task.timeout));
+        }
+        let longest = if pipeline.is_some_and(|pipeline| pipeline.needs_polling()) {
+            device::poll_interval(waited)
+        } else {
+            Duration::MAX
+        };
+        // Loans that have come back are forgotten, so that their borrowers are not blamed.
+        self.mesh.returned_loans();
         let job = Job { call, program: self.cache.latest().algorithm(), geometry: &task.geometry };
         let awaited = || match task.broken {
             Some(peer) => vec![peer],
@@ -156,7 +214,7 @@ impl Engine {
             task.timed_out = true;
             (self.reporter.report)(Report::TimedOut(task.timeout, awaited()));
         }
-        (if task.timed_out { task.next_report } else { task.next_report.min(task.timeout) }) - waited
+        longest.min((if task.timed_out { task.next_report } else { task.next_report.min(task.timeout) }) - waited)
     }
 
     /// Fails the group if a frame is left over from a call that this rank has finished. Only a call that differed
@@ -170,6 +228,20 @@ impl Engine {
                 self.compare(ours, peer, found.stamp);
             }
         }
+    }
+
+    #[inline(never)]
+    fn stage(&mut self, call: &Call, geometry: &Geometry, buffers: &mut Guard, scratch: Run) -> Result<()> {
+        let pipeline = match &mut self.pipeline {
+            Some(pipeline) => pipeline,
+            slot => slot.insert(Box::new(Pipeline::new(&self.staging, self.membership.rank())?)),
+        };
+        pipeline.begin(
+            Job { call, program: self.cache.latest().algorithm(), geometry },
+            buffers,
+            scratch,
+            &mut self.mesh,
+        )
     }
 
     #[inline]

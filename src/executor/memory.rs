@@ -21,7 +21,9 @@ pub(crate) struct Job<'a> {
 /// finished. Those of different blocks never overlap, except that a block of the input may be that of the output.
 pub(crate) unsafe trait Memory {
     /// Whether peers may read stable blocks where they lie. See [`Mesh::send`].
-    const LENDS: bool = false;
+    fn lends(&self) -> bool {
+        false
+    }
 
     /// Learns that the first `finished` segments have been through every round, and returns how many may be used.
     fn poll(&mut self, job: Job, _mesh: &mut Mesh, _finished: usize) -> Result<usize, Halt> {
@@ -52,6 +54,7 @@ pub(crate) unsafe trait Memory {
 }
 
 /// Host buffers, which are sent from and received into where they lie.
+#[derive(Clone, Copy)]
 pub(crate) struct InPlace {
     /// A window for each segment in flight, if the program uses scratch.
     pub scratch: Run,

@@ -16,6 +16,8 @@ use allhands_algorithms::{Blocks, Source};
 use allhands_transport::{Header, LinkError, Mesh, Run, Stamp};
 
 pub(crate) use self::geometry::Geometry;
+#[cfg(feature = "cuda-unversioned")]
+pub(crate) use self::geometry::holds_only_own_block;
 pub(crate) use self::memory::{InPlace, Job, Memory};
 pub(crate) use self::program::Program;
 use self::program::Step;
@@ -28,7 +30,7 @@ use crate::reduce::{Kernel, Term};
 pub(crate) enum Halt {
     Link(Box<LinkError>),
     /// Something failed on this rank.
-    #[allow(dead_code)]
+    #[cfg_attr(not(feature = "cuda-unversioned"), allow(dead_code))]
     Local(Error),
 }
 
@@ -142,7 +144,7 @@ impl Executor {
             }
             let stamp = frame_stamp(job, *stamp, &send.blocks);
             // SAFETY: `Memory` vouches for the runs of a segment that it has admitted.
-            Ok(unsafe { mesh.send(&send.peers, stamp, runs, M::LENDS && send.is_stable) }?)
+            Ok(unsafe { mesh.send(&send.peers, stamp, runs, memory.lends() && send.is_stable) }?)
         })
     }
 

@@ -77,9 +77,8 @@ impl Correspondent {
         (letter.peer, letter.bytes, letter.waiting_since) = (Some(self.peer), envelope.bytes as usize, None);
         match body {
             Body::Whole(bytes) => {
-                letter.locate(bytes.len(), runs);
-                // SAFETY: a posted receive's memory is writable, and the runs are as long as the message.
-                unsafe { Run::scatter(bytes.as_ptr(), runs) };
+                // SAFETY: the run is the vector.
+                unsafe { letter.write(Run { data: bytes.as_ptr().cast_mut(), bytes: bytes.len() }, runs) };
                 letter.succeed();
                 self.freed_bytes += bytes.len() + OVERHEAD_BYTES;
                 if self.freed_bytes >= CREDIT_BYTES / 4 {
@@ -122,19 +121,19 @@ impl Correspondent {
     pub fn write(&mut self, mesh: &mut Mesh, runs: &mut Vec<Run>) -> bool {
         let Some(frame) = self.writing.take().or_else(|| self.next_frame()) else { return false };
         runs.clear();
-        match frame {
-            Frame::Eager(envelope) => self.queued[0].locate(envelope.bytes as usize, runs),
+        let has_payload = match frame {
+            Frame::Eager(envelope) => self.queued[0].read(envelope.bytes as usize, runs),
             Frame::Data => {
                 let part = if mesh.is_shared(self.peer) == Some(true) { SHARED_PART_BYTES } else { STREAM_PART_BYTES };
                 let letter = &self.cleared[0];
-                letter.locate(part.min(letter.bytes - letter.moved_bytes), runs);
+                letter.read(part.min(letter.bytes - letter.moved_bytes), runs)
             }
-            _ => {}
-        }
+            _ => true,
+        };
         // SAFETY: a posted send's memory is readable.
-        let written = unsafe { mesh.send(&[self.peer], frame.stamp(), runs, false) };
+        let written = has_payload && unsafe { mesh.send(&[self.peer], frame.stamp(), runs, false) }.unwrap_or(false);
         // A peer that has gone may have left messages to read, so only reading may end the link.
-        if !written.unwrap_or(false) {
+        if !written {
             self.writing = Some(frame);
             return false;
         }
@@ -176,10 +175,17 @@ impl Correspondent {
             Frame::Data => {
                 let letter = self.receiving.front_mut().filter(|letter| bytes <= letter.bytes - letter.moved_bytes);
                 let letter = letter.ok_or_else(|| corrupt("data came for no receive"))?;
-                letter.locate(bytes, runs);
-                // SAFETY: a posted receive's memory is writable.
-                if !unsafe { mesh.receive(peer, stamp, runs) }? {
-                    return Ok(Event::Nothing);
+                if letter.passage.is_some() {
+                    let Some(payload) = mesh.peek(peer, header)? else { return Ok(Event::Nothing) };
+                    // SAFETY: the payload is readable until it is released.
+                    unsafe { letter.write(Run { data: payload.cast_mut(), bytes }, runs) };
+                    mesh.release(peer);
+                } else {
+                    letter.locate(bytes, runs);
+                    // SAFETY: a posted receive's memory is writable.
+                    if !unsafe { mesh.receive(peer, stamp, runs) }? {
+                        return Ok(Event::Nothing);
+                    }
                 }
                 if letter.advance(bytes) {
                     self.receiving.pop_front().into_iter().for_each(Letter::succeed);

@@ -7,8 +7,10 @@ use std::time::{Duration, Instant};
 use allhands_transport::Run;
 
 use super::frames::Envelope;
+use super::staging::Passage;
 use crate::buffer::View;
 use crate::call::{Caller, dtype_code};
+use crate::device::Gate;
 use crate::work::Completion;
 use crate::{Error, Place, Result};
 
@@ -35,6 +37,10 @@ pub(crate) struct Letter {
     pub(super) timeout: Duration,
     /// When it was first seen waiting since it last moved.
     pub(super) waiting_since: Option<Instant>,
+    /// Opens when the buffer's stream has done what it was given before the call.
+    pub(super) gate: Gate,
+    /// The way to a buffer on a device, once the gate has opened.
+    pub(super) passage: Option<Box<Passage>>,
     /// Set when it is posted.
     completion: Option<Arc<Completion>>,
 }
@@ -57,14 +63,30 @@ impl Letter {
         timeout: Duration,
     ) -> Result<Self> {
         let (bytes, completion) = (view.bytes(), None);
-        let letter = Self { is_send, peer, tag, view, bytes, moved_bytes: 0, timeout, waiting_since: None, completion };
+        let (gate, passage) = (Gate::default(), None);
+        let mut letter = Self {
+            is_send,
+            peer,
+            tag,
+            view,
+            bytes,
+            moved_bytes: 0,
+            timeout,
+            waiting_since: None,
+            gate,
+            passage,
+            completion,
+        };
         let Caller { rank, size, .. } = caller;
         let reason = match peer {
             Some(peer) if peer >= size => format!("rank {peer} is outside a group of {size} ranks"),
             Some(peer) if peer == rank => format!("rank {rank} is the caller itself"),
             None if size == 1 => "the group has no other rank".into(),
-            _ if letter.view.place != Place::Host => "this build of allhands cannot use device buffers".into(),
-            _ => return Ok(letter),
+            _ if letter.view.place == Place::Host => return Ok(letter),
+            _ => {
+                letter.gate = Gate::new(&[letter.view.place]).map_err(|error| error.within(&letter))?;
+                return Ok(letter);
+            }
         };
         Err(Error::invalid(format!("{letter}: {reason}")))
     }
@@ -82,7 +104,39 @@ impl Letter {
         Envelope { tag: self.tag, dtype_code: dtype_code(self.view.element.dtype), bytes: self.bytes as u64 }
     }
 
-    /// The memory of the next `bytes` to move.
+    /// Whether the two must be posted in the order they were made.
+    pub(super) fn rivals(&self, other: &Self) -> bool {
+        let same_peer = self.peer.zip(other.peer).is_none_or(|(one, other)| one == other);
+        (self.is_send, self.tag) == (other.is_send, other.tag) && same_peer
+    }
+
+    /// Sets `runs` to the next `bytes` of a send, or to fewer of a large one. It says no only if the group has failed.
+    pub(super) fn read(&self, bytes: usize, runs: &mut Vec<Run>) -> bool {
+        let Some(passage) = &self.passage else {
+            self.locate(bytes, runs);
+            return true;
+        };
+        runs.clear();
+        // SAFETY: a posted send's memory is readable until the letter ends, which closes its passage.
+        runs.extend(unsafe { passage.read(&self.view, self.moved_bytes, bytes) });
+        !runs.is_empty()
+    }
+
+    /// Copies `source` to the next bytes of a receive.
+    ///
+    /// # Safety
+    /// `source` is readable.
+    pub(super) unsafe fn write(&self, source: Run, runs: &mut Vec<Run>) {
+        if let Some(passage) = &self.passage {
+            // SAFETY: a posted receive's memory is writable until the letter ends, which closes its passage.
+            return unsafe { passage.write(source, &self.view, self.moved_bytes) };
+        }
+        self.locate(source.bytes, runs);
+        // SAFETY: a posted receive's memory is writable, and the runs are as long as the source.
+        unsafe { Run::scatter(source.data, runs) };
+    }
+
+    /// The memory of the next `bytes` to move, in a buffer on the host.
     pub(super) fn locate(&self, bytes: usize, runs: &mut Vec<Run>) {
         runs.clear();
         self.view.locate(self.moved_bytes, bytes, |run| runs.push(run));
@@ -95,11 +149,15 @@ impl Letter {
     }
 
     pub(super) fn succeed(self) {
+        if let Some(Err(error)) = self.passage.as_ref().map(|passage| passage.close(&self)) {
+            return self.fail(error);
+        }
         let received = Received { from: self.peer.unwrap_or(0), count: self.bytes / self.view.element.bytes };
         self.completion.inspect(|completion| completion.complete(Ok((!self.is_send).then_some(received))));
     }
 
     pub(super) fn fail(self, error: Error) {
+        let _ = self.passage.as_ref().map(|passage| passage.close(&self));
         self.completion.inspect(|completion| completion.complete(Err(error)));
     }
 }

@@ -7,8 +7,10 @@
 mod correspondent;
 mod frames;
 mod letter;
+mod staging;
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use allhands_transport::watch::Report;
@@ -18,7 +20,9 @@ use self::correspondent::{Body, Correspondent, Event};
 use self::frames::Envelope;
 pub(crate) use self::letter::Letter;
 pub use self::letter::Received;
+use self::staging::Staging;
 use crate::call::describe_data;
+use crate::device;
 use crate::engine::{Reporter, STALL_INTERVAL};
 use crate::error::raised;
 use crate::{Error, ErrorKind};
@@ -29,6 +33,11 @@ const FRAMES_PER_TURN: usize = 8;
 /// One rank's sends and receives in one group. Like the engine, it never blocks.
 pub(crate) struct Mailroom {
     pub mesh: Mesh,
+    pub staging: device::Options,
+    /// Made by the first letter on a device.
+    relay: Option<Arc<Staging>>,
+    /// Letters that wait for their buffer's stream, or behind a rival that does, oldest first.
+    gated: VecDeque<Letter>,
     reporter: Reporter,
     correspondents: BTreeMap<usize, Correspondent>,
     /// How many of the mesh's links have been given a correspondent.
@@ -51,6 +60,9 @@ impl Mailroom {
     pub fn new(mesh: Mesh, reporter: Reporter) -> Self {
         Self {
             mesh,
+            staging: device::Options::default(),
+            relay: None,
+            gated: VecDeque::new(),
             reporter,
             correspondents: BTreeMap::new(),
             known_links: 0,
@@ -66,7 +78,17 @@ impl Mailroom {
         }
     }
 
-    pub fn post(&mut self, letter: Letter) {
+    pub fn post(&mut self, mut letter: Letter) {
+        if self.gated.iter().any(|earlier| earlier.rivals(&letter)) {
+            return self.gated.push_back(letter);
+        }
+        if let (Some(device), None) = (letter.view.place.device(), self.reporter.names.membership.fault()) {
+            match self.open_passage(&mut letter, device) {
+                Ok(true) => {}
+                Ok(false) => return self.gated.push_back(letter),
+                Err(error) => return self.fail(letter, &self.reporter.raise(error.kind(), &format!("met {error}"))),
+            }
+        }
         self.must_review |= !self.broken.is_empty();
         if let Some(fault) = self.reporter.names.membership.fault() {
             return self.fail(letter, &fault);
@@ -86,6 +108,8 @@ impl Mailroom {
 
     /// Gives every link a turn, and says whether anything moved.
     pub fn pump(&mut self) -> bool {
+        let gated = self.gated.len();
+        std::mem::take(&mut self.gated).into_iter().for_each(|letter| self.post(letter));
         self.mesh.accept();
         while let Some(&peer) = self.mesh.linked().get(self.known_links) {
             self.known_links += 1;
@@ -104,16 +128,16 @@ impl Mailroom {
         }
         self.mesh.flush();
         self.review();
-        self.mesh.take_progress()
+        self.mesh.take_progress() || self.gated.len() < gated
     }
 
     /// Whether any send or receive is unfinished.
     pub fn is_busy(&self) -> bool {
-        !self.posted.is_empty() || self.correspondents.values().any(Correspondent::is_busy)
+        !self.posted.is_empty() || !self.gated.is_empty() || self.correspondents.values().any(Correspondent::is_busy)
     }
 
     pub fn is_sending(&self) -> bool {
-        self.correspondents.values().any(Correspondent::is_sending)
+        self.gated.iter().any(|letter| letter.is_send) || self.correspondents.values().any(Correspondent::is_sending)
     }
 
     /// From now on, messages that have no receive are declined, and once the sends are done so are the receives that
@@ -133,6 +157,13 @@ impl Mailroom {
             }
             awaited.extend(letter.peer.filter(|_| waited >= STALL_INTERVAL));
         }
+        for letter in &mut self.gated {
+            let waited = now - *letter.waiting_since.get_or_insert(now);
+            nap = nap.min(device::poll_interval(waited));
+            if waited >= letter.timeout {
+                self.reporter.raise(ErrorKind::Timeout, &device::stuck(letter.timeout));
+            }
+        }
         if let Some((peer, text)) = overdue {
             let text = format!("rank {}'s {text}", self.reporter.names.membership.rank());
             self.reporter.fail(raised(ErrorKind::Timeout, peer.into_iter().collect(), text));
@@ -146,6 +177,19 @@ impl Mailroom {
             (self.reporter.report)(Report::Expecting(awaited));
         }
         nap
+    }
+
+    /// Gives a letter on `device` its way there if its gate has opened, and says whether it has.
+    fn open_passage(&mut self, letter: &mut Letter, device: usize) -> crate::Result<bool> {
+        if !letter.gate.is_open()? {
+            return Ok(false);
+        }
+        let relay = match &mut self.relay {
+            Some(relay) => relay,
+            slot => slot.insert(Arc::new(Staging::new(&self.staging, self.reporter.clone())?)),
+        };
+        (letter.passage, letter.waiting_since) = (Some(Box::new(relay.passage(device))), None);
+        Ok(true)
     }
 
     fn exchange(&mut self, peer: usize) -> Result<(), Box<LinkError>> {
@@ -214,6 +258,9 @@ impl Mailroom {
             letters.into_iter().flatten().for_each(|letter| self.fail(letter, &fault));
         }
         let gives_up = self.is_closing && !self.is_sending();
+        if gives_up {
+            self.posted.append(&mut self.gated);
+        }
         std::mem::take(&mut self.posted).into_iter().for_each(|letter| self.keep_posted(letter, gives_up));
         if self.is_closing {
             for (from, _, body) in std::mem::take(&mut self.unexpected) {

@@ -1,0 +1,43 @@
+//! Buffers on CUDA devices.
+//!
+//! Every call of a [`Group`](crate::Group) takes cudarc's slices and views, or a [`RawBuffer`](crate::RawBuffer) on a
+//! device, wherever it takes a host buffer. Ranks may mix the two.
+//!
+//! ```no_run
+//! use allhands::cuda::{self, cudarc::driver::CudaContext};
+//! use allhands::{Group, Op};
+//!
+//! let world = Group::from_env()?;
+//! let stream = CudaContext::new(world.rank() % cuda::device_count()?)?.default_stream();
+//! let mut gradients = stream.alloc_zeros::<f32>(1 << 20)?;
+//! world.all_reduce(&mut gradients, Op::Avg)?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! A call sees all that was queued on a buffer's stream before the call was made, and has finished with the buffer when
+//! it ends. It never synchronises a device, and leaves the thread's current context as it was.
+
+mod copier;
+mod driver;
+mod gate;
+mod pinned;
+mod pipeline;
+mod relay;
+mod slices;
+
+pub use cudarc;
+
+pub(crate) use self::gate::Gate;
+pub(crate) use self::pinned::{Span, Windows};
+pub(crate) use self::pipeline::Pipeline;
+pub(crate) use self::relay::Relay;
+use crate::Result;
+
+/// Loads the driver and counts its devices, of which there is then at least one. Call it before anything of cudarc's,
+/// which panics where there is no driver.
+///
+/// # Errors
+/// [`ErrorKind::Device`](crate::ErrorKind::Device), saying what is missing.
+pub fn device_count() -> Result<usize> {
+    driver::device_count()
+}

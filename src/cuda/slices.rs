@@ -1,0 +1,64 @@
+//! cudarc's slices and views as buffers.
+
+use std::mem;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use cudarc::driver::sys::CUdeviceptr;
+use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice};
+
+use super::driver::Device;
+use super::gate::{FOREIGN_STREAM, is_capturing};
+use crate::Place;
+use crate::buffer::{Readable, View, Writable};
+
+// Taking an address makes the slice's stream wait for the uses that cudarc has tracked on other streams. It also gives
+// a guard that would record this use, which is forgotten: a call has finished with its buffers before it returns them.
+macro_rules! device_buffer {
+    ($slice:ty) => {
+        impl<T: Pod> Readable for $slice {
+            fn view(&self) -> View {
+                view::<T>(DeviceSlice::stream(self), self.len(), |stream| {
+                    let (address, record) = self.device_ptr(stream);
+                    mem::forget(record);
+                    address
+                })
+            }
+        }
+    };
+    (mut $slice:ty) => {
+        device_buffer!($slice);
+        impl<T: Pod> Writable for $slice {
+            fn view_mut(&mut self) -> View {
+                view::<T>(&DeviceSlice::stream(self).clone(), self.len(), |stream| {
+                    let (address, record) = self.device_ptr_mut(stream);
+                    mem::forget(record);
+                    address
+                })
+            }
+        }
+    };
+}
+
+device_buffer!(mut CudaSlice<T>);
+device_buffer!(mut CudaViewMut<'_, T>);
+device_buffer!(CudaView<'_, T>);
+
+/// The place of the memory that `stream` works on.
+pub(super) fn place_of(stream: &CudaStream) -> Place {
+    let context = stream.context();
+    let is_foreign = Device::get(context.ordinal()).is_ok_and(|device| device.context != context.cu_ctx());
+    let stream = if is_foreign { FOREIGN_STREAM } else { stream.cu_stream() as usize };
+    Place::Cuda { device: context.ordinal(), stream }
+}
+
+fn view<T: Pod>(stream: &Arc<CudaStream>, count: usize, address: impl FnOnce(&CudaStream) -> CUdeviceptr) -> View {
+    let context = stream.context();
+    // A buffer that the call's gate will refuse is given no address, since taking it could spoil a capture.
+    let address = Device::get(context.ordinal()).and_then(|device| {
+        let _visit = device.visit()?;
+        let is_usable = device.context == context.cu_ctx() && !is_capturing(device, stream.cu_stream())?;
+        Ok(if is_usable { address(stream) } else { 0 })
+    });
+    View::new::<T>(address.unwrap_or(0) as *mut u8, count, place_of(stream))
+}
