@@ -77,7 +77,9 @@ impl RawBuffer {
         let element = Element { dtype: Some(dtype), bytes: dtype.bytes() };
         let run = |&(data, count): &(*mut u8, usize)| match count.checked_mul(element.bytes) {
             Some(0) => Ok(NO_RUN),
-            Some(bytes) if !data.is_null() && data.addr().checked_add(bytes).is_some() => Ok(Run { data, bytes }),
+            Some(bytes @ ..=MAX_BYTES) if !data.is_null() && data.addr().checked_add(bytes).is_some() => {
+                Ok(Run { data, bytes })
+            }
             _ => Err(Error::invalid(format!("{count} x {dtype} cannot lie at address {data:p}"))),
         };
         let view = match regions {
@@ -171,6 +173,7 @@ forward!(mut [B: Writable + ?Sized] &mut B => B);
 forward!([B: Readable + ?Sized] &B => B);
 forward!([B: Readable + ?Sized] Arc<B> => B);
 
+const MAX_BYTES: usize = isize::MAX as usize;
 const NO_RUN: Run = Run { data: std::ptr::dangling_mut(), bytes: 0 };
 
 /// A buffer's addresses, without its lifetime.
@@ -214,7 +217,7 @@ impl View {
         let mut end = 0usize;
         let mut regions = Vec::with_capacity(runs.len());
         for run in runs.into_iter().filter(|run| run.bytes > 0) {
-            let sum = end.checked_add(run.bytes).filter(|&sum| sum <= isize::MAX as usize);
+            let sum = end.checked_add(run.bytes).filter(|&sum| sum <= MAX_BYTES);
             end = sum.ok_or_else(|| Error::invalid("the buffer's size overflows"))?;
             regions.push((run, end));
         }

@@ -124,11 +124,15 @@ impl Plan {
     }
 
     fn check(&self) -> Result<()> {
-        let Self { rank, size, settings: Settings { cache_entries, pinned_bytes, .. }, .. } = *self;
+        let Self {
+            rank, size, settings: Settings { timeout, connect_timeout, cache_entries, pinned_bytes, .. }, ..
+        } = *self;
         if !(1..=MAX_RANKS).contains(&size) {
             Err(Error::invalid(format!("a group has 1 to {MAX_RANKS} ranks, not {size}")))
         } else if rank >= size {
             Err(Error::invalid(format!("rank {rank} is outside a group of {size} ranks")))
+        } else if timeout.is_zero() || connect_timeout.is_zero() {
+            Err(bad_setting("a timeout cannot be zero; for none, give Duration::MAX".into()))
         } else if cache_entries == 0 {
             Err(bad_setting("cache_entries must be at least 1".into()))
         } else if pinned_bytes < MIN_PINNED_BYTES {
