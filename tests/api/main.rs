@@ -1,7 +1,15 @@
 //! The public API, with ranks as threads over real links.
 
+mod arguments;
+mod buffers;
+mod cache;
 mod collectives;
+mod harness;
+mod huge;
+mod joining;
 mod messages;
+mod numbers;
 mod reference;
 mod subgroups;
 mod support;
+mod work;

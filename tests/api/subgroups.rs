@@ -150,7 +150,8 @@ fn a_member_that_does_not_come_is_named_as_the_caller_knows_it() {
         }
         testing::barrier();
         if world.rank() != 1 {
-            assert_usable(&world.subgroup(&[2, 0]).unwrap());
+            // A member that comes before the news of the failed attempt shares that failure, and meets the others next.
+            assert_usable(&world.subgroup(&[2, 0]).or_else(|_| world.subgroup(&[2, 0])).unwrap());
         }
     });
 }
