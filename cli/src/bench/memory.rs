@@ -1,9 +1,11 @@
 //! The buffers that are measured, on the host or on a device.
 
 use std::fs;
+use std::sync::Arc;
 
-use allhands::BufferMut;
-use anyhow::{Context, Result, ensure};
+use allhands::cuda::cudarc::driver::{CudaContext, CudaSlice, DevicePtr};
+use allhands::{BufferMut, DType, Place, RawBuffer};
+use anyhow::{Context, Result};
 use bytemuck::Pod;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
@@ -11,16 +13,6 @@ use bytemuck::Pod;
 pub enum Device {
     Cpu,
     Cuda,
-}
-
-impl Device {
-    pub fn check(self) -> Result<()> {
-        ensure!(
-            self == Self::Cpu || allhands::capabilities().cuda_devices > 0,
-            "--device cuda needs an NVIDIA driver (libcuda.so) and a visible GPU, and none was found"
-        );
-        Ok(())
-    }
 }
 
 /// A buffer whose bytes the host can set and see.
@@ -54,6 +46,51 @@ impl<T: Pod> Memory for Vec<T> {
 
     fn read(&self, read: &mut dyn FnMut(&[u8])) -> Result<()> {
         read(bytemuck::cast_slice(self));
+        Ok(())
+    }
+}
+
+/// Device memory. It is a [`RawBuffer`] because cudarc allocates only types that it knows, and 16-bit floats are not.
+pub struct OnDevice {
+    buffer: RawBuffer,
+    allocation: CudaSlice<u8>,
+    bytes: usize,
+}
+
+impl OnDevice {
+    pub fn new(context: &Arc<CudaContext>, dtype: DType, count: usize) -> Result<Self> {
+        let (stream, bytes) = (context.default_stream(), count * dtype.bytes());
+        // The driver refuses an empty allocation.
+        let allocation = stream.alloc_zeros(bytes.max(1));
+        let allocation = allocation.with_context(|| format!("cannot allocate {bytes} bytes on the device"))?;
+        let address = allocation.device_ptr(&stream).0 as *mut u8;
+        let place = Place::Cuda { device: context.ordinal(), stream: stream.cu_stream() as usize };
+        // SAFETY: the allocation outlives the buffer, and is reached only through `self`, which a call has borrowed.
+        let buffer = unsafe { RawBuffer::new(&[(address, count)], dtype, place, ()) }?;
+        Ok(Self { buffer, allocation, bytes })
+    }
+}
+
+impl Memory for OnDevice {
+    type Buffer = RawBuffer;
+
+    fn buffer(&mut self) -> &mut RawBuffer {
+        &mut self.buffer
+    }
+
+    fn write(&mut self, write: &dyn Fn(&mut [u8])) -> Result<()> {
+        let mut copy = on_host(self.allocation.len())?;
+        write(&mut copy[..self.bytes]);
+        let stream = self.allocation.stream().clone();
+        stream.memcpy_htod(&copy, &mut self.allocation)?;
+        Ok(stream.synchronize()?)
+    }
+
+    fn read(&self, read: &mut dyn FnMut(&[u8])) -> Result<()> {
+        let mut copy = on_host(self.allocation.len())?;
+        self.allocation.stream().memcpy_dtoh(&self.allocation, &mut copy)?;
+        self.allocation.stream().synchronize()?;
+        read(&copy[..self.bytes]);
         Ok(())
     }
 }

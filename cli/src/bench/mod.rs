@@ -7,15 +7,18 @@ mod options;
 mod reference;
 mod report;
 
+use std::sync::Arc;
+
+use allhands::cuda::{self, cudarc::driver::CudaContext};
 use allhands::{Builder, DType, Group, bf16, f16};
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use self::case::{Case, Measurement};
-use self::memory::Device;
+use self::memory::{Device, OnDevice};
 pub use self::options::Options;
 use self::report::Report;
 use crate::job::{Invocation, Role, neighbours};
-use crate::{BROKEN_PIPE, SUCCESS};
+use crate::{BROKEN_PIPE, FAILURE, SUCCESS};
 
 pub fn main(options: &Options, invocation: &Invocation) -> Result<u8> {
     options.check()?;
@@ -35,10 +38,11 @@ fn take_part(options: &Options, mut builder: Builder) -> Result<u8> {
     }
     let group = builder.connect()?;
     let cases = cases(options, group.size(), neighbours(&group).count())?;
+    let context = (options.device == Device::Cuda).then(|| open_device(&group)).transpose()?;
     let mut report = Report::new(&group, options, cases.len())?;
     let mut wrong = 0;
     for case in &cases {
-        let measurement = measure(&group, case, options.device)?;
+        let measurement = measure(&group, case, context.as_ref())?;
         wrong += measurement.wrong;
         let written = report.row(case, &measurement);
         let mut is_unread = [u8::from(written.is_err())];
@@ -52,7 +56,7 @@ fn take_part(options: &Options, mut builder: Builder) -> Result<u8> {
     let is_reporter = group.rank() == 0;
     group.close()?;
     ensure!(wrong == 0 || !is_reporter, "{wrong} elements differed from the reference");
-    Ok(if wrong == 0 { SUCCESS } else { crate::FAILURE })
+    Ok(if wrong == 0 { SUCCESS } else { FAILURE })
 }
 
 /// What is to be measured, if `ranks` can do it with `local_ranks` of them on this host.
@@ -74,9 +78,15 @@ fn cases(options: &Options, ranks: usize, local_ranks: usize) -> Result<Vec<Case
     Ok(cases)
 }
 
-fn measure(group: &Group, case: &Case, device: Device) -> Result<Measurement> {
-    if device == Device::Cuda {
-        bail!("this build of allhands cannot use device buffers");
+/// The ranks of a host take its devices in turn.
+fn open_device(group: &Group) -> Result<Arc<CudaContext>> {
+    let ordinal = neighbours(group).take_while(|&rank| rank < group.rank()).count() % cuda::device_count()?;
+    CudaContext::new(ordinal).with_context(|| format!("cannot open CUDA device {ordinal}"))
+}
+
+fn measure(group: &Group, case: &Case, context: Option<&Arc<CudaContext>>) -> Result<Measurement> {
+    if let Some(context) = context {
+        return case.measure(group, &|count| OnDevice::new(context, case.dtype, count));
     }
     macro_rules! with_element {
         ($($dtype:ident => $element:ty),*) => {

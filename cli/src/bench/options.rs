@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use allhands::parse::parse_bytes;
 use allhands::{Algorithm, Collective, DType, Op};
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::builder::RangedU64ValueParser;
 
 use super::memory::Device;
@@ -86,7 +86,10 @@ impl Options {
         let is_bitwise = matches!(op, Op::BitAnd | Op::BitOr | Op::BitXor);
         ensure!(!(operation.reduces() && is_bitwise && dtype.is_float()), "{op} needs an integer type, not {dtype}");
         ensure!((operation, op) != (Operation::Plain(Collective::Scan), Op::Avg), "avg is not defined for a scan");
-        self.device.check()
+        if self.device == Device::Cuda {
+            allhands::cuda::device_count().context("--device cuda")?;
+        }
+        Ok(())
     }
 
     pub(super) fn sizes(&self) -> Vec<usize> {
