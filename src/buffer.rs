@@ -265,21 +265,31 @@ impl View {
     }
 
     /// Whether any memory is in both buffers, other than at an offset in `self` that is `shift` above its offset in
-    /// `other`. Without a shift, no overlap is allowed.
-    pub(crate) fn clashes_with(&self, other: &View, shift: Option<isize>) -> bool {
-        let (mut clash, mut offset) = (false, 0);
-        self.locate(0, self.bytes(), |run| {
-            let mut other_offset = 0;
-            other.locate(0, other.bytes(), |other_run| {
-                let (start, other_start) = (run.data.addr(), other_run.data.addr());
-                let overlap = start < other_start + other_run.bytes && other_start < start + run.bytes;
-                let found = other_start.wrapping_sub(other_offset).wrapping_sub(start.wrapping_sub(offset));
-                clash |= overlap && shift != Some(found as isize);
-                other_offset += other_run.bytes;
-            });
-            offset += run.bytes;
-        });
-        clash
+    /// `output`. Without a shift, no overlap is allowed. The regions of an output do not overlap each other.
+    #[inline]
+    pub(crate) fn clashes_with(&self, output: &View, shift: Option<isize>) -> bool {
+        let clashes = |(run, end): (Run, usize), (other, other_end): (Run, usize)| {
+            let (top, other_top) = (run.data.addr() + run.bytes, other.data.addr() + other.bytes);
+            let found = other_top.wrapping_sub(other_end).wrapping_sub(top.wrapping_sub(end));
+            run.data.addr().max(other.data.addr()) < top.min(other_top) && shift != Some(found as isize)
+        };
+        match (&self.regions, &output.regions) {
+            (&Regions::One(run), &Regions::One(other)) => clashes((run, run.bytes), (other, other.bytes)),
+            (Regions::Many(ours), &Regions::One(other)) => ours.iter().any(|&own| clashes(own, (other, other.bytes))),
+            (&Regions::One(run), Regions::Many(theirs)) => theirs.iter().any(|&other| clashes((run, run.bytes), other)),
+            (Regions::Many(ours), Regions::Many(theirs)) if Arc::ptr_eq(ours, theirs) => shift != Some(0),
+            // A strided tensor has a region for each row, which is too many to try every pair.
+            (Regions::Many(ours), Regions::Many(theirs)) => {
+                let mut theirs = theirs.to_vec();
+                theirs.sort_unstable_by_key(|(other, _)| other.data.addr());
+                ours.iter().any(|&(run, end)| {
+                    let first = theirs.partition_point(|(other, _)| other.data.addr() + other.bytes <= run.data.addr());
+                    let near =
+                        theirs[first..].iter().take_while(|(other, _)| other.data.addr() < run.data.addr() + run.bytes);
+                    near.copied().any(|other| clashes((run, end), other))
+                })
+            }
+        }
     }
 }
 

@@ -171,6 +171,8 @@ fn any_other_overlap_is_refused() {
         let results = [
             group.all_reduce_into(&slice(0..8), &mut slice(1..9), Op::Sum),
             group.all_reduce_into(&slice(0..8), &mut storage.regions(&[4..8, 0..4]), Op::Sum),
+            group.all_reduce_into(&storage.regions(&[0..2, 9..11]), &mut storage.regions(&[10..12, 4..6]), Op::Sum),
+            group.all_reduce_into(&storage.regions(&[0..2, 9..11]), &mut slice(1..5), Op::Sum),
             group.all_gather(&slice(other..other + 4), &mut slice(0..8)),
             group.reduce_scatter(&slice(0..8), &mut slice(other..other + 4), Op::Sum),
             group.all_to_all(&slice(0..8), &mut slice(0..8)),
@@ -180,6 +182,17 @@ fn any_other_overlap_is_refused() {
         results.into_iter().for_each(|result| drop(assert_fails(result, ErrorKind::InvalidArgument, &["overlap"])));
         assert!(storage.read().into_iter().eq(0..16));
         assert_usable(&group);
+    });
+}
+
+#[test]
+fn interleaved_regions_do_not_overlap_and_equal_ones_are_in_place() {
+    testing::run(2, |group| {
+        let storage = Storage::new(0..60_000);
+        let column = |first| storage.regions(&(first..60_000).step_by(2).map(|at| at..at + 1).collect::<Vec<_>>());
+        group.all_reduce_into(&column(0), &mut column(1), Op::Sum).unwrap();
+        group.all_reduce_into(&column(1), &mut column(1), Op::Sum).unwrap();
+        assert!(storage.read().into_iter().eq((0..30_000).flat_map(|row| [2 * row, 8 * row])));
     });
 }
 
