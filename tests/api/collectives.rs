@@ -8,7 +8,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
-use crate::reference::{Number, assert_same, noise, supports, with_type};
+use crate::reference::{Number, assert_same_numbers, noise, supports, tiled, with_type};
 
 /// With the least pinned memory a segment of all blocks is 64 KiB, so short buffers already have many.
 const PINNED_BYTES: usize = 1 << 20;
@@ -171,10 +171,9 @@ fn check_as<T: Number>(group: &Group, case: &Case) {
             (segments * segment).saturating_add_signed(more)
         }
     };
-    let values =
-        |from: usize, positions: Range<usize>| positions.map(|at| T::sample(noise(from, at), op)).collect::<Vec<_>>();
+    let values = |from: usize, positions: Range<usize>| tiled(positions, |at| T::sample(noise(from, at), op));
     let reduced = |ranks: usize, positions: Range<usize>| {
-        positions.map(|at| T::reduce((0..ranks).map(|from| T::sample(noise(from, at), op)), op)).collect::<Vec<_>>()
+        tiled(positions, |at| T::reduce((0..ranks).map(|from| T::sample(noise(from, at), op)), op))
     };
     // The size of the block between two ranks; a quarter of the uneven ones are empty.
     let between =
@@ -184,7 +183,7 @@ fn check_as<T: Number>(group: &Group, case: &Case) {
     let (counts, received): (_, Vec<_>) = (counts_from(0), (0..size).map(|from| between(from, rank)).collect());
     let (own, total) = (block(&counts, rank), counts.iter().sum());
     let on_root = |values: Vec<T>| if rank == root { values } else { Vec::new() };
-    let gathered = || (0..size).flat_map(|from| values(from, 0..counts[from])).collect();
+    let gathered = || (0..size).map(|from| values(from, 0..counts[from])).collect::<Vec<_>>().concat();
 
     let (input, expected) = match collective {
         AllReduce => (values(rank, 0..count), reduced(size, 0..count)),
@@ -197,8 +196,8 @@ fn check_as<T: Number>(group: &Group, case: &Case) {
         ReduceScatter => (values(rank, 0..total), reduced(size, own)),
         Scatter => (on_root(values(root, 0..total)), values(root, own)),
         AllToAll => {
-            let expected = (0..size).flat_map(|from| values(from, block(&counts_from(from), rank)));
-            (values(rank, 0..counts_from(rank).iter().sum()), expected.collect())
+            let expected = (0..size).map(|from| values(from, block(&counts_from(from), rank)));
+            (values(rank, 0..counts_from(rank).iter().sum()), expected.collect::<Vec<_>>().concat())
         }
         _ => unimplemented!("{collective}"),
     };
@@ -220,7 +219,7 @@ fn check_as<T: Number>(group: &Group, case: &Case) {
                 true => group.$call(&copy, &mut output $(, $argument)*).unwrap(),
                 false => (copy, output) = group.$start(copy, output $(, $argument)*).unwrap().wait().unwrap(),
             }
-            assert_same(&copy, &input, ("the input", case));
+            assert_same_numbers(&copy, &input, ("the input", case));
         }};
     }
     let root_counts = if rank == root { &counts[..] } else { &[] };
@@ -242,5 +241,5 @@ fn check_as<T: Number>(group: &Group, case: &Case) {
         AllToAll if is_uneven => apart!(all_to_all_uneven, start_all_to_all_uneven, &counts_from(rank), &received),
         _ => apart!(all_to_all, start_all_to_all),
     }
-    assert_same(&output, &expected, (rank, size, case));
+    assert_same_numbers(&output, &expected, (rank, size, case));
 }

@@ -1,6 +1,7 @@
 //! What reductions should give, by the plainest loop, and inputs on which every order of folding agrees with it.
 
 use std::fmt::Debug;
+use std::ops::Range;
 
 use allhands::{DType, Op, bf16, f16};
 use bytemuck::Pod;
@@ -90,6 +91,16 @@ pub fn noise(rank: usize, position: usize) -> u64 {
     (mixed ^ mixed >> 31).wrapping_mul(0xBF58_476D_1CE4_E5B9).rotate_right(23)
 }
 
+/// The `value` at each of `positions`, made at the speed of a copy by repeating the first few hundred. Their number is
+/// prime, so that a misplaced segment shows.
+pub fn tiled<T: Copy>(positions: Range<usize>, value: impl Fn(usize) -> T) -> Vec<T> {
+    const PERIOD: usize = 251;
+    let period: Vec<_> = positions.clone().take(PERIOD).map(|at| value(at % PERIOD)).collect();
+    let mut values = period.repeat(positions.len().div_ceil(PERIOD));
+    values.truncate(positions.len());
+    values
+}
+
 pub fn supports(dtype: DType, op: Op) -> bool {
     !dtype.is_float() || !matches!(op, Op::BitAnd | Op::BitOr | Op::BitXor)
 }
@@ -98,7 +109,16 @@ pub fn supports(dtype: DType, op: Op) -> bool {
 #[track_caller]
 pub fn assert_same<T: PartialEq + Debug>(found: &[T], expected: &[T], context: impl Debug) {
     assert_eq!(found.len(), expected.len(), "{context:?}");
-    if let Some(at) = found.iter().zip(expected).position(|(found, expected)| found != expected) {
+    if found != expected {
+        let at = found.iter().zip(expected).take_while(|(found, expected)| found == expected).count();
         panic!("element {at} of {} is {:?}, not {:?}, in {context:?}", found.len(), found[at], expected[at]);
+    }
+}
+
+/// As [`assert_same`], but quick in an unoptimised build when the bits are equal.
+#[track_caller]
+pub fn assert_same_numbers<T: Number>(found: &[T], expected: &[T], context: impl Debug) {
+    if bytemuck::cast_slice::<T, u8>(found) != bytemuck::cast_slice::<T, u8>(expected) {
+        assert_same(found, expected, context);
     }
 }

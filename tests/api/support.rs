@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 use allhands::testing::Harness;
 use allhands::{Error, ErrorKind, Group, Transport};
 
+use crate::reference::{noise, tiled};
+
 /// Long enough for anything that should happen at once, on a busy machine.
 pub const GENEROUS: Duration = Duration::from_secs(60);
 /// Long enough for spinning threads to fall asleep.
@@ -44,11 +46,7 @@ pub fn assert_usable(group: &Group) {
     assert_eq!(value[0] as usize, group.size() * (group.size() + 1) / 2);
 }
 
-/// Bytes that differ by `seed` and position, made at the speed of a copy. Their period is a prime, so that a misplaced
-/// segment shows.
+/// Bytes that differ by `seed` and position.
 pub fn pattern(seed: usize, bytes: usize) -> Vec<u8> {
-    let period: Vec<_> = (0..bytes.min(1021)).map(|at| crate::reference::noise(seed, at) as u8).collect();
-    let mut pattern = period.repeat(bytes.div_ceil(1021));
-    pattern.truncate(bytes);
-    pattern
+    tiled(0..bytes, |at| noise(seed, at) as u8)
 }
