@@ -1,0 +1,151 @@
+//! Closing, exiting and panicking.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use allhands::ErrorKind::{Aborted, Left, Panicked};
+use allhands::Op;
+
+use crate::job::{Job, MOMENT, on_each_transport};
+use crate::rank::{Rank, Step};
+use crate::workload::{KINDS, checked_call, every_call, transfer_for_ever};
+
+const EXIT: Step = |_| std::process::exit(0);
+
+pub fn call_after_leave(job: &mut Job) -> Duration {
+    job.run([1], Rank::close);
+    job.tell(job.all_but(&[1]), |rank| rank.barrier());
+    job.fail(job.all_but(&[1]), Left, &[1], &["rank 1 (", "left the group"])
+}
+
+pub fn panic_in_mid_transfer(job: &mut Job) -> Duration {
+    job.tell(job.all_but(&[2]), transfer_for_ever);
+    sleep(MOMENT);
+    job.tell([2], |_| panic!("on purpose"));
+    job.fail(job.all_but(&[2]), Panicked, &[2], &["rank 2 (", "panicked"])
+}
+
+#[test]
+fn a_call_that_needs_a_rank_that_left_says_so() {
+    on_each_transport(4, |job| {
+        call_after_leave(job);
+        job.tell([0], |rank| rank.receive(&mut [0u8], 1, 0).map(drop));
+        job.tell([2], |rank| rank.send(&[0u8], 1, 0));
+        job.fail([0, 2], Left, &[1], &[]);
+
+        job.tell([0], |rank| rank.send(&[0u8], 3, 0));
+        job.tell([3], |rank| rank.receive(&mut [0u8], 0, 0).map(drop));
+        job.succeed([0, 3]);
+    });
+}
+
+#[test]
+fn calls_that_wait_for_a_rank_fail_when_it_leaves() {
+    on_each_transport(3, |job| {
+        job.tell([0], |rank| rank.barrier());
+        job.tell([2], |rank| rank.receive(&mut [0u8], 1, 0).map(drop));
+        sleep(MOMENT);
+        job.run([1], Rank::close);
+        job.fail([0, 2], Left, &[1], &[]);
+    });
+}
+
+#[test]
+fn ranks_may_exit_straight_after_any_call() {
+    for kind in 0..KINDS {
+        on_each_transport(5, |job| {
+            job.tell_with(job.all(), kind, |rank| {
+                checked_call(rank, rank.number, 100_000, 0).unwrap();
+                if rank.rank() % 2 == 0 {
+                    rank.close().unwrap();
+                }
+                std::process::exit(0)
+            });
+            job.all().into_iter().for_each(|rank| assert!(job.exit_status(rank).success()));
+        });
+    }
+}
+
+#[test]
+fn what_a_rank_sent_before_it_exited_is_delivered() {
+    on_each_transport(2, |job| {
+        job.run([0], |rank| rank.send(&[7u8; 1000], 1, 0).and_then(|()| rank.broadcast(&mut [9u8; 1000], 0)));
+        job.tell([0], EXIT);
+        assert!(job.exit_status(0).success());
+        job.run([1], |rank| {
+            let (mut message, mut broadcast) = ([0u8; 1000], [0u8; 1000]);
+            rank.receive(&mut message, 0, 0)?;
+            rank.broadcast(&mut broadcast, 0)?;
+            assert_eq!((message, broadcast), ([7; 1000], [9; 1000]));
+            Ok(())
+        });
+        job.tell([1], |rank| rank.barrier());
+        job.fail([1], Left, &[0], &["left the group after call #1"]);
+    });
+}
+
+#[test]
+fn close_finishes_detached_calls() {
+    on_each_transport(3, |job| {
+        job.tell([0], |rank| {
+            drop(rank.start_all_reduce(vec![1u32; 1 << 20], Op::Sum)?);
+            drop(rank.start_send(vec![5u32; 1 << 20], 1, 0)?);
+            rank.close()
+        });
+        sleep(MOMENT);
+        job.run([1, 2], |rank| {
+            let mut values = vec![1u32; 1 << 20];
+            rank.all_reduce(&mut values, Op::Sum).map(|()| assert!(values == vec![3; 1 << 20]))
+        });
+        job.run([1], |rank| {
+            let mut values = vec![0u32; 1 << 20];
+            rank.receive(&mut values, 0, 0).map(|_| assert!(values == vec![5; 1 << 20]))
+        });
+        job.succeed([0]);
+    });
+}
+
+#[test]
+fn an_exit_with_open_subgroups_is_clean() {
+    on_each_transport(4, |job| {
+        job.run(job.all(), |rank| {
+            let half = rank.split(rank.rank() % 2, 0)?;
+            every_call(Box::leak(Box::new(half)))?;
+            rank.keep(|group| group.start_receive(vec![0u8], None, 0))
+        });
+        job.tell([0], EXIT);
+        assert!(job.exit_status(0).success());
+        job.tell([1, 2, 3], |rank| rank.barrier());
+        job.fail([1, 2, 3], Left, &[0], &[]);
+    });
+}
+
+#[test]
+fn an_exit_with_unfinished_calls_neither_hangs_nor_is_hidden() {
+    let in_the_background: Step = |rank| rank.keep(|group| group.start_barrier());
+    let on_another_thread: Step = |rank| {
+        let group = rank.clone();
+        std::thread::spawn(move || group.barrier());
+        while rank.cache_stats().hits == 0 {
+            sleep(Duration::from_millis(1));
+        }
+        Ok(())
+    };
+    for begin in [in_the_background, on_another_thread] {
+        on_each_transport(3, |job| {
+            job.tell([1], |rank| rank.barrier());
+            job.run([0], begin);
+            job.tell([0], EXIT);
+            assert!(job.exit_status(0).success());
+            job.fail([1], Aborted, &[0], &["exited with calls unfinished"]);
+        });
+    }
+}
+
+#[test]
+fn a_panic_fails_the_others() {
+    on_each_transport(4, |job| {
+        panic_in_mid_transfer(job);
+        assert_eq!(job.exit_status(2).code(), Some(101));
+    });
+}

@@ -1,0 +1,19 @@
+//! Failures, with ranks as real processes. This binary starts itself again for each rank; see [`job`].
+//!
+//! Deadlines here are generous. The ignored tests in [`measure`] print how long things really take.
+
+mod abort;
+mod fork;
+mod job;
+mod kills;
+mod leaving;
+mod measure;
+mod mismatch;
+mod network;
+mod outsiders;
+mod rank;
+mod recovery;
+mod resources;
+mod silence;
+mod timeouts;
+mod workload;

@@ -1,0 +1,226 @@
+//! Signals, limits and leaks.
+
+use std::fs::{self, File};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use allhands::ErrorKind::System;
+use allhands::Group;
+
+use crate::job::{GENEROUS, Job, MOMENT, TRANSPORTS, on_each_transport, side_by_side};
+use crate::rank::{Rank, Step};
+use crate::recovery::regroup;
+use crate::workload::{checked_call, every_call};
+
+/// The share of a core that the busiest rank uses over `period`, in a group that has been used and is now idle.
+pub fn idle_load(job: &mut Job, period: Duration) -> f64 {
+    let used = |pid| {
+        let nanoseconds = |task: fs::DirEntry| {
+            fs::read_to_string(task.path().join("schedstat")).ok()?.split(' ').next()?.parse::<u64>().ok()
+        };
+        fs::read_dir(format!("/proc/{pid}/task")).unwrap().map(|task| nanoseconds(task.unwrap()).unwrap()).sum::<u64>()
+    };
+    job.run(job.all(), |rank| every_call(rank));
+    sleep(2 * MOMENT);
+    let before: Vec<_> = job.all().into_iter().map(|rank| (job.pid(rank), used(job.pid(rank)))).collect();
+    sleep(period);
+    before.into_iter().map(|(pid, before)| used(pid) - before).max().unwrap() as f64 / period.as_nanos() as f64
+}
+
+fn set_limit(resource: libc::__rlimit_resource_t, limit: u64) {
+    let mut limits = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: both calls are given a valid `rlimit`.
+    unsafe {
+        assert_eq!(libc::getrlimit(resource, &raw mut limits), 0);
+        limits.rlim_cur = limit.min(limits.rlim_max);
+        assert_eq!(libc::setrlimit(resource, &raw const limits), 0);
+    }
+}
+
+/// Leaves room for [`Rank::number`] more descriptors.
+const FILL_THE_TABLE: Step = |rank| {
+    set_limit(libc::RLIMIT_NOFILE, 200);
+    let mut files: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
+    files.truncate(files.len() - rank.number);
+    files.leak();
+    Ok(())
+};
+const MAKE_ROOM: Step = |_| {
+    set_limit(libc::RLIMIT_NOFILE, 1000);
+    Ok(())
+};
+
+/// The descriptors, threads and shared mappings of this process.
+fn holdings() -> [usize; 3] {
+    let count = |folder| fs::read_dir(folder).unwrap().count();
+    let mappings = fs::read_to_string("/proc/self/maps").unwrap().lines().filter(|line| line.contains("rw-s")).count();
+    [count("/proc/self/fd"), count("/proc/self/task"), mappings]
+}
+
+/// Checks that `rounds` runs of `round` leave this process as it was.
+fn assert_no_leak(rounds: u32, round: impl Fn(u32) -> allhands::Result<()>) -> allhands::Result<()> {
+    let before = holdings();
+    (0..rounds).try_for_each(round)?;
+    // A thread that has been joined stays in /proc for an instant.
+    let start = Instant::now();
+    while holdings() != before {
+        assert!(start.elapsed() < GENEROUS / 4, "{before:?} became {:?}", holdings());
+        sleep(Duration::from_millis(10));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_storm_of_signals_breaks_nothing() {
+    static CAUGHT: AtomicUsize = AtomicUsize::new(0);
+    extern "C" fn count(_: libc::c_int) {
+        CAUGHT.fetch_add(1, Relaxed);
+    }
+    side_by_side(TRANSPORTS, |transport| {
+        let mut job = Job::spawn(3, transport, |_, _| {});
+        job.run(job.all(), |_| {
+            // SAFETY: the handler only counts. Without SA_RESTART, every call that it interrupts fails.
+            unsafe {
+                let action = libc::sigaction { sa_sigaction: count as *const () as usize, ..std::mem::zeroed() };
+                assert_eq!(libc::sigaction(libc::SIGUSR1, &raw const action, std::ptr::null_mut()), 0);
+            }
+            std::thread::spawn(|| {
+                loop {
+                    for task in fs::read_dir("/proc/self/task").unwrap().flatten() {
+                        let thread: libc::pid_t = task.file_name().to_str().unwrap().parse().unwrap();
+                        // SAFETY: it reaches only threads of this process.
+                        unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), thread, libc::SIGUSR1) };
+                    }
+                    sleep(Duration::from_micros(300));
+                }
+            });
+            Ok(())
+        });
+        job.run(job.all(), |rank| {
+            for _ in 0..3 {
+                sleep(MOMENT / 4 * (std::process::id() % 3));
+                rank.connect()?;
+                every_call(rank)?;
+                rank.close()?;
+            }
+            assert!(CAUGHT.load(Relaxed) > 10);
+            Ok(())
+        });
+    });
+}
+
+#[test]
+fn a_descriptor_table_that_stays_full_is_blamed_on_its_rank() {
+    on_each_transport(6, |job| {
+        job.run([2], FILL_THE_TABLE);
+        job.tell(job.all(), |rank| rank.all_to_all_uneven(&[0u8; 6], &mut [0u8; 6], &[1; 6], &[1; 6]).and_then(|()| rank.barrier()));
+        job.fail(job.all(), System, &[2], &["ulimit -n"]);
+        job.run([2], MAKE_ROOM);
+        job.tell_with(job.all(), 6, regroup);
+        job.succeed(job.all());
+    });
+}
+
+#[test]
+fn a_descriptor_table_that_is_full_for_a_while_is_waited_for() {
+    on_each_transport(2, |job| {
+        job.run([1], |rank| rank.keep(|group| group.start_receive(vec![0u8], 0, 0)));
+        job.run([1], FILL_THE_TABLE);
+        job.tell([0], |rank| rank.send(&[0u8], 1, 0));
+        sleep(2 * MOMENT);
+        job.run([1], MAKE_ROOM);
+        job.run([1], Rank::wait_for_all);
+        job.succeed([0]);
+    });
+}
+
+#[test]
+fn any_shortage_of_descriptors_gives_the_right_result_or_blames_its_rank() {
+    let outcomes = side_by_side(0..12, |room| {
+        let mut job = Job::new(3, "auto");
+        job.tell_with([1], room, FILL_THE_TABLE);
+        job.succeed([1]);
+        job.tell(job.all(), |rank| {
+            let group = rank.subgroup(&[0, 1, 2])?;
+            (0..9).try_for_each(|kind| checked_call(&group, kind, 1000, 0)).and_then(|()| group.barrier())
+        });
+        let failures = [0, 1, 2].map(|rank| job.hear(rank).failure);
+        let blames_itself = |failure: &crate::rank::Failure| failure.kind == "System" && failure.ranks.iter().all(|&rank| rank == 1);
+        assert!(failures.iter().flatten().all(blames_itself), "with room for {room}: {failures:#?}");
+        failures.iter().all(Option::is_none)
+    });
+    assert!(!outcomes[0] && outcomes[11], "{outcomes:?}");
+}
+
+#[test]
+fn a_rank_without_shared_memory_falls_back_to_sockets() {
+    let mut job = Job::spawn(3, "auto", |_, _| {});
+    job.run([1], |_| {
+        set_limit(libc::RLIMIT_FSIZE, 1 << 20);
+        Ok(())
+    });
+    let mut job = job.connected();
+    job.run(job.all(), |rank| every_call(rank));
+    let maps_memory = |rank| fs::read_to_string(format!("/proc/{}/maps", job.pid(rank))).unwrap().contains("memfd:");
+    assert_eq!([0, 1, 2].map(maps_memory), [true, false, true]);
+}
+
+#[test]
+fn a_thousand_groups_leak_nothing() {
+    on_each_transport(2, |job| {
+        job.run(job.all(), Rank::close);
+        // In parts, since each step has one deadline.
+        for _ in 0..10 {
+            job.run(job.all(), |_| {
+                assert_no_leak(100, |round| {
+                    let world = Group::from_env()?;
+                    let group = if round % 2 == 0 { world.subgroup(&[1, 0])? } else { world };
+                    [9, 0].into_iter().try_for_each(|kind| checked_call(&group, kind, 100, round))
+                })
+            });
+        }
+        assert_eq!(fs::read_dir(&job.folder).unwrap().count(), 2, "only the ranks' output is left");
+    });
+}
+
+#[test]
+fn failed_subgroups_leak_nothing() {
+    on_each_transport(3, |job| {
+        job.run(job.all(), |rank| {
+            assert_no_leak(200, |round| {
+                let Ok(group) = rank.subgroup(&[0, 1, 2]) else { return rank.barrier() };
+                if round as usize % 3 == rank.rank() {
+                    group.abort("enough");
+                }
+                assert!(checked_call(&group, 9, 100, round).and_then(|()| group.barrier()).is_err());
+                rank.barrier()
+            })
+        });
+    });
+}
+
+#[test]
+fn a_running_job_has_no_file_that_a_kill_could_leave() {
+    on_each_transport(2, |job| {
+        job.run(job.all(), |rank| every_call(rank));
+        let pid = job.pid(1);
+        let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).unwrap();
+        let targets = descriptors.map(|entry| fs::read_link(entry.unwrap().path()).unwrap());
+        let files: Vec<_> = targets.filter(|target| target.is_file() && !target.ends_with("1")).collect();
+        let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
+        assert!(files.is_empty(), "{files:?}");
+        assert!(maps.lines().filter(|line| line.contains("rw-s")).all(|line| line.ends_with("(deleted)")), "{maps}");
+        job.kill(1);
+        job.exit_status(1);
+        assert_eq!(fs::read_dir(&job.folder).unwrap().count(), 2, "only the ranks' output is left");
+    });
+}
+
+#[test]
+fn an_idle_group_does_not_spin() {
+    for load in on_each_transport(3, |job| idle_load(job, Duration::from_secs(1))) {
+        assert!(load < 0.02, "{load}");
+    }
+}

@@ -1,0 +1,56 @@
+//! A timeout says who is missing, and a rank that is only slow causes no error.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use allhands::ErrorKind::Timeout;
+use allhands::Op;
+
+use crate::job::{MOMENT, on_each_transport};
+use crate::workload::every_call;
+
+const SHORT: Duration = Duration::from_millis(500);
+
+#[test]
+fn a_timeout_lists_the_absent_and_what_they_last_did() {
+    on_each_transport(6, |job| {
+        job.run(job.all(), |rank| rank.broadcast(&mut [0u8; 4], 0));
+        job.tell([1, 3, 4], |rank| rank.all_reduce(&mut [0f32; 4], Op::Sum));
+        sleep(MOMENT);
+        job.tell([0], |rank| rank.with_timeout(SHORT).all_reduce(&mut [0f32; 4], Op::Sum));
+        let text = "all_reduce #2 timed out after 0.5 s: ranks 2, 5 have not called it \
+                    (rank 2 last finished broadcast #1; rank 5 last finished broadcast #1)";
+        job.fail([0, 1, 3, 4], Timeout, &[2, 5], &[text]);
+
+        job.tell([2, 5], |rank| rank.all_reduce(&mut [0f32; 4], Op::Sum));
+        job.fail([2, 5], Timeout, &[2, 5], &["call #2 timed out"]);
+    });
+}
+
+#[test]
+fn a_monitored_barrier_names_a_busy_and_a_stopped_rank() {
+    on_each_transport(4, |job| {
+        job.run(job.all(), |rank| rank.monitored_barrier(Duration::from_secs(60)));
+        job.signal(1, libc::SIGSTOP);
+        job.tell([0, 2], |rank| rank.monitored_barrier(2 * SHORT));
+        let doings = ["rank 1 does not answer and may be stopped", "rank 3 last finished barrier #1"];
+        job.fail([0, 2], Timeout, &[1, 3], &doings);
+    });
+}
+
+#[test]
+fn a_receive_that_times_out_names_its_sender() {
+    on_each_transport(3, |job| {
+        job.tell([0], |rank| rank.with_timeout(SHORT).receive(&mut [0u8], 2, 9).map(drop));
+        job.fail([0], Timeout, &[2], &["receive from rank 2 with tag 9 timed out after 0.5 s"]);
+    });
+}
+
+#[test]
+fn a_subgroup_that_times_out_names_who_has_not_entered() {
+    on_each_transport(4, |job| {
+        job.tell([1], |rank| rank.with_timeout(SHORT).subgroup(&[1, 3]).map(drop));
+        job.fail([1], Timeout, &[3], &["has not entered the group"]);
+        job.run(job.all(), |rank| every_call(rank));
+    });
+}
