@@ -1,5 +1,6 @@
 //! Leaving a group without losing what was sent or hiding what went wrong.
 
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, Once, Weak};
 use std::thread;
@@ -12,10 +13,8 @@ use super::Driver;
 use crate::engine::{Engine, STALL_INTERVAL};
 use crate::error::raised;
 use crate::mail::Mailroom;
-use crate::{ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
-/// How long a process that exits without closing waits for its peers, in each group.
-const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 /// Nothing signals that a socket's bytes have been acknowledged, so that is polled.
 const FIRST_NAP: Duration = Duration::from_micros(100);
 
@@ -41,7 +40,8 @@ impl Driver {
 
         let mut is_in_doubt = false;
         if let Some(seat) = &mut seat {
-            is_in_doubt |= seat.engine.is_unconfirmed && !self.confirm(&mut seat.engine, patience);
+            let must_confirm = seat.engine.is_unconfirmed && !IS_EXITING.load(SeqCst);
+            is_in_doubt |= must_confirm && !self.confirm(&mut seat.engine, patience);
             seat.engine.check_leftovers();
             is_in_doubt |= !self.deliver(&mut seat.engine.mesh, patience);
         }
@@ -50,19 +50,24 @@ impl Driver {
         }
         (self.reporter.report)(Report::Closed);
 
-        // A call that has failed has told of the fault already.
-        let (membership, journal) = (self.membership(), self.membership().journal());
-        let fault = membership.obstacle(journal.finished().saturating_sub(1)).or_else(|| membership.fault());
-        let was_unconfirmed = seat.as_ref().is_some_and(|seat| seat.engine.is_unconfirmed);
-        let is_news = |fault: &Fault| match *fault {
-            Fault::Mismatch { number, .. } => number < journal.finished() && was_unconfirmed,
-            _ => is_in_doubt,
-        };
-        let error = fault.filter(is_news).map(|fault| self.reporter.names.explain("close", &fault));
+        let error = self.last_word(is_in_doubt);
         drop((seat, mailroom));
         self.runtime.remove(self);
         self.bury_orphans();
         error.map_or(Ok(()), Err)
+    }
+
+    /// The error that no call has returned, if it concerns something that this rank took for done.
+    fn last_word(&self, is_in_doubt: bool) -> Option<Error> {
+        let (membership, finished) = (self.membership(), self.membership().journal().finished());
+        let fault = membership.obstacle(finished.saturating_sub(1)).or_else(|| membership.fault());
+        let fault = fault.filter(|_| !membership.is_told())?;
+        let error = self.reporter.names.explain("close", &fault);
+        let is_ours = match fault {
+            Fault::Mismatch { number, .. } => number < finished,
+            _ => is_in_doubt || error.kind() == ErrorKind::Mismatch && error.ranks().contains(&self.caller.rank),
+        };
+        is_ours.then_some(error)
     }
 
     /// After a call in which this rank may only have sent: waits for the ranks that it has links to to finish the same
@@ -112,13 +117,17 @@ impl Driver {
             }
             thread::sleep(nap);
             nap = (nap + nap / 4).min(STALL_INTERVAL / 4);
-            if start.elapsed() > STALL_INTERVAL {
+            if start.elapsed() > STALL_INTERVAL && !IS_EXITING.load(SeqCst) {
                 self.nap(None);
             }
         }
         true
     }
 }
+
+/// Set once the process has begun to exit. Nobody is then left to hear of a mismatch, so it is not waited for, and the
+/// user's interrupt hook may belong to an interpreter that has shut down.
+static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
 /// The groups of this process, each with the fork generation that made it.
 static OPEN: Mutex<Vec<(u64, Weak<Driver>)>> = Mutex::new(Vec::new());
@@ -138,6 +147,7 @@ pub(super) fn close_at_exit(driver: &Arc<Driver>) {
 }
 
 extern "C" fn close_all() {
+    IS_EXITING.store(true, SeqCst);
     let Ok(open) = OPEN.try_lock().map(|mut open| std::mem::take(&mut *open)) else { return };
     let ours = open.iter().rev().filter(|(generation, _)| *generation == fork::generation());
     for driver in ours.filter_map(|(_, driver)| driver.upgrade()) {
@@ -148,7 +158,7 @@ extern "C" fn close_all() {
         }
         if !driver.seat.is_locked() {
             std::mem::forget(std::mem::take(&mut *driver.orphans.lock()));
-            let _ = driver.close(EXIT_PATIENCE);
+            let _ = driver.close(driver.settings.timeout);
         }
     }
 }

@@ -159,10 +159,13 @@ impl Driver {
         self.orphans.lock().push((completion, buffers));
     }
 
-    /// Fails the group on all ranks, blaming this one.
+    /// Fails the group on all ranks, blaming this one, and with it the subgroups that are waiting to form.
     pub fn abort(&self, kind: ErrorKind, did: &str) {
         if !self.is_inherited() && self.runtime.has(self) {
+            // They are listed first, since a caller that the abort unblocks may at once form another.
+            let forming = self.runtime.forming_from(self);
             self.reporter.raise(kind, did);
+            forming.iter().for_each(|child| _ = child.reporter.raise(kind, did));
         }
     }
 

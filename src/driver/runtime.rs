@@ -98,6 +98,12 @@ impl Runtime {
         self.worker.groups.lock().iter().any(|group| std::ptr::eq(&**group, driver))
     }
 
+    /// The subgroups of `parent` that are still forming.
+    pub(super) fn forming_from(&self, parent: &Driver) -> Vec<Arc<Driver>> {
+        let groups = self.worker.groups.lock();
+        groups.iter().filter(|group| group.membership().is_forming_from(parent.membership())).cloned().collect()
+    }
+
     /// Forgets a closed group. After the last one, this rank leaves the job.
     pub(super) fn remove(&self, driver: &Driver) {
         let mut groups = self.worker.groups.lock();

@@ -42,6 +42,9 @@ impl Names {
     /// The error for `what`, such as "all_reduce #7", when it meets `fault`.
     #[cold]
     pub fn explain(&self, what: impl Display, fault: &Fault) -> Error {
+        if !matches!(fault, Fault::Left { .. }) {
+            self.membership.mark_told();
+        }
         let (kind, mut ranks, cause) = self.cause(fault);
         ranks.retain(|&rank| rank < self.membership.members().len());
         let group = self.group.as_ref().map_or(String::new(), |name| format!(" of group {name:?}"));
@@ -92,6 +95,11 @@ impl Names {
                 let text = format!("rank {from} cannot reach {}: {}", self.rank(to), plain_text(reason));
                 (ErrorKind::Unreachable, vec![from, to], text)
             }
+            Fault::Exhausted { rank, ref reason } => (
+                ErrorKind::System,
+                vec![rank],
+                format!("{} cannot make a link: {}", self.rank(rank), plain_text(reason)),
+            ),
             Fault::Left { rank, calls } => {
                 let when = match calls {
                     0 => "without entering the group".into(),
@@ -147,6 +155,7 @@ fn label(stamp: Stamp) -> String {
 fn describe_absent(absent: &[(usize, Whereabouts)]) -> String {
     let ranks: Vec<_> = absent.iter().map(|&(rank, _)| rank).collect();
     let doings = absent.iter().take(DESCRIBED_RANKS).map(|&(rank, whereabouts)| match whereabouts {
+        Whereabouts::After(Stamp { number: 0, .. }) => format!("rank {rank} has made no call yet"),
         Whereabouts::Unknown => format!("rank {rank} does not answer and may be stopped"),
         Whereabouts::Outside => format!("rank {rank} has not entered the group"),
         Whereabouts::Inside(stamp) => format!("rank {rank} is still in {}", label(stamp)),

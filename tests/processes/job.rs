@@ -157,7 +157,13 @@ impl Job {
 
     /// As [`succeed`](Self::succeed), for steps that fail with `kind`, blame `culprits` and say all of `phrases`.
     #[track_caller]
-    pub fn fail(&mut self, ranks: impl AsRef<[usize]>, kind: ErrorKind, culprits: &[usize], phrases: &[&str]) -> Duration {
+    pub fn fail(
+        &mut self,
+        ranks: impl AsRef<[usize]>,
+        kind: ErrorKind,
+        culprits: &[usize],
+        phrases: &[&str],
+    ) -> Duration {
         self.fail_with_any(ranks, kind, &[culprits], phrases)
     }
 

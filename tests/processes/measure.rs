@@ -56,7 +56,8 @@ fn five_hundred_random_kills() {
     let mut runner = TestRunner::new(config);
     let cases = (0..TRANSPORTS.len(), 2..=7usize, 0..420usize, 0..KINDS, 0..=18u32, 0..30_000u64);
     let kill = |_| {
-        let case @ (transport, size, victim, kind, magnitude, delay_us) = cases.new_tree(&mut runner).unwrap().current();
+        let case @ (transport, size, victim, kind, magnitude, delay_us) =
+            cases.new_tree(&mut runner).unwrap().current();
         println!("{case:?}");
         let (mut job, victim) = (Job::new(size, TRANSPORTS[transport]), victim % size);
         let survivors = job.all_but(&[victim]);

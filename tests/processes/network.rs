@@ -25,7 +25,9 @@ impl Network {
         let plug_in = |index| {
             let host = Host::new().unwrap();
             let path = format!("/proc/{}/fd/{}", std::process::id(), host.0.as_raw_fd());
-            assert!(switch.run("ip", &format!("link add port{index} up master switch type veth peer eth0 netns {path}")));
+            assert!(
+                switch.run("ip", &format!("link add port{index} up master switch type veth peer eth0 netns {path}"))
+            );
             let address = format!("address add {}/24 dev eth0", address(index));
             assert!([&address, "link set lo up", "link set eth0 up"].iter().all(|command| host.run("ip", command)));
             host

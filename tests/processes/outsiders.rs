@@ -75,7 +75,8 @@ fn eavesdrop(prepare: impl Fn(&mut Command)) -> Option<(Vec<u8>, String)> {
         wire
     };
 
-    let job = network.spawn(&[0, 1], |command| prepare(command.env("ALLHANDS_TOKEN", TOKEN).env("ALLHANDS_LOG", "trace")));
+    let job =
+        network.spawn(&[0, 1], |command| prepare(command.env("ALLHANDS_TOKEN", TOKEN).env("ALLHANDS_LOG", "trace")));
     let mut job = job.connected();
     let mut wire = record();
     job.run(job.all(), |rank| {
@@ -152,7 +153,10 @@ fn the_token_is_neither_sent_nor_logged() {
     let Some((wire, log)) = eavesdrop(|_| {}) else { return };
     assert!(occurrences(&wire, PAYLOAD) >= 4 && occurrences(&wire, b"node1") > 0, "the tap sees every lane");
     assert_eq!(occurrences(&wire, TOKEN.as_bytes()), 0);
-    assert!(log.contains("Builder") && log.contains("joined") == cfg!(feature = "log") && !log.contains(TOKEN), "{log}");
+    assert!(
+        log.contains("Builder") && log.contains("joined") == cfg!(feature = "log") && !log.contains(TOKEN),
+        "{log}"
+    );
 }
 
 #[test]
@@ -209,7 +213,8 @@ mod tls {
         await_store(&job);
 
         let (variables, port) = (certify(&folders[1]), job.address.port().to_string());
-        let mut other = Job::spawn(3, "tcp", |_, command| _ = command.envs(variables.clone()).env("MASTER_PORT", &port));
+        let mut other =
+            Job::spawn(3, "tcp", |_, command| _ = command.envs(variables.clone()).env("MASTER_PORT", &port));
         other.tell([1], Rank::connect);
         other.fail_with_any([1], allhands::ErrorKind::Connect, &[&[], &[0]], &["certificate"]);
 

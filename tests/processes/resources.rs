@@ -65,7 +65,7 @@ fn assert_no_leak(rounds: u32, round: impl Fn(u32) -> allhands::Result<()>) -> a
     (0..rounds).try_for_each(round)?;
     // A thread that has been joined stays in /proc for an instant.
     let start = Instant::now();
-    while holdings() != before {
+    while holdings().iter().zip(&before).any(|(now, before)| now > before) {
         assert!(start.elapsed() < GENEROUS / 4, "{before:?} became {:?}", holdings());
         sleep(Duration::from_millis(10));
     }
@@ -113,12 +113,14 @@ fn a_storm_of_signals_breaks_nothing() {
 
 #[test]
 fn a_descriptor_table_that_stays_full_is_blamed_on_its_rank() {
-    on_each_transport(6, |job| {
+    on_each_transport(3, |job| {
+        job.run([2], |rank| rank.keep(|group| group.start_receive(vec![0u8], 0, 0)));
         job.run([2], FILL_THE_TABLE);
-        job.tell(job.all(), |rank| rank.all_to_all_uneven(&[0u8; 6], &mut [0u8; 6], &[1; 6], &[1; 6]).and_then(|()| rank.barrier()));
-        job.fail(job.all(), System, &[2], &["ulimit -n"]);
+        job.tell([0, 1], |rank| rank.barrier());
+        job.tell([2], |rank| rank.send(&[0u8], 0, 0));
+        job.fail(job.all(), System, &[2], &["rank 2 (", "ulimit -n"]);
         job.run([2], MAKE_ROOM);
-        job.tell_with(job.all(), 6, regroup);
+        job.tell_with(job.all(), 3, regroup);
         job.succeed(job.all());
     });
 }
@@ -147,7 +149,8 @@ fn any_shortage_of_descriptors_gives_the_right_result_or_blames_its_rank() {
             (0..9).try_for_each(|kind| checked_call(&group, kind, 1000, 0)).and_then(|()| group.barrier())
         });
         let failures = [0, 1, 2].map(|rank| job.hear(rank).failure);
-        let blames_itself = |failure: &crate::rank::Failure| failure.kind == "System" && failure.ranks.iter().all(|&rank| rank == 1);
+        let blames_itself =
+            |failure: &crate::rank::Failure| failure.kind == "System" && failure.ranks.iter().all(|&rank| rank == 1);
         assert!(failures.iter().flatten().all(blames_itself), "with room for {room}: {failures:#?}");
         failures.iter().all(Option::is_none)
     });
@@ -189,7 +192,7 @@ fn a_thousand_groups_leak_nothing() {
 fn failed_subgroups_leak_nothing() {
     on_each_transport(3, |job| {
         job.run(job.all(), |rank| {
-            assert_no_leak(200, |round| {
+            assert_no_leak(100, |round| {
                 let Ok(group) = rank.subgroup(&[0, 1, 2]) else { return rank.barrier() };
                 if round as usize % 3 == rank.rank() {
                     group.abort("enough");

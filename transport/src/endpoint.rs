@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Registry, Token, Waker};
 
+use crate::fault::Fault;
 use crate::membership::Membership;
 use crate::mesh::Mesh;
 use crate::net::{Connection, DialFailure, Lane, Outcome, Route, Switchboard};
@@ -198,6 +199,9 @@ impl Control {
                 self.watch.link_lost(peer, loss, &reason, now);
             }
         }
+        for peer in self.links.audit(now) {
+            self.watch.link_lost(peer, Loss::Silent, "its host does not answer", now);
+        }
         self.watch.tick(now);
         self.act();
 
@@ -205,7 +209,10 @@ impl Control {
         self.switchboard.advance(now, &mut outcomes);
         outcomes.into_iter().for_each(|outcome| self.take(outcome, now));
         self.act();
-        [self.watch.next_deadline(), self.switchboard.next_deadline()].into_iter().flatten().min()
+        [self.watch.next_deadline(), self.links.next_deadline(), self.switchboard.next_deadline()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     fn take(&mut self, outcome: Outcome, now: Instant) {
@@ -223,13 +230,19 @@ impl Control {
                     DialFailure::Silent => Loss::Silent,
                     DialFailure::Local => Loss::Local,
                 };
-                self.watch.link_lost(peer, loss, &error.to_string(), now);
+                self.watch.link_lost(peer, loss, &error.reason(), now);
             }
             Outcome::Failed(route, error) => {
                 if let Some(group) = self.watch.group(route.group).cloned()
                     && let Some(rank) = group.rank_of(route.peer)
                 {
-                    self.watch.report(&group, Report::Broken(rank, error.to_string()), now);
+                    let report = match error.kind {
+                        DialFailure::Local => {
+                            Report::Failed(Fault::Exhausted { rank: group.rank(), reason: error.reason() })
+                        }
+                        _ => Report::Broken(rank, error.reason()),
+                    };
+                    self.watch.report(&group, report, now);
                 }
             }
         }

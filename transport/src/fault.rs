@@ -34,6 +34,13 @@ pub enum Fault {
         /// What the system said.
         reason: String,
     },
+    /// A rank lacks the means to make a link, such as a descriptor.
+    Exhausted {
+        /// The rank.
+        rank: usize,
+        /// What the system said.
+        reason: String,
+    },
     /// A rank closed the group. This fails only the calls that it did not make.
     Left {
         /// The rank.

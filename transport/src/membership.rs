@@ -32,6 +32,7 @@ pub struct Membership {
 #[derive(Default)]
 struct State {
     fault: Option<Fault>,
+    is_told: bool,
     /// The members that closed the group, with the number of calls that each finished.
     left: BTreeMap<usize, u64>,
     /// Of those that finished the fewest, the first to be heard of. The others may have left because it did.
@@ -119,6 +120,21 @@ impl Membership {
     /// The fault that ended the group. A member that merely left is none.
     pub fn fault(&self) -> Option<Fault> {
         lock(&self.state).fault.clone()
+    }
+
+    /// Notes that the user has been told of the [`fault`](Self::fault).
+    pub fn mark_told(&self) {
+        lock(&self.state).is_told = true;
+    }
+
+    /// Whether [`mark_told`](Self::mark_told) has been called.
+    pub fn is_told(&self) -> bool {
+        lock(&self.state).is_told
+    }
+
+    /// Whether this is a child of `parent` that has not finished its first call, the barrier in which it forms.
+    pub fn is_forming_from(&self, parent: &Self) -> bool {
+        self.parent == parent.id && self.journal.finished() == 0
     }
 
     /// How many calls `rank` finished, if it has closed the group.

@@ -98,6 +98,18 @@ impl Connection {
         self.socket().set_tcp_user_timeout(Some(limit))
     }
 
+    /// How long ago the peer's host last sent or acknowledged anything, a keep-alive included. TCP only.
+    pub fn silent_for(&self) -> io::Result<Duration> {
+        // SAFETY: the struct is all integers.
+        let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
+        let (place, mut bytes) = ((&raw mut info).cast(), size_of::<libc::tcp_info>() as libc::socklen_t);
+        // SAFETY: the kernel writes at most `bytes`.
+        if unsafe { libc::getsockopt(self.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, place, &raw mut bytes) } < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        Ok(Duration::from_millis(info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv).into()))
+    }
+
     /// Undoes [`watch_for_silence`](Self::watch_for_silence).
     pub fn tolerate_silence(&self) -> io::Result<()> {
         if self.local {

@@ -150,7 +150,7 @@ impl Dial {
         let places: Vec<_> = failures.map(|(target, error)| format!("at {target} ({})", describe(error))).collect();
         let places = if places.is_empty() { "as it offers no address".into() } else { places.join(" or ") };
         let only_loopback = |attempt: &Attempt| attempt.target.address().is_some_and(|to| to.ip().is_loopback());
-        let advice = match kind {
+        let advice: String = match kind {
             DialFailure::Local => "; raise the limit on open files with `ulimit -n`".into(),
             // A peer that was found needs no other address, and the handshake's error has its own advice.
             DialFailure::Rejected if self.attempts.iter().any(Attempt::was_denied) => String::new(),
@@ -162,7 +162,7 @@ impl Dial {
             _ => interface_advice(),
         };
         let Request { from, to, .. } = self.request;
-        DialError { kind, message: format!("rank {from} cannot reach rank {to} {places}{advice}") }
+        DialError { kind, from, to, detail: places + &advice }
     }
 }
 

@@ -7,11 +7,20 @@ use super::negotiation::{is_exhaustion, was_dropped};
 
 /// A dial that has been given up. Its text gives each address tried, what happened there, and the setting to change.
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("{message}")]
+#[error("rank {from} cannot reach rank {to} {detail}")]
 pub struct DialError {
     /// What the failure says about the peer.
     pub kind: DialFailure,
-    pub(super) message: String,
+    pub(super) from: u32,
+    pub(super) to: u32,
+    pub(super) detail: String,
+}
+
+impl DialError {
+    /// The text without the two ranks, for a caller that numbers them differently.
+    pub fn reason(&self) -> String {
+        format!("dialling failed {}", self.detail)
+    }
 }
 
 /// The ways in which a dial fails. Where addresses fail differently, the earliest of these is reported.

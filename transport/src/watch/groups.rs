@@ -1,9 +1,11 @@
 //! The watch's work for groups: which of them a departure ends, and why a call is stuck.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::origins::{Origin, Origins};
 use super::{Action, Answer, Departure, Message, RESET_GRACE, Timer, Watch};
 use crate::fault::{Fault, Whereabouts};
 use crate::frame::Stamp;
@@ -13,7 +15,7 @@ use crate::membership::Membership;
 const BROKEN_LINK_GRACE: Duration = Duration::from_secs(2);
 /// How long a rank that timed out waits for the others to say where they are.
 const CENSUS_PATIENCE: Duration = Duration::from_millis(500);
-/// How many ended groups are remembered, for members that come late and to stop floods.
+/// How many ended groups are remembered for members that come late, beyond those that this rank is in.
 const KEPT_RECORDS: usize = 4096;
 
 /// What a group's callers tell the watch. Ranks are numbered within the group.
@@ -38,6 +40,7 @@ pub(super) struct Groups {
     entered: BTreeMap<u128, Arc<Membership>>,
     records: BTreeMap<u128, Record>,
     oldest_first: VecDeque<u128>,
+    origins: Origins,
     /// The peer and group of each unanswered probe. With one at most for each, a stopped peer's socket never fills.
     probes: BTreeSet<(usize, u128)>,
     censuses: BTreeMap<u128, Census>,
@@ -68,10 +71,11 @@ impl Groups {
 
     fn record(&mut self, group: u128) -> &mut Record {
         if !self.records.contains_key(&group) {
-            self.oldest_first.push_back(group);
-            if self.oldest_first.len() > KEPT_RECORDS {
-                self.oldest_first.pop_front().and_then(|oldest| self.records.remove(&oldest));
+            if self.oldest_first.len() >= KEPT_RECORDS + self.entered.len() {
+                let oldest = self.oldest_first.iter().position(|id| !self.entered.contains_key(id));
+                oldest.and_then(|place| self.oldest_first.remove(place)).and_then(|id| self.records.remove(&id));
             }
+            self.oldest_first.push_back(group);
         }
         self.records.entry(group).or_default()
     }
@@ -137,23 +141,23 @@ impl Watch {
                 self.set_timer(now + BROKEN_LINK_GRACE, Timer::Unreachable { group: group.id, peer, reason });
             }
             Report::TimedOut(after, awaited) => self.start_census(group, after, awaited, now),
-            Report::Failed(fault) => self.fail_groups(None, vec![group.id], fault),
+            Report::Failed(fault) => self.fail_groups(vec![group.id], fault),
             Report::Closed => {
                 let last = group.journal().finished().checked_sub(1).and_then(|number| group.journal().call(number));
                 self.groups.entered.remove(&group.id);
                 self.groups.censuses.remove(&group.id);
-                self.note_closed(None, group.id, self.rank, last);
+                self.note_closed(group.id, self.rank, last);
             }
         }
     }
 
     /// Makes sure that the loss of `peer`, or of the way to it, will be noticed.
     fn expect(&mut self, peer: usize, now: Instant) {
-        match self.vanished.get(&peer) {
-            Some(&since) => self.set_timer(since + RESET_GRACE, Timer::Convict(peer, Departure::Died)),
-            None => self.dial(peer),
+        if self.vanished.contains(&peer) && !self.has_departed(peer) {
+            self.suspect(peer, Departure::Died, now + RESET_GRACE);
+        } else {
+            self.dial(peer);
         }
-        self.tick(now);
     }
 
     fn probe(&mut self, group: &Arc<Membership>, rank: usize, now: Instant) {
@@ -164,7 +168,7 @@ impl Watch {
             }
         } else if is_forming(group) && self.departed.get(&peer) == Some(&Departure::Left) {
             // It never entered the group, so nobody else will say that it has left it.
-            self.note_closed(None, group.id, peer, None);
+            self.note_closed(group.id, peer, None);
         } else if !self.is_open(peer) {
             self.expect(peer, now);
         } else if self.groups.probes.insert((peer, group.id)) {
@@ -173,12 +177,7 @@ impl Watch {
     }
 
     pub(super) fn answer_probe(&mut self, peer: usize, id: u128, parent: u128, theirs: Stamp) {
-        if let Some(fault) = self.groups.records.get(&id).and_then(|record| record.fault.clone()) {
-            self.send(peer, Message::Failed { groups: vec![id], fault });
-        }
-        if let Some(last) = self.groups.last_call(id, self.rank) {
-            self.send(peer, Message::Closed { group: id, rank: self.rank, last });
-        }
+        self.repeat_record(peer, id, self.rank..=self.rank);
         let mut answer = self.answer(peer, id);
         match self.group(id).cloned() {
             Some(group) => {
@@ -227,10 +226,10 @@ impl Watch {
             && members != group.members()
             && self.group(other).is_none()
             && !self.has_ended(other)
-            && !members.iter().any(|&member| self.has_departed(member))
+            && !members.iter().chain(group.members()).any(|&member| self.has_departed(member))
         {
             let sides = [(self.rank, group.members().to_vec()), (answer.from, members)];
-            self.fail_groups(None, vec![group.id, other], Fault::MembersDiffer { sides });
+            self.fail_groups(vec![group.id, other], Fault::MembersDiffer { sides });
         }
         if let Some(census) = self.groups.censuses.get_mut(&group.id) {
             census.answers.insert(rank, answer.whereabouts);
@@ -272,7 +271,7 @@ impl Watch {
             .map(|rank| (rank, answers.get(&rank).copied().unwrap_or(Whereabouts::Unknown)))
             .filter(|(_, whereabouts)| !whereabouts.has_begun(number))
             .collect();
-        self.fail_groups(None, vec![id], Fault::Timeout { by: group.rank(), number, after, absent, awaited });
+        self.fail_groups(vec![id], Fault::Timeout { by: group.rank(), number, after, absent, awaited });
     }
 
     /// Blames the link to `peer`, unless a better cause has turned up or is about to.
@@ -281,13 +280,14 @@ impl Watch {
         let Some(to) = group.rank_of(peer) else { return };
         let (begun, finished) = (group.journal().begun(), group.journal().finished());
         let left_first = group.left(to).is_some_and(|calls| calls <= finished || begun == finished);
-        if group.fault().is_some() || left_first {
+        // A fault of a later call does not end this one, which would wait for ever.
+        if group.fault().is_some() && group.obstacle(finished).is_some() || left_first {
             return;
         }
         if self.timers.iter().any(|(_, timer)| matches!(timer, Timer::Convict(rank, _) if *rank == peer)) {
             return self.set_timer(now + RESET_GRACE, Timer::Unreachable { group: id, peer, reason });
         }
-        self.fail_groups(None, vec![id], Fault::Unreachable { from: group.rank(), to, reason });
+        self.fail_groups(vec![id], Fault::Unreachable { from: group.rank(), to, reason });
     }
 
     /// While the job is starting, a link that cannot be made is a matter of settings, and its reason must be shown.
@@ -298,39 +298,91 @@ impl Watch {
         true
     }
 
-    pub(super) fn note_closed(&mut self, source: Option<usize>, id: u128, member: usize, last: Option<Stamp>) {
-        if member >= self.size || self.groups.record(id).closed.insert(member, last).is_some() {
+    fn note_closed(&mut self, id: u128, member: usize, last: Option<Stamp>) {
+        self.take_closed(None, Some(self.groups.origins.next(self.rank)), id, member, last);
+    }
+
+    fn fail_groups(&mut self, ids: Vec<u128>, fault: Fault) {
+        self.take_failed(None, Some(self.groups.origins.next(self.rank)), ids, fault);
+    }
+
+    pub(super) fn take_closed(
+        &mut self,
+        source: Option<usize>,
+        origin: Option<Origin>,
+        id: u128,
+        member: usize,
+        last: Option<Stamp>,
+    ) {
+        let is_wanted = self.is_fresh(origin) || self.group(id).is_some();
+        if !is_wanted || member >= self.size || self.groups.record(id).closed.insert(member, last).is_some() {
             return;
         }
-        self.flood(source, Message::Closed { group: id, rank: member, last });
-        if let Some(group) = self.group(id).cloned()
-            && let Some(rank) = group.rank_of(member)
+        self.flood(source, Message::Closed { origin, group: id, rank: member, last });
+        let Some(group) = self.group(id).cloned() else { return };
+        let Some(rank) = group.rank_of(member) else { return };
+        if let Some(last) = last
+            && let Some(ours) = group.journal().call(last.number).filter(|ours| *ours != last)
         {
-            self.fail(&group, Fault::Left { rank, calls: calls_through(last) });
+            self.fail_mismatch(&group, ours, rank, last);
         }
+        self.fail(&group, Fault::Left { rank, calls: calls_through(last) });
     }
 
     /// Floods a fault that is the first of its groups, or that reaches further back than the one before.
-    pub(super) fn fail_groups(&mut self, source: Option<usize>, mut ids: Vec<u128>, fault: Fault) {
+    pub(super) fn take_failed(
+        &mut self,
+        source: Option<usize>,
+        origin: Option<Origin>,
+        mut ids: Vec<u128>,
+        fault: Fault,
+    ) {
+        let is_fresh = self.is_fresh(origin);
         ids.truncate(2);
-        ids.retain(|&id| {
+        ids.retain(|&id| is_fresh || self.group(id).is_some());
+        let mut news = ids.clone();
+        news.retain(|&id| {
             let known = &mut self.groups.record(id).fault;
             let is_news = known.as_ref().is_none_or(|known| fault.first_failed_call() < known.first_failed_call());
             is_news.then(|| *known = Some(fault.clone())).is_some()
         });
-        if !ids.is_empty() {
-            self.flood(source, Message::Failed { groups: ids.clone(), fault: fault.clone() });
+        if !news.is_empty() {
+            self.flood(source, Message::Failed { origin, groups: ids, fault: fault.clone() });
         }
-        for id in ids {
+        for id in news {
             if let Some(group) = self.group(id).cloned() {
                 self.fail(&group, fault.clone());
             }
         }
     }
 
+    /// Whether a flood is passing for the first time. Anything else matters only to the members of its group.
+    fn is_fresh(&mut self, origin: Option<Origin>) -> bool {
+        origin.is_some_and(|origin| origin.rank < self.size && self.groups.origins.admit(origin))
+    }
+
+    /// Tells a new neighbour what it may have missed, if all its earlier ones left at once.
+    pub(super) fn repeat_records(&mut self, peer: usize) {
+        let shared = self.groups.entered.values().filter(|group| group.rank_of(peer).is_some());
+        for id in shared.map(|group| group.id).collect::<Vec<_>>() {
+            self.repeat_record(peer, id, 0..=self.size);
+        }
+    }
+
+    /// Tells `peer` of a group's fault, and which of these `members` have closed it.
+    fn repeat_record(&mut self, peer: usize, id: u128, members: RangeInclusive<usize>) {
+        let Some(record) = self.groups.records.get(&id) else { return };
+        let failed = record.fault.clone().map(|fault| Message::Failed { origin: None, groups: vec![id], fault });
+        let closed =
+            record.closed.range(members).map(|(&rank, &last)| Message::Closed { origin: None, group: id, rank, last });
+        for message in failed.into_iter().chain(closed).collect::<Vec<_>>() {
+            self.send(peer, message);
+        }
+    }
+
     fn fail_mismatch(&mut self, group: &Membership, ours: Stamp, rank: usize, theirs: Stamp) {
         let sides = [(group.rank(), ours.signature), (rank, theirs.signature)];
-        self.fail_groups(None, vec![group.id], Fault::Mismatch { number: ours.number, sides });
+        self.fail_groups(vec![group.id], Fault::Mismatch { number: ours.number, sides });
     }
 
     /// Ends the groups that held `member`.

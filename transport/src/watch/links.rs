@@ -3,10 +3,14 @@
 //! They have a user timeout, which is how a silent host is found. That timeout also ends a connection whose peer is
 //! alive but not reading, as a stopped process is. So no more is written than the peer's kernel will surely take, and
 //! the rest waits here until the peer sends credit.
+//!
+//! The kernel counts that timeout afresh from a write, which could double it. So links that have been written to are
+//! audited here until the peer's host has acknowledged everything.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::AsRawFd;
+use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes, BytesMut};
 use mio::unix::SourceFd;
@@ -19,10 +23,14 @@ use crate::net::Connection;
 /// No new message is begun while this much is unread.
 const WINDOW_BYTES: u64 = 16 << 10;
 const CREDIT_EVERY_BYTES: u64 = WINDOW_BYTES / 4;
+const AUDIT_INTERVAL: Duration = Duration::from_millis(250);
 
 /// The open links, by peer. A link's token is its peer.
 #[derive(Default)]
-pub struct Links(BTreeMap<usize, Link>);
+pub struct Links {
+    open: BTreeMap<usize, Link>,
+    next_audit: Option<Instant>,
+}
 
 struct Link {
     connection: Connection,
@@ -54,41 +62,68 @@ impl Links {
             acknowledged_bytes: 0,
             write_error: None,
         };
-        self.0.insert(peer, link);
+        self.open.insert(peer, link);
         Ok(())
     }
 
     pub fn close(&mut self, peer: usize) {
-        self.0.remove(&peer);
+        if let Some(mut link) = self.open.remove(&peer) {
+            link.flush(u64::MAX);
+        }
     }
 
     /// Queues a message for [`flush`](Self::flush).
     pub fn send(&mut self, peers: &[usize], message: &Message) {
         let encoded = message.encode().freeze();
         for peer in peers {
-            if let Some(link) = self.0.get_mut(peer) {
+            if let Some(link) = self.open.get_mut(peer) {
                 link.waiting.push_back(encoded.clone());
+                if !link.connection.is_local() {
+                    self.next_audit.get_or_insert_with(|| Instant::now() + AUDIT_INTERVAL);
+                }
             }
         }
     }
 
     pub fn flush(&mut self) {
-        self.0.values_mut().for_each(|link| link.flush(WINDOW_BYTES));
+        self.open.values_mut().for_each(|link| link.flush(WINDOW_BYTES));
+    }
+
+    /// When [`audit`](Self::audit) next has work.
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.next_audit
+    }
+
+    /// The peers whose hosts owe an acknowledgement and have been silent for too long. Their links must be closed.
+    pub fn audit(&mut self, now: Instant) -> Vec<usize> {
+        let mut silent = Vec::new();
+        if self.next_audit.take_if(|due| *due <= now).is_none() {
+            return silent;
+        }
+        for (&peer, link) in self.open.iter().filter(|(_, link)| !link.connection.is_delivered()) {
+            self.next_audit = Some(now + AUDIT_INTERVAL);
+            if link.connection.silent_for().is_ok_and(|silence| silence >= SILENCE) {
+                // An orderly close that got through would say that this rank had died.
+                let _ = rustix::net::sockopt::set_socket_linger(&link.connection, Some(Duration::ZERO));
+                silent.push(peer);
+            }
+        }
+        silent
     }
 
     /// Writes everything whatever the window, and says whether the links can now be closed without loss.
     pub fn finish(&mut self) -> bool {
-        self.0.retain(|_, link| {
+        self.open.retain(|_, link| {
             link.flush(u64::MAX);
             let open = link.read(&mut Vec::new()).is_ok();
             open && !(link.outgoing.is_empty() && link.connection.is_delivered())
         });
-        self.0.is_empty()
+        self.open.is_empty()
     }
 
     /// Adds the messages that have come from `peer`. An error says how the link ended after those.
     pub fn receive(&mut self, peer: usize, messages: &mut Vec<Message>) -> Result<(), (Loss, String)> {
-        let Some(link) = self.0.get_mut(&peer) else { return Ok(()) };
+        let Some(link) = self.open.get_mut(&peer) else { return Ok(()) };
         link.read(messages).map_err(|error| {
             let error = link.write_error.take().filter(|error| error.kind() != ErrorKind::BrokenPipe).unwrap_or(error);
             let loss = match error.kind() {

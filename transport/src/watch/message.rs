@@ -3,6 +3,7 @@
 use bytes::{Buf, BufMut, BytesMut};
 use serde::{Deserialize, Serialize};
 
+use super::origins::Origin;
 use crate::fault::{Fault, Whereabouts};
 use crate::frame::Stamp;
 
@@ -19,10 +20,10 @@ pub enum Message {
     Suspect { rank: usize, witness: usize },
     /// Flooded: these two are alive but cannot reach each other. The lower comes first.
     Cut([usize; 2]),
-    /// Flooded: `rank` closed `group` after finishing the call `last`.
-    Closed { group: u128, rank: usize, last: Option<Stamp> },
-    /// Flooded: `fault` has ended these groups.
-    Failed { groups: Vec<u128>, fault: Fault },
+    /// Flooded: `rank` closed `group` after finishing the call `last`. A repetition for one peer has no `origin`.
+    Closed { origin: Option<Origin>, group: u128, rank: usize, last: Option<Stamp> },
+    /// Flooded: `fault` has ended these groups. A repetition for one peer has no `origin`.
+    Failed { origin: Option<Origin>, groups: Vec<u128>, fault: Fault },
     /// The sender waits for the receiver in the call `stamp` of `group`, a child of `parent`. Answered at once.
     Probe { group: u128, parent: u128, stamp: Stamp },
     /// Flooded: `asker` wants to know where everyone is in `group`. Its `serial` rises with each census.

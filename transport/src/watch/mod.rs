@@ -7,6 +7,7 @@
 mod groups;
 pub(crate) mod links;
 mod message;
+mod origins;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use std::time::{Duration, Instant};
 use self::groups::Groups;
 pub use self::groups::Report;
 pub use self::message::{Answer, Departure, MAX_MESSAGE_BYTES, Malformed, Message};
+pub use self::origins::Origin;
 use crate::fault::Fault;
 use crate::membership::Membership;
 
@@ -33,8 +35,8 @@ pub struct Watch {
     size: usize,
     links: BTreeMap<usize, LinkState>,
     departed: BTreeMap<usize, Departure>,
-    /// Ranks that refused a link, and when. Whether they left or died is not known here.
-    vanished: BTreeMap<usize, Instant>,
+    /// Ranks that refused a link. Whether they left or died is not known here.
+    vanished: BTreeSet<usize>,
     /// Each suspect, with its witness.
     suspicions: BTreeSet<(usize, usize)>,
     cuts: BTreeSet<[usize; 2]>,
@@ -65,7 +67,7 @@ pub enum Action {
     Dial(usize),
     /// Send a message on the links to these ranks.
     Send(Vec<usize>, Message),
-    /// Drop the link to this rank.
+    /// Drop the link to this rank, after one try at sending what is queued for it.
     HangUp(usize),
     /// Call [`Membership::fail`], but only after the messages so far are out. A process may exit as soon as its call
     /// fails, and its neighbours must hear the cause first or they would blame it.
@@ -93,7 +95,7 @@ impl Watch {
             size,
             links: BTreeMap::new(),
             departed: BTreeMap::new(),
-            vanished: BTreeMap::new(),
+            vanished: BTreeSet::new(),
             suspicions: BTreeSet::new(),
             cuts: BTreeSet::new(),
             groups: Groups::default(),
@@ -138,6 +140,7 @@ impl Watch {
         for cut in self.cuts.clone() {
             self.send(peer, Message::Cut(cut));
         }
+        self.repeat_records(peer);
     }
 
     /// The link to `peer` has ended, after all its messages were passed on, or could not be made.
@@ -156,7 +159,7 @@ impl Watch {
             Loss::Reset if greeted => self.suspect(peer, Departure::Died, now + RESET_GRACE),
             Loss::Silent => self.suspect(peer, Departure::Silent, now + SILENT_GRACE),
             Loss::Closed | Loss::Reset => {
-                self.vanished.insert(peer, now);
+                self.vanished.insert(peer);
                 self.set_timer(now + REDIAL_DELAY, Timer::Redial);
             }
             Loss::Local => {}
@@ -177,8 +180,8 @@ impl Watch {
                 }
             }
             Message::Cut(ranks) => self.cut(Some(peer), ranks, now),
-            Message::Closed { group, rank, last } => self.note_closed(Some(peer), group, rank, last),
-            Message::Failed { groups, fault } => self.fail_groups(Some(peer), groups, fault),
+            Message::Closed { origin, group, rank, last } => self.take_closed(Some(peer), origin, group, rank, last),
+            Message::Failed { origin, groups, fault } => self.take_failed(Some(peer), origin, groups, fault),
             Message::Probe { group, parent, stamp } => self.answer_probe(peer, group, parent, stamp),
             Message::Census { group, asker, serial } => self.answer_census(peer, group, asker, serial),
             Message::Answer(answer) => self.take_answer(answer),
@@ -214,6 +217,8 @@ impl Watch {
         for &(rank, how) in &ranks {
             if how != Departure::Left {
                 tracing::warn!(rank, ?how, "a rank is gone");
+                // If it lives after all, it must not take the ranks that hang up on it for dead.
+                self.send(rank, Message::Departed(vec![(rank, how)]));
             }
             self.hang_up(rank);
         }
@@ -256,7 +261,7 @@ impl Watch {
     }
 
     fn is_usable(&self, rank: usize) -> bool {
-        let lost = self.vanished.contains_key(&rank) || self.suspicions.contains(&(rank, self.rank));
+        let lost = self.vanished.contains(&rank) || self.suspicions.contains(&(rank, self.rank));
         !(lost || self.has_departed(rank) || self.is_cut_from(rank))
     }
 
