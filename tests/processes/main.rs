@@ -15,5 +15,8 @@ mod rank;
 mod recovery;
 mod resources;
 mod silence;
+#[allow(dead_code, reason = "its `main`")]
+#[path = "../../examples/survive.rs"]
+mod survive;
 mod timeouts;
 mod workload;

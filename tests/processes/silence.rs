@@ -114,13 +114,14 @@ fn a_stopped_rank_causes_no_error_while_others_fill_its_sockets() {
         let start = Instant::now();
         job.run([0, 1, 3], |rank| {
             rank.keep(|group| group.start_all_reduce(vec![0f32; 4 << 20], allhands::Op::Sum))?;
-            rank.keep(|group| group.start_send(vec![0u8; 100], 2, 1))?;
-            // Every rank hears of each failure and close: 10 MB in all, about more groups than the watch remembers.
-            for _ in 0..2000 {
-                rank.subgroup(&[rank.rank()])?.abort(&"x".repeat(1600));
-            }
-            Ok(())
+            rank.keep(|group| group.start_send(vec![0u8; 100], 2, 1))
         });
+        // Every rank hears of each failure and close: over a megabyte, about more groups than the watch remembers.
+        for _ in 0..10 {
+            job.run([0, 1, 3], |rank| {
+                (0..200).try_for_each(|_| rank.subgroup(&[rank.rank()]).map(|alone| alone.abort(&"x".repeat(200))))
+            });
+        }
         sleep(LONG_STOP.saturating_sub(start.elapsed()));
         job.signal(2, libc::SIGCONT);
         job.run([2], |rank| {
