@@ -125,7 +125,26 @@ impl Builder {
         self.set(|settings| settings.high_priority_streams = high)
     }
 
-    /// The network interface to use, or several separated by commas.
+    /// How many threads, the caller's included, share a large copy, reduction or frame: 1 to 16. With `None` it is up
+    /// to 4, as far as the machine has more cores than ranks.
+    pub fn threads(self, threads: impl Into<Option<usize>>) -> Self {
+        self.set(|settings| settings.threads = threads.into())
+    }
+
+    /// Over how many TCP connections a large frame is spread: 1 to 16. With `None` it is 4 between hosts, and within
+    /// one as many as there are threads to serve them. It must be the same on all ranks.
+    pub fn streams(self, streams: impl Into<Option<usize>>) -> Self {
+        self.set(|settings| settings.streams = streams.into())
+    }
+
+    /// Sends f32 sums and averages of 64 KiB and more as bf16 between hosts, which halves their bytes and keeps 8
+    /// significant bits. Every rank still gets the same bits. [`reproducible`](Self::reproducible) overrides it, and it
+    /// must be the same on all ranks.
+    pub fn bf16_between_hosts(self, narrow: bool) -> Self {
+        self.set(|settings| settings.bf16_between_hosts = narrow)
+    }
+
+    /// The network interface to use, or several separated by commas, over which streams are then spread.
     pub fn interface(self, interface: impl Into<String>) -> Self {
         self.set(|settings| settings.interface = Some(interface.into()))
     }

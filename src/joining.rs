@@ -7,6 +7,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use allhands_algorithms::CostModel;
+use allhands_transport::MAX_STREAMS;
 use allhands_transport::net::{NetOptions, TlsFiles};
 use allhands_transport::rendezvous::{JoinError, Joined, Joining, MAX_RANKS, Meeting, join};
 use allhands_transport::roster::{HostKey, Roster};
@@ -14,7 +15,7 @@ use allhands_transport::roster::{HostKey, Roster};
 use crate::driver::{Driver, Interrupt, Runtime};
 use crate::settings::{MIN_PINNED_BYTES, Settings};
 use crate::store::{FileStore, MemoryStore, Store};
-use crate::{Error, ErrorKind, Group, Result, Transport, tuning};
+use crate::{Error, ErrorKind, Group, Result, tuning};
 
 /// The least time that the first barrier gets, however late the last rank came.
 const MIN_FORMING_PATIENCE: Duration = Duration::from_secs(10);
@@ -110,9 +111,7 @@ impl Plan {
         let joining = Joining { rank, size, meeting, run, patience, net, agreed, cancelled: &*interrupt };
         let Joined { roster, switchboard, server } = join(joining).map_err(explain)?;
 
-        let shared_memory = settings.transport != Transport::Tcp;
-        let (runtime, world) =
-            Runtime::start(self.disguise(roster), rank, switchboard, shared_memory, costs, interrupt)?;
+        let (runtime, world) = Runtime::start(self.disguise(roster), rank, switchboard, settings, costs, interrupt)?;
         let driver = Driver::new(&runtime, world, settings.clone())?;
         let group =
             Group::form(driver, settings.timeout, patience.saturating_sub(start.elapsed()).max(MIN_FORMING_PATIENCE))?;
@@ -135,6 +134,12 @@ impl Plan {
             Err(bad_setting("a timeout cannot be zero; for none, give Duration::MAX".into()))
         } else if cache_entries == 0 {
             Err(bad_setting("cache_entries must be at least 1".into()))
+        } else if let Some(count) = [self.settings.threads, self.settings.streams]
+            .into_iter()
+            .flatten()
+            .find(|count| !(1..=MAX_STREAMS).contains(count))
+        {
+            Err(bad_setting(format!("threads and streams must be from 1 to {MAX_STREAMS}, not {count}")))
         } else if pinned_bytes < MIN_PINNED_BYTES {
             Err(bad_setting(format!("pinned_memory must be at least {MIN_PINNED_BYTES} bytes, not {pinned_bytes}")))
         } else {
@@ -173,6 +178,8 @@ impl Plan {
             ("ALLHANDS_ALGORITHM", settings.algorithm.map_or("auto".into(), |algorithm| algorithm.to_string())),
             ("ALLHANDS_REPRODUCIBLE", settings.reproducible.to_string()),
             ("ALLHANDS_PINNED_MEMORY", settings.pinned_bytes.to_string()),
+            ("ALLHANDS_STREAMS", settings.streams.map_or("auto".into(), |streams| streams.to_string())),
+            ("ALLHANDS_BF16_BETWEEN_HOSTS", settings.bf16_between_hosts.to_string()),
             ("ALLHANDS_TUNING", format!("{costs:?}")),
         ];
         agreed.map(|(name, value)| (name.to_owned(), value)).into()

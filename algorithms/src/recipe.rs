@@ -1,6 +1,6 @@
 //! The candidates among which the cost model chooses.
 
-use crate::forms::Form;
+use crate::forms::{Cut, Form};
 use crate::hierarchical::Levels;
 use crate::team::{Member, Team};
 use crate::{Algorithm, Blocks, Buffer, Collective, Order, Request, Round, Schedule, Sizes, Source, Step, Topology};
@@ -34,7 +34,16 @@ impl Recipe {
             Sizes::Shared { .. } => algorithm != Algorithm::Bruck,
             Sizes::Private => matches!(algorithm, Algorithm::Direct | Algorithm::Pairwise),
         };
-        fits_sizes && (request.order != Order::Serial || algorithm == Algorithm::Direct)
+        let outermost = match self {
+            Self::Flat(form) => form,
+            Self::Hierarchical(levels) => levels.across,
+        };
+        let fits_order = match request.order {
+            Order::Any | Order::RoundOnce => true,
+            Order::OneMaker => request.collective != Collective::AllReduce || outermost.cut == Cut::Shares,
+            Order::Serial => algorithm == Algorithm::Direct,
+        };
+        fits_sizes && fits_order
     }
 
     /// Whether each level reduces in a single step.

@@ -18,7 +18,7 @@ pub struct Request {
     pub sizes: Sizes,
     /// What the reduction's order must guarantee. Collectives that only move bytes ignore it.
     pub order: Order,
-    /// The algorithm to use. It is ignored if it cannot serve the collective, `sizes` or [`Order::Serial`].
+    /// The algorithm to use. It is ignored if it cannot serve the collective, `sizes`, [`Order::OneMaker`] or [`Order::Serial`].
     pub forced: Option<Algorithm>,
     /// The most that one segment of every block may add up to, unless that leaves less than an element a block.
     pub window_bytes: usize,
@@ -62,6 +62,8 @@ pub enum Order {
     Any,
     /// For 16-bit floats: up to 16 ranks, reduce in one step, or in one step within hosts and one across them.
     RoundOnce,
+    /// Each block's result is made on one rank and copied to the others, so it may be made from rounded frames.
+    OneMaker,
     /// Every result is one step that folds the inputs in rank order, so its bits depend on nothing else.
     Serial,
 }

@@ -94,7 +94,7 @@ impl Driver {
         if let Some(mailroom) = slot {
             return Ok(mailroom);
         }
-        let mesh = self.runtime.endpoint.mesh(self.membership(), net::Lane::Message, 0);
+        let mesh = self.runtime.mesh(self.membership(), net::Lane::Message, 0);
         let mesh = mesh.and_then(|mesh| self.runtime.worker.alarm.watch(&mesh).map(|()| mesh));
         let mesh = mesh.map_err(|error| Error::system("set up the links for messages", &error))?;
         let mailroom = slot.insert(Mailroom::new(mesh, self.reporter.clone()));

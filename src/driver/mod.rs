@@ -81,10 +81,12 @@ impl Driver {
         let (members, rank) = (membership.members(), membership.rank());
         let window_bytes = allhands_transport::MAX_FRAME_BYTES.min(settings.pinned_bytes / WINDOWS);
         let caller = Caller { rank, size: members.len(), window_bytes };
-        let crowded = members.iter().any(|&member| runtime.crowding[member]);
-        let topology = Topology::new(&hosts(&runtime.roster, members), settings.transport != Transport::Tcp, crowded);
+        let crowded = members.iter().any(|&member| runtime.core_shares[member] == 0);
+        let hosts = hosts(&runtime.roster, members);
+        let topology = Topology::new(&hosts, settings.transport != Transport::Tcp, crowded);
         let (costs, forced, reproducible) = (runtime.costs.clone(), settings.algorithm, settings.reproducible);
-        let planner = Planner { caller, topology, costs, forced, reproducible };
+        let narrowing_hosts = (settings.bf16_between_hosts && topology.hosts() > 1).then_some(hosts);
+        let planner = Planner { caller, topology, costs, forced, reproducible, narrowing_hosts };
 
         let (endpoint, group) = (runtime.endpoint.clone(), membership.clone());
         let reporter = Reporter {
@@ -95,11 +97,7 @@ impl Driver {
             },
             report: Arc::new(move |report| endpoint.report(&group, report)),
         };
-        let mesh = runtime.endpoint.mesh(
-            &membership,
-            net::Lane::Collective,
-            settings.pinned_bytes.min(WINDOWS * window_bytes),
-        );
+        let mesh = runtime.mesh(&membership, net::Lane::Collective, settings.pinned_bytes.min(WINDOWS * window_bytes));
         let mesh = mesh.map_err(|error| {
             let error = Error::system("set up a group", &error);
             reporter.raise(error.kind(), &format!("met {error}"));

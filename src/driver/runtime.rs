@@ -1,5 +1,6 @@
 //! What all groups of one rank share: the endpoint, and the progress thread that runs started calls.
 
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -7,14 +8,20 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use allhands_algorithms::CostModel;
-use allhands_transport::net::Switchboard;
+use allhands_transport::net::{Lane, Switchboard};
 use allhands_transport::roster::Roster;
-use allhands_transport::{Alarm, Endpoint, Membership, Sleeper};
+use allhands_transport::{Alarm, Crew, Endpoint, Membership, Mesh, Sleeper, Wiring};
 use parking_lot::Mutex;
 
 use super::Driver;
-use crate::engine::{Pace, STALL_INTERVAL, WORKER_SPIN, crowding};
-use crate::{Error, Result};
+use crate::engine::{Pace, STALL_INTERVAL, WORKER_SPIN, core_shares};
+use crate::settings::Settings;
+use crate::{Error, Result, Transport};
+
+/// Unless told otherwise, a rank uses no more of its spare cores than this. Memory cannot feed many more.
+const MOST_THREADS: usize = 4;
+/// Clouds cap a single flow at a quarter or so of what a host may send.
+const STREAMS_BETWEEN_HOSTS: usize = 4;
 
 /// Says whether a waiting caller should give up. See [`Builder::interrupt`](crate::Builder::interrupt).
 pub(crate) type Interrupt = Arc<dyn Fn() -> bool + Send + Sync>;
@@ -25,9 +32,11 @@ pub(crate) struct Runtime {
     pub roster: Arc<Roster>,
     pub costs: CostModel,
     pub interrupt: Interrupt,
-    /// For each rank of the roster, whether its machine has more ranks than cores; and the same for this one.
-    pub crowding: Vec<bool>,
+    /// For each rank of the roster, how many cores it can count on; and whether this one has none to itself.
+    pub core_shares: Vec<usize>,
     pub crowded: bool,
+    crew: Arc<Crew>,
+    streams: Option<usize>,
     pub(super) worker: Arc<Worker>,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
@@ -58,10 +67,11 @@ impl Runtime {
         roster: Arc<Roster>,
         rank: usize,
         switchboard: Switchboard,
-        shared_memory: bool,
+        settings: &Settings,
         costs: CostModel,
         interrupt: Interrupt,
     ) -> Result<(Arc<Self>, Arc<Membership>)> {
+        let shared_memory = settings.transport != Transport::Tcp;
         let failed = |error| Error::system("start the endpoint", &error);
         let (sleeper, alarm) = Sleeper::new().map_err(failed)?;
         let (drowsy, groups, edition, stopping) = Default::default();
@@ -69,12 +79,39 @@ impl Runtime {
         let (endpoint, world) =
             Endpoint::start(roster.clone(), rank, switchboard, shared_memory, worker.waker()).map_err(failed)?;
 
-        let crowding = crowding(&roster);
-        let (crowded, served) = (crowding[rank], worker.clone());
+        let core_shares = core_shares(&roster);
+        let crew = Arc::new(Crew::new(settings.threads.unwrap_or(core_shares[rank].min(MOST_THREADS))));
+        let (crowded, served) = (core_shares[rank] == 0, worker.clone());
         let thread = thread::Builder::new().name("allhands-work".into()).spawn(move || served.serve(sleeper, crowded));
         let thread = Mutex::new(Some(thread.map_err(failed)?));
         let endpoint = Arc::new(endpoint);
-        Ok((Arc::new(Self { endpoint, roster, costs, interrupt, crowding, crowded, worker, thread }), world))
+        Ok((
+            Arc::new(Self {
+                endpoint,
+                roster,
+                costs,
+                interrupt,
+                core_shares,
+                crowded,
+                crew,
+                streams: settings.streams,
+                worker,
+                thread,
+            }),
+            world,
+        ))
+    }
+
+    /// Makes the mesh of one of a group's lanes, with `window_bytes` of staging memory.
+    pub(super) fn mesh(&self, group: &Arc<Membership>, lane: Lane, window_bytes: usize) -> io::Result<Mesh> {
+        let own = group.members()[group.rank()];
+        let streams = |&member: &usize| match self.streams {
+            Some(streams) => streams,
+            None if self.roster.members[member].host_key != self.roster.members[own].host_key => STREAMS_BETWEEN_HOSTS,
+            None => self.core_shares[member].min(self.core_shares[own]).clamp(1, MOST_THREADS),
+        };
+        let streams = group.members().iter().map(streams).collect();
+        self.endpoint.mesh(group, lane, Wiring { window_bytes, crew: self.crew.clone(), streams })
     }
 
     /// A function that wakes the progress thread.
@@ -122,6 +159,7 @@ impl Runtime {
             // A panic there has been printed already, and must not spread to a `Drop`.
             let _ = thread.join();
         }
+        self.crew.dismiss();
         self.endpoint.close();
     }
 }

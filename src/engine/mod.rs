@@ -16,7 +16,7 @@ use allhands_transport::watch::Report;
 use allhands_transport::{Fault, LinkError, Membership, Mesh, Run, Stamp, Trouble};
 
 pub(crate) use self::pace::{CALLER_SPIN, Pace, WORKER_SPIN};
-pub(crate) use self::planner::{Planner, crowding, hosts};
+pub(crate) use self::planner::{Planner, core_shares, hosts};
 use crate::cache::{Cache, Guard};
 use crate::call::Call;
 use crate::device::{self, Pipeline};
@@ -248,6 +248,7 @@ impl Engine {
     fn check(&mut self, stamp: Stamp) -> Result<()> {
         let Some(fault) = self.membership.obstacle(stamp.number) else { return Ok(()) };
         self.is_unconfirmed = false;
+        self.mesh.recall_loans();
         Err(self.reporter.names.explain_call(stamp, &fault))
     }
 
@@ -281,6 +282,7 @@ impl Engine {
     #[cold]
     fn raise(&mut self, stamp: Stamp, error: &Error) -> Error {
         self.is_unconfirmed = false;
+        self.mesh.recall_loans();
         self.reporter.names.explain_call(stamp, &self.reporter.raise(error.kind(), &format!("met {error}")))
     }
 }

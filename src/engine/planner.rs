@@ -3,11 +3,16 @@
 use std::collections::HashMap;
 
 use allhands_algorithms::{Algorithm, CostModel, Order, Request, Sizes, Topology};
-use allhands_transport::roster::Roster;
+use allhands_transport::roster::{Member, Roster};
 
-use crate::DType;
 use crate::call::{Call, Caller, Division};
-use crate::executor::Program;
+use crate::executor::{Program, Target};
+use crate::{DType, Op, Reduction};
+
+/// A smaller sum takes about as long in either form, so it keeps its precision.
+const NARROWED_FROM_BYTES: usize = 64 << 10;
+/// From this size of block, one copy by the kernel beats two through shared memory.
+const LENT_FROM_BYTES: usize = 16 << 10;
 
 /// A group's choice of algorithms.
 pub(crate) struct Planner {
@@ -16,6 +21,8 @@ pub(crate) struct Planner {
     pub costs: CostModel,
     pub forced: Option<Algorithm>,
     pub reproducible: bool,
+    /// Each rank's host, if the group sends f32 as bf16 between hosts.
+    pub narrowing_hosts: Option<Vec<usize>>,
 }
 
 impl Planner {
@@ -29,11 +36,14 @@ impl Planner {
             }
             Division::Private { .. } => (0, Sizes::Private),
         };
+        let op = call.reduction.as_ref().and_then(Reduction::op);
+        let is_large_sum = matches!(op, Some(Op::Sum | Op::Avg)) && bytes >= NARROWED_FROM_BYTES;
         let order = match call.input.element.dtype {
             _ if self.reproducible || call.reduction.as_ref().is_some_and(|reduction| reduction.is_ordered()) => {
                 Order::Serial
             }
             Some(DType::F16 | DType::Bf16) => Order::RoundOnce,
+            Some(DType::F32) if self.narrowing_hosts.is_some() && is_large_sum => Order::OneMaker,
             _ => Order::Any,
         };
         let (element_bytes, bytes, forced) = (call.grain_bytes(), bytes as u64, self.forced);
@@ -49,7 +59,12 @@ impl Planner {
         };
         let plan = self.costs.choose(&request, &self.topology);
         tracing::debug!(call = %call.signature, algorithm = %plan.algorithm(), segment_bytes = plan.segment_bytes(), "planned");
-        Program::new(call.collective, &plan, rank, &self.topology)
+        let narrowing_hosts = self.narrowing_hosts.as_deref().filter(|_| order == Order::OneMaker);
+        let lends = call.reduction.is_none() && bytes >= (size * LENT_FROM_BYTES) as u64;
+        Program::new(
+            &plan,
+            Target { collective: call.collective, rank, topology: &self.topology, lends, narrowing_hosts },
+        )
     }
 }
 
@@ -63,8 +78,8 @@ pub(crate) fn hosts(roster: &Roster, members: &[usize]) -> Vec<usize> {
     members.iter().map(number).collect()
 }
 
-/// For each rank of the roster, whether the ranks of its machine outnumber the cores that they may use.
-pub(crate) fn crowding(roster: &Roster) -> Vec<bool> {
+/// For each rank of the roster, how many cores it can count on: none if the ranks of its machine outnumber them.
+pub(crate) fn core_shares(roster: &Roster) -> Vec<usize> {
     let count = |mask: &[u64]| mask.iter().map(|word| word.count_ones() as usize).sum::<usize>();
     let (mut machines, mut containers) = (HashMap::<_, (usize, Vec<u64>)>::new(), HashMap::<_, usize>::new());
     for member in &roster.members {
@@ -74,12 +89,11 @@ pub(crate) fn crowding(roster: &Roster) -> Vec<bool> {
         *ranks += 1;
         *containers.entry(member.host_key).or_default() += 1;
     }
-    (roster.members.iter())
-        .map(|member| {
-            let (ranks, cpus) = &machines[&member.machine_key];
-            // A quota below the affinity comes from a control group, which the ranks of one container share.
-            let throttled = member.cpu_quota < count(&member.cpus) && containers[&member.host_key] > member.cpu_quota;
-            throttled || *ranks > count(cpus)
-        })
-        .collect()
+    let share = |member: &Member| {
+        let (ranks, cpus) = &machines[&member.machine_key];
+        // A quota below the affinity comes from a control group, which the ranks of one container share.
+        let sharers = if member.cpu_quota < count(&member.cpus) { containers[&member.host_key] } else { 1 };
+        (member.cpu_quota / sharers).min(count(cpus) / ranks)
+    };
+    roster.members.iter().map(share).collect()
 }

@@ -20,7 +20,10 @@ pub(crate) struct Job<'a> {
 /// The runs that `locate` gives for a segment are valid from when `poll` admits it until `poll` is told that it is
 /// finished. Those of different blocks never overlap, except that a block of the input may be that of the output.
 pub(crate) unsafe trait Memory {
-    /// Whether peers may read stable blocks where they lie. See [`Mesh::send`].
+    /// Whether the input and output are the caller's own, which last as long as the call.
+    const IS_IN_PLACE: bool = false;
+
+    /// Whether peers may read stable blocks from the mesh's windows. See [`Mesh::send`].
     fn lends(&self) -> bool {
         false
     }
@@ -63,6 +66,8 @@ pub(crate) struct InPlace {
 // SAFETY: a call's buffers outlive it and overlap only block for block, and segments that are in flight together use
 // different windows of the scratch.
 unsafe impl Memory for InPlace {
+    const IS_IN_PLACE: bool = true;
+
     #[inline]
     fn locate(&self, job: Job, blocks: &Blocks, segment: usize, mut emit: impl FnMut(Run)) {
         job.geometry.pieces(job.call, blocks, segment, |piece| match blocks.buffer {

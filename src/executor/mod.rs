@@ -8,19 +8,23 @@
 //! This cannot deadlock. Take the earliest slot that some rank has not finished: every earlier frame has been
 //! consumed, so each link has room for this slot's, and within a slot all sends and steps are tried together.
 
+mod combine;
 mod geometry;
 mod memory;
+mod narrow;
 mod program;
 
 use allhands_algorithms::{Blocks, Source};
-use allhands_transport::{Header, LinkError, Mesh, Run, Stamp};
+use allhands_transport::{Header, Lend, LinkError, Mesh, Run, Stamp};
 
+use self::combine::{Tools, combine};
 pub(crate) use self::geometry::Geometry;
 #[cfg(feature = "cuda-unversioned")]
 pub(crate) use self::geometry::holds_only_own_block;
 pub(crate) use self::memory::{InPlace, Job, Memory};
-pub(crate) use self::program::Program;
+use self::narrow::Converter;
 use self::program::Step;
+pub(crate) use self::program::{Program, Target};
 use crate::Error;
 use crate::call::Division;
 use crate::reduce::{Kernel, Term};
@@ -52,10 +56,8 @@ pub(crate) struct Executor {
     /// For a step's destination and then each operand, the first of its `runs` that is not used up.
     heads: Vec<usize>,
     terms: Vec<Term>,
+    converter: Converter,
 }
-
-// SAFETY: the pointers in `terms` mean nothing between calls of `advance`.
-unsafe impl Send for Executor {}
 
 #[derive(Default)]
 struct Cursor {
@@ -113,7 +115,10 @@ impl Executor {
 
         *moved |= mesh.take_progress() | (self.sending.place + self.stepping.place != before);
         let segments = job.geometry.segments;
-        Ok(self.sending.base == segments && self.stepping.base == segments && memory.is_settled())
+        Ok(self.sending.base == segments
+            && self.stepping.base == segments
+            && memory.is_settled()
+            && mesh.returned_loans() == mesh.loans())
     }
 
     /// The ranks that the call is waiting for.
@@ -134,17 +139,26 @@ impl Executor {
     /// Tries the sends of the current slot, and says whether all are done.
     #[inline]
     fn send<M: Memory>(&mut self, job: Job, memory: &M, mesh: &mut Mesh) -> Result<bool, Halt> {
-        let Self { sending, runs, stamp, .. } = self;
-        let segment = sending.segment();
-        attempt_all(&job.program.rounds[sending.round].sends, &mut sending.done, |send| {
+        let Self { sending, runs, stamp, converter, .. } = self;
+        let (segment, is_repeated) = (sending.segment(), !sending.done.is_empty());
+        attempt_all(&job.program.rounds[sending.round].sends, &mut sending.done, |index, send| {
             runs.clear();
             locate(job, memory, &send.blocks, segment, runs);
             if runs.is_empty() && segment > 0 {
                 return Ok(true);
             }
             let stamp = frame_stamp(job, *stamp, &send.blocks);
+            if send.is_narrow {
+                // SAFETY: as below.
+                unsafe { converter.narrow(index, runs, is_repeated) };
+            }
+            let lend = match send.is_lent && M::IS_IN_PLACE {
+                true => Lend::FromAnywhere,
+                false if send.is_stable && memory.lends() => Lend::FromWindows,
+                false => Lend::Never,
+            };
             // SAFETY: `Memory` vouches for the runs of a segment that it has admitted.
-            Ok(unsafe { mesh.send(&send.peers, stamp, runs, memory.lends() && send.is_stable) }?)
+            Ok(unsafe { mesh.send(&send.peers, stamp, runs, lend) }?)
         })
     }
 
@@ -157,16 +171,16 @@ impl Executor {
         memory: &mut M,
         mesh: &mut Mesh,
     ) -> Result<bool, Halt> {
-        let Self { stepping, runs, heads, terms, stamp, .. } = self;
+        let Self { stepping, runs, heads, terms, stamp, converter, .. } = self;
         let (segment, sent) = (stepping.segment(), self.sending.place > stepping.place);
-        attempt_all(&job.program.rounds[stepping.round].steps, &mut stepping.done, |step| {
+        attempt_all(&job.program.rounds[stepping.round].steps, &mut stepping.done, |_, step| {
             runs.clear();
             locate(job, memory, &step.destination, segment, runs);
             if runs.is_empty() && segment > 0 {
                 return Ok(true);
             }
             let expected = Header { stamp: frame_stamp(job, *stamp, &step.destination), bytes: Run::total(runs) };
-            if let ([operand], false) = (&step.operands[..], step.follows_sends)
+            if let ([operand], false, []) = (&step.operands[..], step.follows_sends, &step.narrow_peers[..])
                 && let Source::Peer(peer) = operand.source
             {
                 if step.is_final
@@ -186,16 +200,26 @@ impl Executor {
                 heads.push(runs.len());
                 match &operand.source {
                     Source::Local(blocks) => locate(job, memory, blocks, segment, runs),
-                    &Source::Peer(peer) => match mesh.peek(peer, expected)? {
-                        Some(payload) => runs.push(Run { data: payload.cast_mut(), bytes: expected.bytes }),
-                        None => ready = false,
-                    },
+                    &Source::Peer(peer) => {
+                        let bytes = if step.narrow_peers.contains(&peer) { expected.bytes / 2 } else { expected.bytes };
+                        match mesh.peek(peer, Header { bytes, ..expected })? {
+                            Some(payload) => runs.push(Run { data: payload.cast_mut(), bytes }),
+                            None => ready = false,
+                        }
+                    }
                 }
             }
             if ready {
+                for (index, operand) in step.operands.iter().enumerate().filter(|_| !step.narrow_peers.is_empty()) {
+                    if matches!(operand.source, Source::Peer(peer) if step.narrow_peers.contains(&peer)) {
+                        let payload = &mut runs[heads[1 + index]];
+                        // SAFETY: the frame is not yet released.
+                        *payload = unsafe { converter.widen(index, *payload) };
+                    }
+                }
                 // SAFETY: the runs come from `Memory` and from frames that are not yet released, and the checker has
                 // proved that every operand is as long as the destination.
-                unsafe { combine(job, step, kernel, expected.bytes, runs, heads, terms) };
+                unsafe { combine(step, Tools { kernel, mesh, terms }, expected.bytes, runs, heads) };
                 step.peers().for_each(|peer| mesh.release(peer));
             }
             Ok(ready)
@@ -239,11 +263,11 @@ impl Cursor {
 fn attempt_all<T>(
     items: &[T],
     done: &mut Vec<bool>,
-    mut attempt: impl FnMut(&T) -> Result<bool, Halt>,
+    mut attempt: impl FnMut(usize, &T) -> Result<bool, Halt>,
 ) -> Result<bool, Halt> {
     let mut all = true;
     for (index, item) in items.iter().enumerate() {
-        let succeeded = done.get(index) == Some(&true) || attempt(item)?;
+        let succeeded = done.get(index) == Some(&true) || attempt(index, item)?;
         if !succeeded && done.is_empty() {
             done.extend((0..items.len()).map(|earlier| earlier < index));
         }
@@ -275,42 +299,4 @@ fn frame_stamp(job: Job, mut stamp: Stamp, blocks: &Blocks) -> Stamp {
         stamp.signature[1] = geometry::extent(job.call, blocks.buffer, range.start).len() as u64;
     }
     stamp
-}
-
-/// Copies or folds a step's operands into its destination, cutting wherever any of them is not contiguous.
-///
-/// # Safety
-/// From each of `heads` on, `runs` hold `bytes` of valid memory. The destination is writable, and each part of it is
-/// either the same part of an operand or overlaps none.
-#[inline]
-unsafe fn combine(
-    job: Job,
-    step: &Step,
-    kernel: Option<Kernel>,
-    mut bytes: usize,
-    runs: &mut [Run],
-    heads: &mut [usize],
-    terms: &mut Vec<Term>,
-) {
-    while bytes > 0 {
-        let length = heads.iter().fold(bytes, |length, &head| length.min(runs[head].bytes));
-        let destination = runs[heads[0]].data;
-        terms.clear();
-        let operands = step.operands.iter().zip(&heads[1..]);
-        terms.extend(operands.map(|(operand, &head)| Term { data: runs[head].data, weight: operand.weight }));
-        match (&terms[..], kernel) {
-            ([source], _) if source.data == destination => {}
-            // SAFETY: the caller's promise.
-            ([source], _) => unsafe { destination.copy_from_nonoverlapping(source.data, length) },
-            // SAFETY: the caller's promise; runs end only between elements.
-            (_, Some(kernel)) => unsafe { kernel.fold(destination, terms, length / job.call.input.element.bytes) },
-            (_, None) => unreachable!("a step that folds has a kernel"),
-        }
-        bytes -= length;
-        for head in heads.iter_mut() {
-            let run = &mut runs[*head];
-            *run = Run { data: run.data.wrapping_add(length), bytes: run.bytes - length };
-            *head += usize::from(run.bytes == 0);
-        }
-    }
 }

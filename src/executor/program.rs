@@ -1,6 +1,6 @@
 //! A schedule, with the facts about it that the executor would otherwise work out on every call.
 
-use allhands_algorithms::{Algorithm, Blocks, Buffer, Collective, Operand, Plan, Schedule, Source, Topology};
+use allhands_algorithms::{self as algorithms, Algorithm, Blocks, Buffer, Collective, Operand, Plan, Source, Topology};
 
 /// One rank's schedule for one kind of call, ready to run.
 #[derive(Debug)]
@@ -28,6 +28,10 @@ pub(crate) struct Send {
     pub peers: Vec<usize>,
     /// Whether the blocks stay as they are to the end of the schedule, if input and output are apart.
     pub is_stable: bool,
+    /// Whether they do so in any case, and the peer does best to have the kernel copy them from the caller's memory.
+    pub is_lent: bool,
+    /// Whether the frame is narrowed to bf16.
+    pub is_narrow: bool,
 }
 
 #[derive(Debug)]
@@ -38,56 +42,122 @@ pub(crate) struct Step {
     pub follows_sends: bool,
     /// Whether it writes output that the schedule never touches again.
     pub is_final: bool,
+    /// The peers whose frames come narrowed to bf16, and whether the result is rounded to match.
+    pub narrow_peers: Vec<usize>,
+    pub rounds_result: bool,
+}
+
+/// What a program is compiled for, beyond its plan.
+#[derive(Clone, Copy)]
+pub(crate) struct Target<'a> {
+    pub collective: Collective,
+    pub rank: usize,
+    pub topology: &'a Topology,
+    /// Whether frames of one peer are lent from the caller's memory where they can be.
+    pub lends: bool,
+    /// Each rank's host, if frames between hosts are narrowed.
+    pub narrowing_hosts: Option<&'a [usize]>,
 }
 
 impl Program {
-    pub fn new(collective: Collective, plan: &Plan, rank: usize, topology: &Topology) -> Self {
-        let Schedule { blocks, rounds: source } = plan.schedule(rank, topology);
-        let (mut written_later, mut read_later) = (BlockSet::new(blocks), BlockSet::new(blocks));
-        let mut sent = BlockSet::new(blocks);
-        // Only in an all-to-all can the input never be the output.
-        let may_alias = collective != Collective::AllToAll;
-        let as_written = |blocks: &Blocks| match blocks.buffer {
-            Buffer::Input if may_alias => Blocks { buffer: Buffer::Output, ranges: blocks.ranges.clone() },
-            _ => blocks.clone(),
-        };
-
-        let mut rounds = Vec::with_capacity(source.len());
-        for round in source.into_iter().rev() {
-            round.sends.iter().for_each(|send| sent.set(&as_written(&send.blocks), true));
-            let steps: Vec<_> = (round.steps.into_iter())
-                .map(|step| Step {
-                    follows_sends: sent.meets(&step.destination),
-                    is_final: step.destination.buffer == Buffer::Output
-                        && !written_later.meets(&step.destination)
-                        && !read_later.meets(&step.destination),
-                    destination: step.destination,
-                    operands: step.operands,
-                })
-                .collect();
-            for step in &steps {
-                written_later.set(&step.destination, true);
-                for operand in &step.operands {
-                    if let Source::Local(blocks) = &operand.source {
-                        read_later.set(blocks, true);
-                    }
-                }
-            }
-            let sends = round.sends.into_iter().map(|send| {
-                sent.set(&as_written(&send.blocks), false);
-                read_later.set(&send.blocks, true);
-                Send { is_stable: !written_later.meets(&send.blocks), blocks: send.blocks, peers: send.peers }
-            });
-            rounds.push(Round { sends: sends.collect(), steps });
-        }
+    pub fn new(plan: &Plan, target: Target) -> Self {
+        let schedule = plan.schedule(target.rank, target.topology);
+        let mut future = Future::new(schedule.blocks, target);
+        let mut rounds: Vec<_> = schedule.rounds.into_iter().rev().map(|round| future.prepend(round)).collect();
         rounds.reverse();
         if rounds.is_empty() {
             rounds.push(Round::default());
         }
-        let uses_scratch =
-            rounds.iter().flat_map(|round| &round.steps).any(|step| step.destination.buffer == Buffer::Scratch);
+        let mut steps = rounds.iter().flat_map(|round| &round.steps);
+        let uses_scratch = steps.any(|step| step.destination.buffer == Buffer::Scratch);
         let (segment_bytes, in_flight) = (plan.segment_bytes(), plan.in_flight());
-        Self { algorithm: plan.algorithm(), blocks, segment_bytes, in_flight, uses_scratch, rounds }
+        Self { algorithm: plan.algorithm(), blocks: schedule.blocks, segment_bytes, in_flight, uses_scratch, rounds }
+    }
+}
+
+/// What the later rounds do, for a walk from the last round to the first.
+struct Future<'a> {
+    target: Target<'a>,
+    read: BlockSet,
+    written: BlockSet,
+    /// Those written with anything but a copy of their own input, which in place is no write at all.
+    changed: BlockSet,
+    /// Empty between rounds.
+    sent: BlockSet,
+}
+
+impl<'a> Future<'a> {
+    fn new(blocks: usize, target: Target<'a>) -> Self {
+        let [read, written, changed, sent] = std::array::from_fn(|_| BlockSet::new(blocks));
+        Self { target, read, written, changed, sent }
+    }
+
+    fn prepend(&mut self, algorithms::Round { sends, steps, .. }: algorithms::Round) -> Round {
+        let sent: Vec<_> = sends.iter().map(|send| self.in_place(&send.blocks)).collect();
+        sent.iter().for_each(|blocks| self.sent.set(blocks, true));
+        let steps: Vec<_> = steps.into_iter().map(|step| self.compile_step(step)).collect();
+        sent.iter().for_each(|blocks| self.sent.set(blocks, false));
+
+        for step in &steps {
+            self.written.set(&step.destination, true);
+            if !self.keeps_input(&step.destination, &step.operands) {
+                self.changed.set(&step.destination, true);
+            }
+            for operand in &step.operands {
+                if let Source::Local(blocks) = &operand.source {
+                    self.read.set(blocks, true);
+                }
+            }
+        }
+        sends.iter().for_each(|send| self.read.set(&send.blocks, true));
+        Round { sends: sends.iter().flat_map(|send| self.compile_send(send)).collect(), steps }
+    }
+
+    fn compile_step(&self, algorithms::Step { destination, operands }: algorithms::Step) -> Step {
+        let Target { collective, topology, narrowing_hosts, .. } = self.target;
+        let completes =
+            operands.len() > 1 && operands.iter().map(|operand| operand.weight).sum::<usize>() == topology.ranks();
+        let is_touched_later = self.written.meets(&destination) || self.read.meets(&destination);
+        let mut step = Step {
+            follows_sends: self.sent.meets(&destination) && !self.keeps_input(&destination, &operands),
+            is_final: destination.buffer == Buffer::Output && !is_touched_later,
+            narrow_peers: Vec::new(),
+            rounds_result: narrowing_hosts.is_some() && collective == Collective::AllReduce && completes,
+            destination,
+            operands,
+        };
+        step.narrow_peers = step.peers().filter(|&peer| self.is_narrow(peer)).collect();
+        step
+    }
+
+    /// One send for the peers that get the frame as it is, and one for those that get it narrowed.
+    fn compile_send(&self, algorithms::Send { blocks, peers }: &algorithms::Send) -> impl Iterator<Item = Send> {
+        [false, true].into_iter().filter_map(move |is_narrow| {
+            let peers: Vec<_> = peers.iter().copied().filter(|&peer| self.is_narrow(peer) == is_narrow).collect();
+            let is_stable = !is_narrow && !self.written.meets(blocks);
+            // Several readers do better with one copy in shared memory, and scratch is reused for later segments.
+            let is_lent = self.target.lends
+                && is_stable
+                && peers.len() == 1
+                && blocks.buffer != Buffer::Scratch
+                && !self.changed.meets(&self.in_place(blocks));
+            (!peers.is_empty()).then(|| Send { blocks: blocks.clone(), peers, is_stable, is_lent, is_narrow })
+        })
+    }
+
+    fn is_narrow(&self, peer: usize) -> bool {
+        self.target.narrowing_hosts.is_some_and(|hosts| hosts[peer] != hosts[self.target.rank])
+    }
+
+    /// Whether a step only copies input to the same blocks of the output.
+    fn keeps_input(&self, destination: &Blocks, operands: &[Operand]) -> bool {
+        matches!(operands, [Operand { source: Source::Local(blocks), .. }] if self.in_place(blocks) == *destination)
+    }
+
+    /// What `blocks` are called if input and output are the same memory, which they never are in an all-to-all.
+    fn in_place(&self, blocks: &Blocks) -> Blocks {
+        let is_output = blocks.buffer == Buffer::Input && self.target.collective != Collective::AllToAll;
+        Blocks { buffer: if is_output { Buffer::Output } else { blocks.buffer }, ranges: blocks.ranges.clone() }
     }
 }
 

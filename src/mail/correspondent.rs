@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use allhands_transport::{Header, LinkError, Mesh, Run, Trouble};
+use allhands_transport::{Header, Lend, LinkError, Mesh, Run, Trouble};
 
 use super::frames::{CREDIT_BYTES, EAGER_BYTES, Envelope, Frame, MAX_ANNOUNCED, OVERHEAD_BYTES};
 use super::letter::Letter;
@@ -131,7 +131,8 @@ impl Correspondent {
             _ => true,
         };
         // SAFETY: a posted send's memory is readable.
-        let written = has_payload && unsafe { mesh.send(&[self.peer], frame.stamp(), runs, false) }.unwrap_or(false);
+        let written =
+            has_payload && unsafe { mesh.send(&[self.peer], frame.stamp(), runs, Lend::Never) }.unwrap_or(false);
         // A peer that has gone may have left messages to read, so only reading may end the link.
         if !written {
             self.writing = Some(frame);

@@ -32,7 +32,9 @@ mod x86;
 use std::fmt;
 use std::sync::Arc;
 
+use allhands_transport::{Crew, Run};
 use bytemuck::Pod;
+use smallvec::SmallVec;
 
 use self::custom::Custom;
 use self::instructions::{Entry, InstructionSet};
@@ -105,7 +107,7 @@ impl Reduction {
                 .map(|fold| Code::Builtin { fold, ranks }),
             Kind::Custom(custom) => custom.takes(dtype, element_bytes).then_some(Code::Custom(custom)),
         };
-        kernel.map(Kernel).ok_or_else(|| self.refusal(dtype, element_bytes))
+        kernel.map(|code| Kernel { code, element_bytes }).ok_or_else(|| self.refusal(dtype, element_bytes))
     }
 
     #[cold]
@@ -156,9 +158,17 @@ fn total_weight(terms: &[Term]) -> usize {
     terms.iter().map(|term| term.weight).sum()
 }
 
+// SAFETY: a `Term` gives no access to the memory that it names.
+unsafe impl Send for Term {}
+// SAFETY: as above.
+unsafe impl Sync for Term {}
+
 /// A reduction bound to an element type and to this processor.
 #[derive(Clone, Copy)]
-pub(crate) struct Kernel<'a>(Code<'a>);
+pub(crate) struct Kernel<'a> {
+    code: Code<'a>,
+    element_bytes: usize,
+}
 
 #[derive(Clone, Copy)]
 enum Code<'a> {
@@ -167,6 +177,26 @@ enum Code<'a> {
 }
 
 impl Kernel<'_> {
+    /// As [`fold`](Self::fold), sharing a large built-in reduction among the `crew`.
+    ///
+    /// # Safety
+    ///
+    /// As for `fold`.
+    #[inline]
+    pub(crate) unsafe fn fold_with(&self, crew: &Crew, destination: Run, terms: &[Term]) {
+        if matches!(self.code, Code::Custom(_)) || !crew.would_split(destination.bytes) {
+            // SAFETY: the caller's promise.
+            return unsafe { self.fold(destination.data, terms, destination.bytes / self.element_bytes) };
+        }
+        let shared = &destination;
+        crew.split(destination.bytes, |part| {
+            let shift = |term: &Term| Term { data: term.data.wrapping_add(part.start), ..*term };
+            let terms: SmallVec<[Term; 16]> = terms.iter().map(shift).collect();
+            // SAFETY: the caller's promise covers each part, and parts begin between numbers.
+            unsafe { self.fold(shared.data.add(part.start), &terms, part.len() / self.element_bytes) };
+        });
+    }
+
     /// Combines `count` elements of two or more `terms`, left to right, into `destination`.
     ///
     /// An average whose weights add up to fewer than all ranks is a partial result, good only as a later term with
@@ -180,7 +210,7 @@ impl Kernel<'_> {
     #[inline]
     pub(crate) unsafe fn fold(&self, destination: *mut u8, terms: &[Term], count: usize) {
         debug_assert!(terms.len() >= 2);
-        match self.0 {
+        match self.code {
             // SAFETY: the caller vouches for the memory, and `fold` came from an instruction set that was detected.
             Code::Builtin { fold, ranks } => unsafe { fold(destination, terms, count, ranks) },
             // SAFETY: the caller vouches for the memory, whose elements have the size that the function takes.

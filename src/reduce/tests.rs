@@ -78,7 +78,8 @@ fn fold(dtype: DType, op: Op, terms: &[(Vec<Bits>, usize)], ranks: usize, placem
     let encoded: Vec<_> = terms.iter().map(|term| encode(&term.0)).collect();
     let encoded: Vec<_> = encoded.iter().zip(terms).map(|(bytes, term)| (&bytes[..], term.1)).collect();
     let mut results = SETS.iter().map(|set| {
-        let kernel = Kernel(Code::Builtin { fold: set.find(dtype, op).unwrap(), ranks });
+        let kernel =
+            Kernel { code: Code::Builtin { fold: set.find(dtype, op).unwrap(), ranks }, element_bytes: dtype.bytes() };
         (set.name, fold_bytes(kernel, &encoded, terms[0].0.len(), placement))
     });
     let (first_set, first) = results.next().unwrap();

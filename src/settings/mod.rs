@@ -18,6 +18,7 @@ use std::sync::Once;
 use std::time::Duration;
 
 use allhands_algorithms::Algorithm;
+use allhands_transport::MAX_STREAMS;
 
 pub(crate) use self::environment::Environment;
 pub(crate) use self::launch::Launch;
@@ -41,6 +42,11 @@ pub(crate) struct Settings {
     pub cache_entries: usize,
     pub pinned_bytes: usize,
     pub high_priority_streams: bool,
+    /// `None` goes by the cores that are spare.
+    pub threads: Option<usize>,
+    /// `None` goes by where the peer is.
+    pub streams: Option<usize>,
+    pub bf16_between_hosts: bool,
     pub interface: Option<String>,
     pub advertise: Option<String>,
     pub ports: Option<RangeInclusive<u16>>,
@@ -84,6 +90,9 @@ impl Settings {
                 .unwrap_or(default.cache_entries),
             pinned_bytes: environment.parse("ALLHANDS_PINNED_MEMORY", parse_pinned)?.unwrap_or(default.pinned_bytes),
             high_priority_streams: switch("ALLHANDS_HIGH_PRIORITY_STREAMS")?.unwrap_or(default.high_priority_streams),
+            threads: environment.parse("ALLHANDS_THREADS", parse_width)?.flatten(),
+            streams: environment.parse("ALLHANDS_STREAMS", parse_width)?.flatten(),
+            bf16_between_hosts: switch("ALLHANDS_BF16_BETWEEN_HOSTS")?.unwrap_or(default.bf16_between_hosts),
             interface: text("ALLHANDS_INTERFACE")?,
             advertise: text("ALLHANDS_ADVERTISE")?,
             ports: environment.parse("ALLHANDS_PORTS", parse_ports)?,
@@ -109,6 +118,9 @@ impl Default for Settings {
             cache_entries: 256,
             pinned_bytes: 64 << 20,
             high_priority_streams: false,
+            threads: None,
+            streams: None,
+            bf16_between_hosts: false,
             interface: None,
             advertise: None,
             ports: None,
@@ -135,6 +147,9 @@ impl fmt::Debug for Settings {
             .field("cache_entries", &self.cache_entries)
             .field("pinned_bytes", &self.pinned_bytes)
             .field("high_priority_streams", &self.high_priority_streams)
+            .field("threads", &self.threads)
+            .field("streams", &self.streams)
+            .field("bf16_between_hosts", &self.bf16_between_hosts)
             .field("interface", &self.interface)
             .field("advertise", &self.advertise)
             .field("ports", &self.ports)
@@ -163,6 +178,15 @@ fn parse_algorithm(text: &str) -> Result<Option<Algorithm>, String> {
         let names: Vec<_> = Algorithm::ALL.iter().map(Algorithm::to_string).collect();
         format!("unknown algorithm {text:?}; expected one of: auto, {}", names.join(", "))
     })
+}
+
+/// A number of threads or streams, or "auto".
+fn parse_width(text: &str) -> Result<Option<usize>, String> {
+    match parse_count(text, 1) {
+        _ if text.trim().eq_ignore_ascii_case("auto") => Ok(None),
+        Ok(count @ ..=MAX_STREAMS) => Ok(Some(count)),
+        _ => Err(format!("{text:?} is neither auto nor a number from 1 to {MAX_STREAMS}")),
+    }
 }
 
 fn parse_pinned(text: &str) -> Result<usize, String> {

@@ -27,6 +27,9 @@ pub(super) const KNOWN: &[&str] = &[
     "TOKEN",
     "TRANSPORT",
     "TUNING",
+    "THREADS",
+    "STREAMS",
+    "BF16_BETWEEN_HOSTS",
 ];
 
 /// One line for each unknown name. Values are left out: a misspelt token is still a secret.

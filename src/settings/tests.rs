@@ -94,7 +94,7 @@ mod variables {
         ALLHANDS_TRANSPORT=TCP;ALLHANDS_ALGORITHM=Ring;ALLHANDS_REPRODUCIBLE=yes;ALLHANDS_CACHE_ENTRIES=7;\
         ALLHANDS_PINNED_MEMORY=1M;ALLHANDS_HIGH_PRIORITY_STREAMS=True;ALLHANDS_INTERFACE=ib0;ALLHANDS_ADVERTISE=outer;\
         ALLHANDS_PORTS=5-6;ALLHANDS_TOKEN=sesame\n;ALLHANDS_TLS_CERTIFICATE=c;ALLHANDS_TLS_KEY=k;\
-        ALLHANDS_TLS_AUTHORITY=a;ALLHANDS_TUNING=t";
+        ALLHANDS_TLS_AUTHORITY=a;ALLHANDS_TUNING=t;ALLHANDS_THREADS=3;ALLHANDS_STREAMS= Auto;ALLHANDS_BF16_BETWEEN_HOSTS=1";
 
     fn read(variables: &str) -> Result<Settings, String> {
         Settings::read(&environment(variables))
@@ -112,6 +112,9 @@ mod variables {
             cache_entries: 7,
             pinned_bytes: 1 << 20,
             high_priority_streams: true,
+            threads: Some(3),
+            streams: None,
+            bf16_between_hosts: true,
             interface: Some("ib0".into()),
             advertise: Some("outer".into()),
             ports: Some(5..=6),

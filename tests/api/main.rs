@@ -10,6 +10,7 @@ mod joining;
 mod messages;
 mod numbers;
 mod reference;
+mod spreading;
 mod subgroups;
 mod support;
 mod work;

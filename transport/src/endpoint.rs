@@ -11,7 +11,7 @@ use mio::{Events, Interest, Poll, Registry, Token, Waker};
 
 use crate::fault::Fault;
 use crate::membership::Membership;
-use crate::mesh::Mesh;
+use crate::mesh::{Mesh, Wiring};
 use crate::net::{Connection, DialFailure, Lane, Outcome, Route, Switchboard};
 use crate::roster::Roster;
 use crate::watch::links::Links;
@@ -111,18 +111,18 @@ impl Endpoint {
         })
     }
 
-    /// Makes the mesh of one of a group's lanes, with `window_bytes` of staging memory if it has peers on this host.
-    pub fn mesh(&self, group: &Arc<Membership>, lane: Lane, window_bytes: usize) -> io::Result<Mesh> {
+    /// Makes the mesh of one of a group's lanes.
+    pub fn mesh(&self, group: &Arc<Membership>, lane: Lane, wiring: Wiring) -> io::Result<Mesh> {
         let control = lock(&self.shared.control);
         let local = (0..group.members().len()).filter(|&rank| control.is_local(group.members()[rank])).collect();
         let (shared, dialler) = (Arc::downgrade(&self.shared), group.clone());
-        let dial = move |rank: usize, local: bool| {
+        let dial = move |rank: usize, lane, local| {
             let route = Route { group: dialler.id, lane, peer: dialler.members()[rank] };
             if let Some(shared) = shared.upgrade() {
                 shared.with(|control| control.switchboard.dial(route, local, SILENCE));
             }
         };
-        Mesh::new(group.clone(), lane, local, window_bytes, Box::new(dial))
+        Mesh::new(group.clone(), lane, local, wiring, Box::new(dial))
     }
 
     /// Tells the watch about `group`. A fault that follows at once has reached `group` when this returns.

@@ -1,5 +1,7 @@
 //! The unit that links carry: a fixed header, then a payload.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 /// The largest payload of one frame.
@@ -64,19 +66,22 @@ impl Run {
         runs.iter().map(|run| run.bytes).sum()
     }
 
-    /// Copies `runs`, end to end, to `destination`.
-    ///
-    /// # Safety
-    /// The runs are readable, and `destination` is writable for their total length and overlaps none of them.
+    /// The parts of `runs` that hold `range` of the payload, none of them empty.
     #[inline]
-    pub unsafe fn gather(runs: &[Run], mut destination: *mut u8) {
-        for run in runs {
-            // SAFETY: the caller's promise.
-            unsafe {
-                destination.copy_from_nonoverlapping(run.data, run.bytes);
-                destination = destination.add(run.bytes);
-            }
-        }
+    pub fn slice(runs: &[Run], range: Range<usize>) -> impl Iterator<Item = Run> {
+        let mut end = 0;
+        runs.iter().filter_map(move |run| {
+            let start = end;
+            end += run.bytes;
+            let (from, to) = (range.start.max(start), range.end.min(end));
+            (from < to).then(|| Run { data: run.data.wrapping_add(from - start), bytes: to - from })
+        })
+    }
+
+    /// Each of `runs`, with its offset in the payload.
+    #[inline]
+    pub fn placed(runs: &[Run]) -> impl Iterator<Item = (usize, Run)> {
+        runs.iter().scan(0, |offset, &run| Some((std::mem::replace(offset, *offset + run.bytes), run)))
     }
 
     /// Fills `runs`, in order, from `source`.
@@ -84,13 +89,10 @@ impl Run {
     /// # Safety
     /// The runs are writable, and `source` is readable for their total length and overlaps none of them.
     #[inline]
-    pub unsafe fn scatter(mut source: *const u8, runs: &[Run]) {
-        for run in runs {
+    pub unsafe fn scatter(source: *const u8, runs: &[Run]) {
+        for (offset, run) in Run::placed(runs) {
             // SAFETY: the caller's promise.
-            unsafe {
-                run.data.copy_from_nonoverlapping(source, run.bytes);
-                source = source.add(run.bytes);
-            }
+            unsafe { run.data.copy_from_nonoverlapping(source.add(offset), run.bytes) };
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Moves bytes between ranks, and finds out who has failed. It knows no collective and no element type.
 
+mod crew;
 mod endpoint;
 mod fault;
 pub mod fork;
@@ -16,12 +17,13 @@ pub mod watch;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use crew::Crew;
 pub use endpoint::Endpoint;
 pub use fault::{Fault, Whereabouts};
 pub use frame::{Header, MAX_FRAME_BYTES, Run, Stamp};
 pub use journal::Journal;
 pub use membership::Membership;
-pub use mesh::{LinkError, Mesh, Pipe, Trouble, Windows, can_share_memory};
+pub use mesh::{Lend, LinkError, MAX_STREAMS, Mesh, Pipe, Trouble, Windows, Wiring, can_share_memory};
 pub use sleeper::{Alarm, Sleeper};
 
 /// Locks `mutex` even if a thread panicked with it, so that a group can still be failed and closed.

@@ -174,7 +174,7 @@ impl Membership {
 
     /// Whether a link for `lane` is waiting for a mesh to take it.
     pub fn has_arrival(&self, lane: Lane) -> bool {
-        lock(&self.state).arrivals.iter().any(|arrival| arrival.0 == lane)
+        lock(&self.state).arrivals.iter().any(|arrival| arrival.0.with_stripe(0) == lane)
     }
 
     pub(crate) fn note_progress(&self, rank: usize, calls: u64) {
@@ -189,14 +189,14 @@ impl Membership {
         state.arrivals.push((lane, rank, connection));
         self.announce(&state);
         drop(state);
-        if lane == Lane::Message {
+        if lane.with_stripe(0) == Lane::Message {
             (self.notify)();
         }
     }
 
-    pub(crate) fn take_arrivals(&self, lane: Lane) -> Vec<(usize, Connection)> {
+    pub(crate) fn take_arrivals(&self, lane: Lane) -> Vec<(Lane, usize, Connection)> {
         let mut state = lock(&self.state);
-        state.arrivals.extract_if(.., |arrival| arrival.0 == lane).map(|(_, rank, link)| (rank, link)).collect()
+        state.arrivals.extract_if(.., |arrival| arrival.0.with_stripe(0) == lane).collect()
     }
 
     pub(crate) fn add_waker(&self, waker: Arc<mio::Waker>) {

@@ -48,6 +48,8 @@ pub struct Member {
     pub cpu_quota: usize,
     /// Where the rank listens for TCP, best first.
     pub addresses: Vec<SocketAddr>,
+    /// One of those for each interface that the rank was told to use. Stripes take them in turn.
+    pub rails: Vec<SocketAddr>,
     /// The name of the rank's abstract Unix socket, if it has one.
     pub local_name: Option<String>,
 }
@@ -68,6 +70,7 @@ impl Member {
             cpus: affinity_mask(),
             cpu_quota: thread::available_parallelism().map_or(1, usize::from),
             addresses,
+            rails: Vec::new(),
             local_name,
         }
     }

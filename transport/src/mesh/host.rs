@@ -4,14 +4,16 @@ use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 
 use super::arena::Arena;
 use super::outbox::{Layout, Outbox};
+use super::remote::Remote;
 use super::shared::{End, Shared};
-use super::stream::Stream;
+use super::striped::Striped;
 use super::{Link, Trouble};
 use crate::fork::Guarded;
 use crate::net::Connection;
@@ -72,7 +74,12 @@ pub(super) struct Pairing {
     connection: Connection,
     stage: Stage,
     theirs: Option<Outbox>,
+    remote: Option<Remote>,
 }
+
+/// The bits of an answer: the outbox was mapped, and its owner's own memory can be read.
+const MAPPED: u8 = 1;
+const READABLE: u8 = 2;
 
 #[derive(Clone, Copy)]
 enum Stage {
@@ -84,22 +91,28 @@ enum Stage {
 
 impl Pairing {
     pub fn new(connection: Connection) -> Self {
-        Self { connection, stage: Stage::Offer, theirs: None }
+        Self { connection, stage: Stage::Offer, theirs: None, remote: None }
     }
 
     /// Goes as far as it can, and returns the link as it then is.
     pub fn advance(mut self: Box<Self>, peer: usize, host: &mut Host, registry: &Registry) -> Link {
         match self.exchange(host) {
-            Ok(accepted) => match (accepted, host.outbox(), self.theirs, host.ranks.binary_search(&peer)) {
+            Ok(answer) => match (answer & MAPPED != 0, host.outbox(), self.theirs, host.ranks.binary_search(&peer)) {
                 (true, Some(own), Some(theirs), Ok(peer_place)) => {
                     let outgoing = End::new(own.clone(), peer_place);
                     let incoming = End::new(Arc::new(theirs), host.place);
-                    Link::Shared(Box::new(Shared::new(outgoing, incoming, self.connection)))
+                    Link::Shared(Box::new(Shared::new(
+                        outgoing,
+                        incoming,
+                        self.connection,
+                        self.remote,
+                        answer & READABLE != 0,
+                    )))
                 }
                 _ => {
                     let (descriptor, both) = (self.connection.as_raw_fd(), Interest::READABLE | Interest::WRITABLE);
                     match registry.reregister(&mut SourceFd(&descriptor), Token(peer), both) {
-                        Ok(()) => Link::Stream(Box::new(Stream::new(Box::new(self.connection)))),
+                        Ok(()) => Link::Stream(Box::new(Striped::new(Box::new(self.connection), 1))),
                         Err(error) => Link::Broken(Box::new(error.into())),
                     }
                 }
@@ -109,8 +122,8 @@ impl Pairing {
         }
     }
 
-    /// Returns whether the peer mapped this rank's outbox.
-    fn exchange(&mut self, host: &mut Host) -> io::Result<bool> {
+    /// Returns the peer's answer.
+    fn exchange(&mut self, host: &mut Host) -> io::Result<u8> {
         loop {
             self.stage = match self.stage {
                 Stage::Offer => {
@@ -126,16 +139,25 @@ impl Pairing {
                     let opened =
                         file.ok_or(ErrorKind::NotFound.into()).and_then(|file| Outbox::open(&file, host.layout));
                     self.theirs = opened.inspect_err(|error| tracing::warn!(%error, "cannot map a peer's memory")).ok();
+                    self.remote = self.theirs.as_ref().map(Outbox::front).and_then(|front| {
+                        Remote::probe(
+                            &self.connection,
+                            front.secret_address.load(Relaxed) as usize,
+                            front.secret.load(Relaxed),
+                        )
+                    });
                     Stage::Answer
                 }
                 Stage::Answer => {
-                    self.connection.write_all(&[self.theirs.is_some().into()])?;
+                    self.connection.write_all(&[
+                        self.theirs.as_ref().map_or(0, |_| MAPPED) | self.remote.map_or(0, |_| READABLE)
+                    ])?;
                     Stage::AwaitAnswer
                 }
                 Stage::AwaitAnswer => {
                     let mut answer = [0];
                     self.connection.read_exact(&mut answer)?;
-                    return Ok(answer == [1]);
+                    return Ok(answer[0]);
                 }
             };
         }

@@ -1,7 +1,7 @@
 //! The shared memory that one rank writes and the other ranks of its host read.
 //!
 //! ```text
-//! | asleep | a cursor per reader | a mailbox per reader | arena | windows |
+//! | asleep, recalled, secret | a cursor per reader | a mailbox per reader | arena | windows |
 //! ```
 //!
 //! A frame is announced by a slot in its reader's mailbox. A small payload sits in the slot, so that it arrives in the
@@ -12,7 +12,8 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{self, MemfdFlags, SealFlags};
@@ -35,8 +36,20 @@ pub(super) struct Slot {
     pub bytes: u32,
     pub number: u64,
     pub signature: [u64; 2],
-    /// The payload if it fits, else its offset in the outbox.
+    /// The payload if it fits. Else its offset in the outbox and zero, or zero and its address in the sender.
     pub body: [u64; INLINE_BYTES / 8],
+}
+
+/// The first line of an outbox.
+#[repr(C)]
+pub(super) struct Front {
+    /// Non-zero while the owner sleeps. Whoever clears it must ring the owner's bell.
+    pub asleep: AtomicU32,
+    /// Non-zero once the owner has taken back the memory that it lent, since its call failed.
+    pub recalled: AtomicU32,
+    /// A random word, and its address in the owner. Reading the one at the other shows that a process is the owner.
+    pub secret: AtomicU64,
+    pub secret_address: AtomicU64,
 }
 
 /// Where things are in an outbox. It is the same for all ranks of a host in one lane.
@@ -84,7 +97,11 @@ impl Outbox {
         }
         fs::ftruncate(&file, bytes)?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        Ok((Self::open(&file, layout)?, file))
+        let outbox = Self::open(&file, layout)?;
+        let front = outbox.front();
+        front.secret.store(getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?, Relaxed);
+        front.secret_address.store(front.secret.as_ptr().addr() as u64, Relaxed);
+        Ok((outbox, file))
     }
 
     /// Maps an outbox. One that could shrink is refused, since touching a lost page raises SIGBUS.
@@ -98,10 +115,9 @@ impl Outbox {
         Ok(Self { map, layout })
     }
 
-    /// Non-zero while the owner sleeps. Whoever clears it must ring the owner's bell.
     #[inline]
-    pub fn asleep(&self) -> &AtomicU32 {
-        // SAFETY: the first word is mapped and aligned, and any bits are a valid atomic.
+    pub fn front(&self) -> &Front {
+        // SAFETY: the first line is mapped and aligned, and any bits are valid atomics.
         unsafe { &*self.map.as_ptr().cast() }
     }
 

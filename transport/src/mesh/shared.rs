@@ -2,11 +2,14 @@
 
 use std::collections::VecDeque;
 use std::io::{ErrorKind, Read, Write};
-use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::fence;
+use std::sync::{Arc, OnceLock};
 
 use super::Trouble;
 use super::outbox::{INLINE_BYTES, Outbox, SLOTS, Slot, Windows};
+use super::remote::Remote;
+use crate::crew::Crew;
 use crate::frame::{Header, MAX_FRAME_BYTES, Run, Stamp};
 use crate::net::Connection;
 
@@ -32,6 +35,15 @@ impl End {
     }
 }
 
+/// Where a frame's payload is.
+#[derive(Clone, Copy)]
+pub(super) enum Payload<T> {
+    /// In the outbox: at this offset for the sender, and at this address for the reader.
+    Mapped(T),
+    /// At this address in the sender's own memory.
+    Lent(usize),
+}
+
 /// A link between two ranks of one host. All its counts wrap.
 pub(super) struct Shared {
     outgoing: End,
@@ -39,6 +51,12 @@ pub(super) struct Shared {
     /// Carries a byte to wake a sleeping peer, and reports the peer's end.
     bell: Connection,
     closed: bool,
+    /// The peer's process, if this one may read its memory; and whether it may read this one's.
+    remote: Option<Remote>,
+    pub is_readable: bool,
+    /// A copy of a lent payload that is to be read in place, once `is_fetched`.
+    fetched: Vec<u8>,
+    is_fetched: bool,
     sent: u32,
     /// The peer's cursor as last seen. Reading it anew is a cache miss.
     seen_released: u32,
@@ -48,8 +66,21 @@ pub(super) struct Shared {
 }
 
 impl Shared {
-    pub fn new(outgoing: End, incoming: End, bell: Connection) -> Self {
-        Self { outgoing, incoming, bell, closed: false, sent: 0, seen_released: 0, read: 0, held: VecDeque::new() }
+    pub fn new(outgoing: End, incoming: End, bell: Connection, remote: Option<Remote>, is_readable: bool) -> Self {
+        Self {
+            outgoing,
+            incoming,
+            bell,
+            closed: false,
+            remote,
+            is_readable,
+            fetched: Vec::new(),
+            is_fetched: false,
+            sent: 0,
+            seen_released: 0,
+            read: 0,
+            held: VecDeque::new(),
+        }
     }
 
     /// Whether the peer's mailbox has a free slot.
@@ -66,25 +97,29 @@ impl Shared {
         }
     }
 
-    /// Whether the peer has released the frame of this turn. A turn long past counts as released.
+    /// Whether the peer has released the frame of this turn, or gone. A turn long past counts as released.
     pub fn is_released(&self, turn: u32) -> bool {
         let released = self.outgoing.outbox.cursor(self.outgoing.reader).load(Acquire);
-        self.sent.wrapping_sub(turn) >= self.sent.wrapping_sub(released)
+        self.sent.wrapping_sub(turn) >= self.sent.wrapping_sub(released) || self.closed
     }
 
-    /// Announces a frame whose payload is at `offset` in the outbox or, without one, is `runs`. Returns its turn.
+    /// Announces a frame whose payload is at `place` or, without one, is `runs`. Returns its turn.
     ///
     /// # Safety
-    /// [`has_room`](Self::has_room) said yes. Without an offset, `runs` are readable and fit in a slot.
+    /// [`has_room`](Self::has_room) said yes. Without a place, `runs` are readable and fit in a slot.
     #[inline]
-    pub unsafe fn post(&mut self, header: Header, offset: Option<usize>, runs: &[Run]) -> u32 {
+    pub unsafe fn post(&mut self, header: Header, place: Option<Payload<usize>>, runs: &[Run]) -> u32 {
         let slot = self.outgoing.slot(self.sent);
         self.sent = self.sent.wrapping_add(1);
         // SAFETY: the slot is mapped, and the peer has released it.
         unsafe {
-            match offset {
-                Some(offset) => (*slot).body[0] = offset as u64,
-                None => Run::gather(runs, (&raw mut (*slot).body).cast()),
+            let body = &raw mut (*slot).body;
+            match place {
+                Some(Payload::Mapped(offset)) => body.cast::<[u64; 2]>().write([offset as u64, 0]),
+                Some(Payload::Lent(address)) => body.cast::<[u64; 2]>().write([0, address as u64]),
+                None => Run::placed(runs).for_each(|(offset, run)| {
+                    run.data.copy_to_nonoverlapping(body.cast::<u8>().add(offset), run.bytes)
+                }),
             }
             (*slot).bytes = header.bytes as u32;
             (*slot).number = header.stamp.number;
@@ -96,7 +131,7 @@ impl Shared {
 
     /// The next frame, once it has come.
     #[inline]
-    pub fn next(&self) -> Result<Option<(Header, *const u8)>, Trouble> {
+    pub fn next(&self) -> Result<Option<(Header, Payload<*const u8>)>, Trouble> {
         let slot = self.incoming.slot(self.read);
         // SAFETY: the slot is mapped, and any bits are valid in it. Each field is read once, so that what is checked
         // is what is used.
@@ -111,8 +146,11 @@ impl Shared {
             let bytes = (&raw const (*slot).bytes).read_volatile() as usize;
             let body = (&raw const (*slot).body).cast::<u64>();
             let payload = match bytes {
-                ..=INLINE_BYTES => Some(body.cast()),
-                ..=MAX_FRAME_BYTES => self.incoming.outbox.payload(body.read_volatile(), bytes),
+                ..=INLINE_BYTES => Some(Payload::Mapped(body.cast())),
+                ..=MAX_FRAME_BYTES => match [body.read_volatile(), body.add(1).read_volatile()] {
+                    [offset, 0] => self.incoming.outbox.payload(offset, bytes).map(Payload::Mapped),
+                    [_, address] => Some(Payload::Lent(address as usize)),
+                },
                 _ => None,
             };
             let payload = payload.ok_or(Trouble::Corrupt("a frame lies outside the shared memory"))?;
@@ -120,17 +158,85 @@ impl Shared {
         }
     }
 
+    /// The payload of the frame `expected`, once it has come.
+    #[inline]
+    pub fn peek(&mut self, expected: Header, crew: &Crew) -> Result<Option<*const u8>, Trouble> {
+        match self.next_as(expected)? {
+            None => Ok(None),
+            Some(Payload::Mapped(payload)) => Ok(Some(payload)),
+            Some(Payload::Lent(address)) => {
+                if !self.is_fetched {
+                    self.fetched.resize(self.fetched.len().max(expected.bytes), 0);
+                    let copy = Run { data: self.fetched.as_mut_ptr(), bytes: expected.bytes };
+                    // SAFETY: the vector is at least that long.
+                    unsafe { self.fetch(address, &[copy], crew) }?;
+                    self.is_fetched = true;
+                }
+                Ok(Some(self.fetched.as_ptr()))
+            }
+        }
+    }
+
+    /// Copies the frame `expected` into `runs`, and says whether it had come.
+    ///
+    /// # Safety
+    /// `runs` are writable, and as long as `expected` says.
+    #[inline]
+    pub unsafe fn receive(&self, expected: Header, runs: &[Run], crew: &Crew) -> Result<bool, Trouble> {
+        match self.next_as(expected)? {
+            None => return Ok(false),
+            Some(Payload::Mapped(payload)) => {
+                // SAFETY: the payload lies in the mapping and is as long as the runs.
+                Run::placed(runs)
+                    .for_each(|(offset, run)| unsafe { crew.copy(payload.add(offset), run.data, run.bytes) });
+            }
+            // SAFETY: the caller's promise.
+            Some(Payload::Lent(address)) => unsafe { self.fetch(address, runs, crew) }?,
+        }
+        Ok(true)
+    }
+
+    #[inline]
+    fn next_as(&self, expected: Header) -> Result<Option<Payload<*const u8>>, Trouble> {
+        match self.next()? {
+            Some((found, _)) if found != expected => Err(Trouble::Unexpected(found)),
+            frame => Ok(frame.map(|(_, payload)| payload)),
+        }
+    }
+
+    /// Fills `runs`, which are writable, from `address` in the peer's own memory.
+    unsafe fn fetch(&self, address: usize, runs: &[Run], crew: &Crew) -> Result<(), Trouble> {
+        let remote = self.remote.ok_or(Trouble::Corrupt("a frame was lent that cannot be read"))?;
+        let failure = OnceLock::new();
+        crew.split(Run::total(runs), |part| {
+            let mut address = address.wrapping_add(part.start);
+            for run in Run::slice(runs, part) {
+                // SAFETY: the caller's promise.
+                if let Err(error) = unsafe { remote.read(address, run) } {
+                    return drop(failure.set(error));
+                }
+                address = address.wrapping_add(run.bytes);
+            }
+        });
+        // A sender whose call has failed no longer keeps the memory as it was.
+        fence(SeqCst);
+        if self.incoming.outbox.front().recalled.load(SeqCst) != 0 {
+            return Err(Trouble::Closed);
+        }
+        failure.into_inner().map_or(Ok(()), |error| Err(error.into()))
+    }
+
     /// Moves on to the next frame.
     #[inline]
     pub fn release(&mut self) {
-        self.read = self.read.wrapping_add(1);
+        (self.read, self.is_fetched) = (self.read.wrapping_add(1), false);
         self.publish();
     }
 
     /// Moves on to the next frame, but keeps this one's payload until [`give_back`](Self::give_back).
     pub fn hold(&mut self) {
         self.held.push_back(self.read);
-        self.read = self.read.wrapping_add(1);
+        (self.read, self.is_fetched) = (self.read.wrapping_add(1), false);
     }
 
     pub fn give_back(&mut self) {
@@ -146,7 +252,7 @@ impl Shared {
     /// Wakes the peer if it sleeps. A full fence must lie between this and the stores that it is to see.
     #[inline]
     pub fn wake_peer(&mut self) {
-        let asleep = self.incoming.outbox.asleep();
+        let asleep = &self.incoming.outbox.front().asleep;
         if asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0 {
             // A full socket has rung already, and a closed one is noticed on reading.
             let _ = self.bell.write(&[0]);

@@ -1,9 +1,8 @@
 //! Frames over a byte stream.
 
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
+use std::ops::Range;
 use std::slice;
-
-use bytes::BytesMut;
 
 use super::Trouble;
 use crate::frame::{Header, Run};
@@ -26,7 +25,7 @@ impl Pipe for Connection {
     }
 }
 
-/// A link over a [`Pipe`]. It never reads past the end of the current frame, so a payload goes straight to its place.
+/// Frames, or one stripe of each, over a [`Pipe`]. It never reads past the end of the current frame, so a payload goes straight to its place.
 pub(super) struct Stream {
     pipe: Box<dyn Pipe>,
     /// How much of the outgoing frame is written, header included.
@@ -34,29 +33,33 @@ pub(super) struct Stream {
     /// How much of the incoming frame is read, header included.
     read: usize,
     header: [u8; Header::BYTES],
-    /// Holds an incoming payload that is to be read in place.
-    staging: BytesMut,
 }
 
 impl Stream {
     pub fn new(pipe: Box<dyn Pipe>) -> Self {
-        Self { pipe, written: 0, read: 0, header: [0; Header::BYTES], staging: BytesMut::new() }
+        Self { pipe, written: 0, read: 0, header: [0; Header::BYTES] }
     }
 
-    /// Writes more of a frame, and says whether all of it is written. It stays so until [`end_send`](Self::end_send).
+    /// Writes more of the header and of `stripe` of `runs`, and says whether all is written.
     ///
     /// # Safety
     /// `runs` are readable.
-    pub unsafe fn send(&mut self, header: Header, runs: &[Run], moved: &mut bool) -> Result<bool, Trouble> {
-        let mut encoded = header.encode();
+    pub unsafe fn send(
+        &mut self,
+        header: Header,
+        runs: &[Run],
+        stripe: Range<usize>,
+        moved: &mut bool,
+    ) -> Result<bool, Trouble> {
+        let (mut encoded, frame_bytes) = (header.encode(), Header::BYTES + stripe.len());
         let head = Run { data: encoded.as_mut_ptr(), bytes: encoded.len() };
-        if self.written < Header::BYTES + header.bytes {
+        if self.written < frame_bytes {
             // SAFETY: `head` is the array above, and the caller vouches for the rest.
             let view = |run: Run| IoSlice::new(unsafe { slice::from_raw_parts(run.data, run.bytes) });
-            let result = with_rest(head, runs, self.written, view, |slices| self.pipe.write_vectored(slices));
+            let result = with_rest(head, runs, stripe, self.written, view, |slices| self.pipe.write_vectored(slices));
             self.written += count(result, moved)?;
         }
-        if self.written < Header::BYTES + header.bytes {
+        if self.written < frame_bytes {
             return Ok(false);
         }
         match self.pipe.flush() {
@@ -78,35 +81,29 @@ impl Stream {
         self.decoded()
     }
 
-    /// Reads more of the frame `expected` into `runs`, and says whether all of it is there. It stays so until
-    /// [`release`](Self::release). If another frame comes, some of it may have landed in `runs`.
+    /// Reads more of the frame `expected` into `stripe` of `runs`, and says whether all of that is there.
     ///
     /// # Safety
     /// `runs` are writable.
-    pub unsafe fn receive(&mut self, expected: Header, runs: &[Run], moved: &mut bool) -> Result<bool, Trouble> {
-        let frame_bytes = Header::BYTES + expected.bytes;
+    pub unsafe fn receive(
+        &mut self,
+        expected: Header,
+        runs: &[Run],
+        stripe: Range<usize>,
+        moved: &mut bool,
+    ) -> Result<bool, Trouble> {
+        let frame_bytes = Header::BYTES + stripe.len();
         if self.read < frame_bytes {
             let head = Run { data: self.header.as_mut_ptr(), bytes: Header::BYTES };
             // SAFETY: `head` is a field that nothing else borrows meanwhile, and the caller vouches for the rest.
             let view = |run: Run| IoSliceMut::new(unsafe { slice::from_raw_parts_mut(run.data, run.bytes) });
-            let result = with_rest(head, runs, self.read, view, |slices| self.pipe.read_vectored(slices));
+            let result = with_rest(head, runs, stripe, self.read, view, |slices| self.pipe.read_vectored(slices));
             self.read += count(result, moved)?;
         }
         match self.decoded()? {
             Some(found) if found != expected => Err(Trouble::Unexpected(found)),
             _ => Ok(self.read == frame_bytes),
         }
-    }
-
-    /// Reads more of the frame `expected` into the link's own memory, and returns the payload once it is whole.
-    pub fn peek(&mut self, expected: Header, moved: &mut bool) -> Result<Option<*const u8>, Trouble> {
-        if self.staging.len() < expected.bytes {
-            self.staging = BytesMut::zeroed(expected.bytes);
-        }
-        let payload = Run { data: self.staging.as_mut_ptr(), bytes: expected.bytes };
-        // SAFETY: the staging buffer is at least that long.
-        let whole = unsafe { self.receive(expected, &[payload], moved) }?;
-        Ok(whole.then_some(payload.data.cast_const()))
     }
 
     pub fn release(&mut self) {
@@ -133,20 +130,19 @@ impl Stream {
     }
 }
 
-/// Calls `transfer` on views of what is left of `head` and `runs` after `done` bytes.
+/// Calls `transfer` on views of what is left of `head` and of `stripe` of `runs` after `done` bytes.
 #[inline]
 fn with_rest<View, T>(
     head: Run,
     runs: &[Run],
-    mut done: usize,
+    stripe: Range<usize>,
+    done: usize,
     view: impl Fn(Run) -> View,
     transfer: impl FnOnce(&mut [View]) -> T,
 ) -> T {
-    let mut rest = std::iter::once(&head).chain(runs).filter_map(|run| {
-        let skipped = done.min(run.bytes);
-        done -= skipped;
-        (skipped < run.bytes).then(|| view(Run { data: run.data.wrapping_add(skipped), bytes: run.bytes - skipped }))
-    });
+    let payload = stripe.start + done.saturating_sub(head.bytes)..stripe.end;
+    let head = [head];
+    let mut rest = Run::slice(&head, done..Header::BYTES).chain(Run::slice(runs, payload)).map(&view);
     fn fill<View, const N: usize>(
         rest: &mut impl Iterator<Item = View>,
         empty: impl Fn() -> View,

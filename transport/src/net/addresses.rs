@@ -93,6 +93,15 @@ pub fn for_other_hosts(addresses: Vec<IpAddr>) -> Vec<IpAddr> {
     addresses
 }
 
+/// The first of `addresses` on each interface.
+pub fn one_for_each(interfaces: &[Interface], addresses: &[IpAddr]) -> Vec<IpAddr> {
+    let name =
+        |address: &IpAddr| interfaces.iter().find(|interface| interface.address == *address).map(|found| &found.name);
+    let mut addresses: Vec<_> = addresses.iter().copied().filter(|address| name(address).is_some()).collect();
+    addresses.dedup_by_key(|address| name(address));
+    addresses
+}
+
 fn is_link_local(address: IpAddr) -> bool {
     matches!(address, IpAddr::V6(address) if address.is_unicast_link_local())
 }

@@ -20,7 +20,7 @@
 //! | 0..8 | `allhands` | 16..32 | job |
 //! | 8..10 | version | 32..48 | group |
 //! | 10 | kind | 48..52 | dialler's rank |
-//! | 11 | lane, or 0 for the store | 52..56 | acceptor's rank |
+//! | 11 | lane and stripe, or 0 for the store | 52..56 | acceptor's rank |
 //! | 12 | 1 with TLS | 56..88 | nonce or proof |
 
 use hmac::{Hmac, Mac};
@@ -345,7 +345,7 @@ fn check_prefix(bytes: &[u8]) -> Result<(), HandshakeError> {
     }
 }
 
-/// Lanes in the order of their codes.
+/// Lanes in the order of their codes, which take two bits. The stripe is above them.
 const LANES: [Option<Lane>; 4] = [None, Some(Lane::Collective), Some(Lane::Message), Some(Lane::Watch)];
 
 fn encode(kind: u8, request: Request, tls: bool) -> Message {
@@ -353,7 +353,8 @@ fn encode(kind: u8, request: Request, tls: bool) -> Message {
     message[..8].copy_from_slice(MAGIC);
     message[8..10].copy_from_slice(&PROTOCOL_VERSION.to_le_bytes());
     message[KIND_AT] = kind;
-    message[11] = LANES.iter().take_while(|&&lane| lane != request.lane).count() as u8;
+    let code = LANES.iter().take_while(|&&lane| lane != request.lane.map(|lane| lane.with_stripe(0))).count();
+    message[11] = (code | request.lane.map_or(0, Lane::stripe) << 2) as u8;
     message[12] = tls.into();
     message[16..32].copy_from_slice(&request.job.to_le_bytes());
     message[32..48].copy_from_slice(&request.group.to_le_bytes());
@@ -364,7 +365,13 @@ fn encode(kind: u8, request: Request, tls: bool) -> Message {
 
 fn decode(message: &Message) -> Option<(Request, bool)> {
     let request = Request {
-        lane: *LANES.get(usize::from(message[11]))?,
+        lane: match (LANES[usize::from(message[11] & 3)], usize::from(message[11] >> 2)) {
+            (lane, 0) => lane,
+            (Some(lane @ (Lane::Collective | Lane::Message)), stripe @ ..crate::MAX_STREAMS) => {
+                Some(lane.with_stripe(stripe))
+            }
+            _ => return None,
+        },
         job: u128::from_le_bytes(*message[16..].first_chunk()?),
         group: u128::from_le_bytes(*message[32..].first_chunk()?),
         from: u32::from_le_bytes(*message[48..].first_chunk()?),

@@ -46,7 +46,9 @@ impl Listeners {
         if offered.is_empty() {
             offered.push(address.ip());
         }
-        let offered = offered.into_iter().map(|ip| SocketAddr::new(ip, address.port())).collect();
+        let at_port = |ip| SocketAddr::new(ip, address.port());
+        let rails = tcp.only_at.as_ref().map_or_else(Vec::new, |_| addresses::one_for_each(&interfaces, &offered));
+        let (offered, rails) = (offered.into_iter().map(at_port).collect(), rails.into_iter().map(at_port).collect());
 
         let name: String = nonce()?[..16].iter().fold("allhands-".into(), |name, byte| format!("{name}{byte:02x}"));
         let unix = match Listener::unix(&name) {
@@ -57,7 +59,7 @@ impl Listeners {
                 None
             }
         };
-        let member = Member::of_this_process(offered, unix.is_some().then_some(name));
+        let member = Member { rails, ..Member::of_this_process(offered, unix.is_some().then_some(name)) };
         Ok(Self { tcp, unix, member })
     }
 

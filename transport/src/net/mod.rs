@@ -40,6 +40,28 @@ pub enum Lane {
     Message,
     /// The failure watch.
     Watch,
+    /// A further connection for large frames of the collective lane, numbered from 1.
+    CollectiveStripe(u8),
+    /// The same for the message lane.
+    MessageStripe(u8),
+}
+
+impl Lane {
+    /// Which of its lane's connections this is, from 0.
+    pub fn stripe(self) -> usize {
+        if let Self::CollectiveStripe(stripe) | Self::MessageStripe(stripe) = self { stripe.into() } else { 0 }
+    }
+
+    /// Another of its lane's connections. The watch has only one.
+    pub fn with_stripe(self, stripe: usize) -> Self {
+        match (self, stripe as u8) {
+            (Self::Collective | Self::CollectiveStripe(_), 0) => Self::Collective,
+            (Self::Collective | Self::CollectiveStripe(_), stripe) => Self::CollectiveStripe(stripe),
+            (Self::Message | Self::MessageStripe(_), 0) => Self::Message,
+            (Self::Message | Self::MessageStripe(_), stripe) => Self::MessageStripe(stripe),
+            (Self::Watch, _) => Self::Watch,
+        }
+    }
 }
 
 /// Names one connection of a rank.

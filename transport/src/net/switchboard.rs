@@ -68,7 +68,8 @@ impl Switchboard {
         }
         let me = &self.roster.members[self.rank];
         let peer = self.roster.members.get(route.peer);
-        let worked = self.worked.get(&route.peer).copied();
+        let rail = peer.and_then(|peer| peer.rails.get(route.lane.stripe().checked_rem(peer.rails.len())?));
+        let worked = rail.filter(|_| route.lane.stripe() > 0).or(self.worked.get(&route.peer)).copied();
         let targets = peer.map_or_else(Vec::new, |peer| Target::all(me, peer, local, worked));
         let between_hosts = peer.is_some_and(|peer| peer.host_key != me.host_key);
         let (job, from, to) = (self.roster.job, self.rank as u32, route.peer as u32);
@@ -98,7 +99,8 @@ impl Switchboard {
                 Some(Err(error)) => out.push(Outcome::Failed(route, error)),
                 Some(Ok((connection, address))) => {
                     tracing::debug!(?route, ?address, "dialled");
-                    self.worked.extend(address.map(|address| (route.peer, address)));
+                    self.worked
+                        .extend(address.filter(|_| route.lane.stripe() == 0).map(|address| (route.peer, address)));
                     self.up.insert(route);
                     out.push(Outcome::Connected(route, connection));
                 }

@@ -1,0 +1,89 @@
+//! Work spread over threads and connections, and f32 sent as bf16.
+
+use allhands::testing::Harness;
+use allhands::{Algorithm, Group, Op, Transport};
+
+use crate::reference::{assert_same, noise};
+
+fn values(rank: usize, count: usize) -> Vec<u64> {
+    (0..count).map(|at| noise(rank, at)).collect()
+}
+
+/// Large calls of each kind, in frames that do not divide evenly.
+fn large_calls_are_right(group: &Group) {
+    let (rank, size, count) = (group.rank(), group.size(), 200_003);
+    let mut sums = values(rank, count);
+    group.all_reduce(&mut sums, Op::Sum).unwrap();
+    let expected: Vec<_> =
+        (0..count).map(|at| (0..size).fold(0u64, |sum, from| sum.wrapping_add(noise(from, at)))).collect();
+    assert_same(&sums, &expected, "all_reduce");
+
+    let mut gathered = vec![0; size * count];
+    group.all_gather(&values(rank, count), &mut gathered).unwrap();
+    assert_same(&gathered, &(0..size).flat_map(|from| values(from, count)).collect::<Vec<_>>(), "all_gather");
+
+    let (next, previous, mut passed) = ((rank + 1) % size, (rank + size - 1) % size, vec![0; count]);
+    group.send_recv(&values(rank, count), next, &mut passed, previous, 0).unwrap();
+    assert_same(&passed, &values(previous, count), "send_recv");
+}
+
+#[test]
+fn any_number_of_threads_and_streams_gives_the_same_results() {
+    for (transport, threads, streams) in
+        [(Transport::Auto, 3, 1), (Transport::Tcp, 1, 4), (Transport::Tcp, 3, 7), (Transport::Tcp, 2, 16)]
+    {
+        for ranks in [2, 3] {
+            Harness::new(ranks)
+                .configure(move |builder| builder.transport(transport).threads(threads).streams(streams))
+                .run(|group| large_calls_are_right(&group));
+        }
+    }
+}
+
+/// Values of many magnitudes and both signs, with all their bits in use.
+fn gradients(rank: usize, count: usize) -> Vec<f32> {
+    (0..count).map(|at| noise(rank, at) as i32 as f32 * 2f32.powi((at % 40) as i32 - 50)).collect()
+}
+
+#[test]
+fn bf16_between_hosts_gives_all_ranks_the_same_bits_within_its_bound() {
+    const COUNT: usize = 40_001;
+    let forced = Algorithm::ALL.iter().copied().filter(|algorithm| algorithm.supports(allhands::Collective::AllReduce));
+    for algorithm in forced.map(Some).chain([None]) {
+        for hosts in [&[0, 1][..], &[0, 0, 1, 1], &[0, 1, 0, 2, 1]] {
+            let harness = Harness::on_hosts(hosts)
+                .configure(move |builder| builder.bf16_between_hosts(true).algorithm(algorithm));
+            let results = harness.run(|group| {
+                let mut sums = gradients(group.rank(), COUNT);
+                group.all_reduce(&mut sums, Op::Sum).unwrap();
+                sums
+            });
+            let bits = |sums: &[f32]| sums.iter().map(|sum| sum.to_bits()).collect::<Vec<_>>();
+            results.iter().for_each(|sums| assert_same(&bits(sums), &bits(&results[0]), (algorithm, hosts)));
+            assert!(bits(&results[0]).iter().all(|bits| bits & 0xFFFF == 0), "the results were not rounded");
+
+            let inputs: Vec<_> = (0..hosts.len()).map(|rank| gradients(rank, COUNT)).collect();
+            for (at, &sum) in results[0].iter().enumerate() {
+                let terms = || inputs.iter().map(|input| f64::from(input[at]));
+                let bound = hosts.len() as f64 / 256.0 * terms().map(f64::abs).sum::<f64>();
+                assert!((f64::from(sum) - terms().sum::<f64>()).abs() <= bound, "{algorithm:?} on {hosts:?} at {at}");
+            }
+        }
+    }
+}
+
+#[test]
+fn bf16_between_hosts_leaves_other_calls_exact() {
+    let largest_of = |harness: Harness, count: usize, op: Op| {
+        let results = harness.configure(|builder| builder.bf16_between_hosts(true)).run(move |group| {
+            let mut values = vec![if group.rank() == 0 { 1.000_123_f32 } else { 0.0 }; count];
+            group.all_reduce(&mut values, op).unwrap();
+            values[count - 1]
+        });
+        results[1]
+    };
+    assert_eq!(largest_of(Harness::on_hosts(&[0, 1]), 1 << 14, Op::Sum), 1.0);
+    assert_eq!(largest_of(Harness::on_hosts(&[0, 1]), (1 << 14) - 1, Op::Sum), 1.000_123);
+    assert_eq!(largest_of(Harness::on_hosts(&[0, 1]), 1 << 14, Op::Max), 1.000_123);
+    assert_eq!(largest_of(Harness::new(2), 1 << 14, Op::Sum), 1.000_123);
+}

@@ -1,0 +1,239 @@
+//! Puts spare cores to work on one large copy, reduction or frame.
+//!
+//! A part takes tens of microseconds, so the hand-over must take less than one: that rules out a general pool. Helper
+//! n is always offered part n, which keeps a steady exchange's data in the same core's cache, and the caller takes
+//! back any part that has not been picked up by the time its own is done. A helper that sleeps, or has no core, thus
+//! delays nobody.
+
+use std::ops::Range;
+use std::ptr;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use crossbeam::utils::{Backoff, CachePadded};
+
+/// Less than this is not worth another core's cache misses.
+const MIN_PART_BYTES: usize = 32 << 10;
+/// Parts begin at multiples of this, which every number's size divides.
+const ALIGNMENT_BYTES: usize = 4096;
+/// How long a helper stays awake for the next part. It covers the waits within one call.
+const LINGER: Duration = Duration::from_micros(500);
+
+type Work<'a> = &'a (dyn Fn(usize) + Sync);
+
+/// The calling thread and some helpers, which start on first use.
+pub struct Crew {
+    threads: usize,
+    helpers: Mutex<Vec<Helper>>,
+}
+
+struct Helper {
+    desk: Arc<CachePadded<Desk>>,
+    thread: JoinHandle<()>,
+}
+
+#[derive(Default)]
+struct Desk {
+    /// Null, the address of a [`Work`] on offer, or [`TAKEN`].
+    offer: AtomicPtr<()>,
+    asleep: AtomicBool,
+    dismissed: AtomicBool,
+}
+
+const TAKEN: *mut () = ptr::without_provenance_mut(1);
+
+impl Crew {
+    /// A crew of `threads`, the caller's included.
+    pub fn new(threads: usize) -> Self {
+        Self { threads: threads.max(1), helpers: Mutex::default() }
+    }
+
+    /// Whether [`split`](Self::split) would make more than one part.
+    #[inline]
+    pub fn would_split(&self, bytes: usize) -> bool {
+        bytes >= 2 * MIN_PART_BYTES && self.threads > 1
+    }
+
+    /// Calls `work` on parts of `0..bytes` that cover it, at once if it is large enough to gain. `work` must not panic.
+    #[inline]
+    pub fn split(&self, bytes: usize, work: impl Fn(Range<usize>) + Sync) {
+        if !self.would_split(bytes) {
+            return work(0..bytes);
+        }
+        let parts = self.threads.min(bytes / MIN_PART_BYTES);
+        self.run(parts, &|index| work(part(bytes, parts, index)));
+    }
+
+    /// Calls `work` on each of `items` with its index, on as many threads as there are. `work` must not panic.
+    pub fn each<T: Send>(&self, items: &mut [T], work: impl Fn(usize, &mut T) + Sync) {
+        let (count, parts) = (items.len(), self.threads.min(items.len()));
+        let first = AtomicPtr::new(items.as_mut_ptr());
+        self.run(parts, &|part| {
+            for index in (part..count).step_by(parts) {
+                // SAFETY: the index is within `items`, and no other part has it.
+                work(index, unsafe { &mut *first.load(Relaxed).add(index) });
+            }
+        });
+    }
+
+    /// Copies `bytes` from `source` to `destination`.
+    ///
+    /// # Safety
+    /// As for [`ptr::copy_nonoverlapping`].
+    #[inline]
+    pub unsafe fn copy(&self, source: *const u8, destination: *mut u8, bytes: usize) {
+        let ends = [source.cast_mut(), destination].map(|data| crate::Run { data, bytes });
+        self.split(bytes, |part| {
+            let [source, destination] = ends.map(|end| end.data.wrapping_add(part.start));
+            // SAFETY: the caller's promise covers each part.
+            unsafe { destination.copy_from_nonoverlapping(source, part.len()) };
+        });
+    }
+
+    /// Ends the helpers. Later work is done by its caller, or starts them again.
+    pub fn dismiss(&self) {
+        for Helper { desk, thread } in std::mem::take(&mut *crate::lock(&self.helpers)) {
+            desk.dismissed.store(true, SeqCst);
+            thread.thread().unpark();
+            let _ = thread.join();
+        }
+    }
+
+    fn run(&self, parts: usize, work: Work) {
+        // Another group's call may have the helpers, and then there are no spare cores.
+        let Some(mut helpers) = (parts > 1).then(|| self.helpers.try_lock().ok()).flatten() else {
+            return (0..parts).for_each(work);
+        };
+        while helpers.len() + 1 < parts {
+            let Some(helper) = Helper::start(helpers.len() + 1) else { break };
+            helpers.push(helper);
+        }
+        let offered = &helpers[..helpers.len().min(parts - 1)];
+        let offer = ptr::from_ref(&work).cast_mut().cast::<()>();
+        // Helpers may be using this stack frame, so it must not be unwound.
+        let guard = AbortOnPanic;
+        for Helper { desk, thread } in offered {
+            desk.offer.store(offer, SeqCst);
+            if desk.asleep.load(SeqCst) && desk.asleep.swap(false, SeqCst) {
+                thread.thread().unpark();
+            }
+        }
+        std::iter::once(0).chain(offered.len() + 1..parts).for_each(work);
+        for (index, Helper { desk, .. }) in (1..).zip(offered) {
+            if desk.offer.load(Relaxed) == offer
+                && desk.offer.compare_exchange(offer, ptr::null_mut(), Relaxed, Relaxed).is_ok()
+            {
+                work(index);
+            }
+        }
+        for Helper { desk, .. } in offered {
+            let backoff = Backoff::new();
+            while !desk.offer.load(Acquire).is_null() {
+                backoff.snooze();
+            }
+        }
+        std::mem::forget(guard);
+    }
+}
+
+impl Drop for Crew {
+    fn drop(&mut self) {
+        self.dismiss();
+    }
+}
+
+/// The `index`-th of `parts` nearly equal parts of `0..bytes`.
+pub(crate) fn part(bytes: usize, parts: usize, index: usize) -> Range<usize> {
+    let step = bytes.div_ceil(parts).next_multiple_of(ALIGNMENT_BYTES);
+    (index * step).min(bytes)..((index + 1) * step).min(bytes)
+}
+
+impl Helper {
+    fn start(index: usize) -> Option<Self> {
+        let desk = Arc::<CachePadded<Desk>>::default();
+        let served = desk.clone();
+        let thread = thread::Builder::new().name("allhands-crew".into()).spawn(move || served.serve(index)).ok()?;
+        Some(Self { desk, thread })
+    }
+}
+
+impl Desk {
+    fn serve(&self, index: usize) {
+        let _guard = AbortOnPanic;
+        let (mut spins, mut idle_since) = (0u32, None);
+        while !self.dismissed.load(Relaxed) {
+            let offer = self.offer.load(Relaxed);
+            if !offer.is_null() && self.offer.compare_exchange(offer, TAKEN, Acquire, Relaxed).is_ok() {
+                // SAFETY: whoever made the offer waits, with its `Work` in place, until the desk is clear again.
+                unsafe { (*offer.cast::<Work>())(index) };
+                self.offer.store(ptr::null_mut(), Release);
+                (spins, idle_since) = (0, None);
+                continue;
+            }
+            std::hint::spin_loop();
+            spins = spins.wrapping_add(1);
+            if !spins.is_multiple_of(256) {
+                continue;
+            }
+            if idle_since.get_or_insert_with(Instant::now).elapsed() < LINGER {
+                // The core may not be spare after all.
+                thread::yield_now();
+                continue;
+            }
+            self.asleep.store(true, SeqCst);
+            if self.offer.load(SeqCst).is_null() {
+                thread::park();
+            }
+            self.asleep.store(false, Relaxed);
+            idle_since = None;
+        }
+    }
+}
+
+struct AbortOnPanic;
+
+impl Drop for AbortOnPanic {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            std::process::abort();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn every_byte_is_done_once_whoever_does_it() {
+        let crew = Crew::new(3);
+        for (round, bytes) in [0, 1, 65_535, 65_536, 100_001, 1 << 20].into_iter().cycle().take(600).enumerate() {
+            let done = Mutex::new(Vec::new());
+            crew.split(bytes, |part| done.lock().unwrap().push(part));
+            let mut done = done.into_inner().unwrap();
+            done.sort_by_key(|part| part.start);
+            assert_eq!(done.iter().try_fold(0, |end, part| (part.start == end).then_some(part.end)), Some(bytes));
+            match round % 100 {
+                0 => thread::sleep(2 * LINGER),
+                50 => crew.dismiss(),
+                _ => {}
+            }
+        }
+    }
+
+    #[test]
+    fn helpers_take_their_parts() {
+        let all_at_once = std::sync::Barrier::new(3);
+        let mut threads = [None; 3];
+        Crew::new(3).each(&mut threads, |_, thread| {
+            all_at_once.wait();
+            *thread = Some(thread::current().id());
+        });
+        assert_eq!(threads.into_iter().flatten().collect::<HashSet<_>>().len(), 3);
+    }
+}
