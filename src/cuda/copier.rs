@@ -11,6 +11,9 @@ use super::pinned::Span;
 use crate::Result;
 use crate::buffer::View;
 
+/// The driver gives a copy to the device of fewer bytes than about this to the compute engine.
+const COPY_ENGINE_FROM_BYTES: usize = 32 << 10;
+
 /// Stands for all the copies that a [`Copier`] had been given at some time. Later ones are greater.
 pub(super) type Ticket = u64;
 
@@ -69,7 +72,7 @@ impl Copier {
     pub unsafe fn store(&mut self, window: Span, buffer: &View, offset: usize) -> Result<()> {
         // SAFETY: the caller's promise.
         self.copy("copying from the host", buffer, offset, window.runs(), |device, host, stream| unsafe {
-            sys::cuMemcpyHtoDAsync_v2(device, host.data.cast(), host.bytes, stream)
+            upload(device, host, stream)
         })
     }
 
@@ -177,5 +180,45 @@ impl Copiers {
             outcome = outcome.and(copier.drain());
         }
         outcome
+    }
+}
+
+/// Queues a copy from the host on a copy engine.
+///
+/// Processes that share a device take turns at its compute engine, so a small copy there waits some 200 µs for a switch
+/// of contexts. One of two rows always goes to a copy engine, which all processes can use at once.
+///
+/// # Safety
+/// As for [`Copier::store`].
+unsafe fn upload(device: CUdeviceptr, host: Run, stream: sys::CUstream) -> CUresult {
+    let two_rows = |offset: usize, row_bytes: usize| {
+        let copy = sys::CUDA_MEMCPY2D {
+            srcMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_HOST,
+            srcHost: host.data.wrapping_add(offset).cast(),
+            srcPitch: row_bytes,
+            dstMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_DEVICE,
+            dstDevice: device + offset as CUdeviceptr,
+            dstPitch: row_bytes,
+            WidthInBytes: row_bytes,
+            Height: 2,
+            srcXInBytes: 0,
+            srcY: 0,
+            srcDevice: 0,
+            srcArray: null_mut(),
+            dstXInBytes: 0,
+            dstY: 0,
+            dstHost: null_mut(),
+            dstArray: null_mut(),
+        };
+        // SAFETY: the rows lie within what the caller vouches for.
+        unsafe { sys::cuMemcpy2DAsync_v2(&copy, stream) }
+    };
+    if !(2..COPY_ENGINE_FROM_BYTES).contains(&host.bytes) {
+        // SAFETY: the caller's promise.
+        return unsafe { sys::cuMemcpyHtoDAsync_v2(device, host.data.cast(), host.bytes, stream) };
+    }
+    match two_rows(0, host.bytes / 2) {
+        CUresult::CUDA_SUCCESS if host.bytes % 2 == 1 => two_rows(host.bytes - 2, 1),
+        status => status,
     }
 }

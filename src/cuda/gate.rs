@@ -40,7 +40,6 @@ impl Gate {
                 let reason = "a call cannot be part of a graph, so make it outside the capture";
                 return Err(failure(format!("the stream on CUDA device {ordinal} is capturing a graph; {reason}")));
             }
-            // An event is work for the device even on an idle stream, and so waits its turn if the device is shared.
             // SAFETY: a buffer's stream lives as long as the buffer.
             if !device.ask("querying the buffer's stream", || unsafe { sys::cuStreamQuery(stream) })? {
                 let event = Event::new(device)?;

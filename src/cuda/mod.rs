@@ -16,10 +16,13 @@
 //!
 //! A call sees all that was queued on a buffer's stream before the call was made, and has finished with the buffer when
 //! it ends. It never synchronises a device, and leaves the thread's current context as it was.
+//!
+//! The functions here are collectives among the devices of one process, which need no group. See [`Devices`].
 
 mod copier;
 mod driver;
 mod gate;
+mod local;
 mod pinned;
 mod pipeline;
 mod relay;
@@ -28,6 +31,11 @@ mod slices;
 pub use cudarc;
 
 pub(crate) use self::gate::Gate;
+pub(crate) use self::local::List;
+pub use self::local::{
+    Devices, Source, all_gather, all_reduce, all_reduce_into, broadcast, is_available, reduce, reduce_scatter,
+    replicate,
+};
 pub(crate) use self::pinned::{Span, Windows};
 pub(crate) use self::pipeline::Pipeline;
 pub(crate) use self::relay::Relay;

@@ -1,6 +1,8 @@
 //! The handle through which a rank makes its calls.
 
 mod blocking;
+#[cfg(feature = "cuda-unversioned")]
+mod devices;
 mod messages;
 mod starting;
 mod subgroups;
