@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::driver::Interrupt;
-use crate::joining::{Connecting, Plan, Venue};
+use crate::joining::{Connecting, Gathering, Plan, Venue};
 use crate::settings::{Launch, Settings, parse_address};
 use crate::store::Store;
 use crate::{Algorithm, Error, ErrorKind, Group, Result, Transport};
@@ -194,6 +194,11 @@ impl Builder {
     /// Joins the group on a thread of its own.
     pub fn start_connect(self) -> Result<Connecting> {
         Connecting::start(self.checked()?)
+    }
+
+    #[doc(hidden)]
+    pub fn gather(self) -> Result<Gathering> {
+        self.checked()?.gather()
     }
 
     fn checked(self) -> Result<Plan> {

@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 
 use allhands_algorithms::CostModel;
 use allhands_transport::MAX_STREAMS;
-use allhands_transport::net::{NetOptions, TlsFiles};
+use allhands_transport::net::{Credentials, NetOptions, TlsFiles};
 use allhands_transport::rendezvous::{JoinError, Joined, Joining, MAX_RANKS, Meeting, join};
 use allhands_transport::roster::{HostKey, Roster};
+use allhands_transport::store::{TcpStore, TcpStoreServer, TorchStore};
 
 use crate::driver::{Driver, Interrupt, Runtime};
 use crate::settings::{MIN_PINNED_BYTES, Settings};
@@ -67,6 +68,18 @@ impl Drop for Connecting {
     }
 }
 
+/// Ranks that have met and made no link. The `allhands` program probes a cluster from here, even one in which no group
+/// could form. It is no part of the stable API.
+pub struct Gathering {
+    /// This rank.
+    pub rank: usize,
+    /// Every rank.
+    pub roster: Arc<Roster>,
+    /// The store in which they met.
+    pub store: Arc<dyn Store>,
+    _server: Option<TcpStoreServer>,
+}
+
 /// All that a [`Builder`](crate::Builder) has been told.
 #[derive(Clone)]
 pub(crate) struct Plan {
@@ -120,6 +133,33 @@ impl Plan {
         is_forming.store(false, Relaxed);
         tracing::info!(rank, size, took = ?start.elapsed(), "joined");
         Ok(group)
+    }
+
+    pub fn gather(self) -> Result<Gathering> {
+        self.check()?;
+        let (rank, size, patience) = (self.rank, self.size, self.settings.connect_timeout.min(MAX_CONNECT_TIMEOUT));
+        let (meeting, run, net) = (self.meeting(patience)?, self.run.clone(), self.net_options());
+        let credentials = Credentials::new(net.token.as_deref().unwrap_or_default().as_bytes(), net.tls.as_ref());
+        let agreed = self.agreed(&CostModel::default());
+        let joining =
+            Joining { rank, size, meeting: meeting.clone(), run, patience, net, agreed, cancelled: &|| false };
+        let Joined { roster, server, .. } = join(joining).map_err(explain)?;
+
+        let store = credentials.and_then(|credentials| {
+            let connect = |host: &str, port| TcpStore::connect(host, port, &credentials, MIN_FORMING_PATIENCE);
+            Ok::<Arc<dyn Store>, _>(match meeting {
+                _ if size == 1 => Arc::new(MemoryStore::new()),
+                Meeting::Store(store) => store,
+                // Behind address translation, a host may not reach itself by the name that others use.
+                Meeting::Address { host, port } if rank == 0 => {
+                    Arc::new(connect(&host, port).or_else(|_| connect("localhost", port))?)
+                }
+                Meeting::Address { host, port } => Arc::new(connect(&host, port)?),
+                Meeting::TorchAddress { host, port } => Arc::new(TorchStore::connect(&host, port, patience)?),
+            })
+        });
+        let store = store.map_err(|error| Error::system("return to the store", &error))?;
+        Ok(Gathering { rank, roster, store, _server: server })
     }
 
     fn check(&self) -> Result<()> {

@@ -43,7 +43,8 @@ mod mail;
 mod reduce;
 mod settings;
 pub mod testing;
-mod tuning;
+#[doc(hidden)]
+pub mod tuning;
 mod work;
 
 pub use allhands_algorithms::{Algorithm, Collective, UnknownName};
@@ -57,6 +58,8 @@ pub use crate::dtype::DType;
 pub use crate::error::{Error, ErrorKind, Failed, Result};
 pub use crate::group::{Group, LinkKind, Started};
 pub use crate::joining::Connecting;
+#[doc(hidden)]
+pub use crate::joining::Gathering;
 #[cfg(feature = "log")]
 pub use crate::log::log_from_env;
 pub use crate::mail::Received;

@@ -1,21 +1,38 @@
 //! The tuning file: cost constants measured on one cluster, as `{"version": 1, "costs": {..}}`.
+//!
+//! The `allhands` program shares this module. It is no part of the stable API.
 
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
 use allhands_algorithms::CostModel;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 const VERSION: u64 = 1;
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// Reads the constants in the file at `path`. Those that it leaves out keep their defaults.
-pub(crate) fn load(path: &Path) -> Result<CostModel, String> {
+pub fn load(path: &Path) -> Result<CostModel, String> {
     let mut text = String::new();
     let read = File::open(path).and_then(|file| file.take(MAX_FILE_BYTES).read_to_string(&mut text));
     (read.map_err(|error| error.to_string()).and_then(|_| parse(&text)))
         .map_err(|reason| format!("cannot use the tuning file {path:?} (ALLHANDS_TUNING): {reason}"))
+}
+
+/// The text of a file with those of `costs` that are not defaults. The others stay free to improve in later versions.
+pub fn render(costs: &CostModel) -> String {
+    let costs = changes(&json!(CostModel::default()), &json!(costs)).unwrap_or(json!({}));
+    format!("{:#}\n", json!({"version": VERSION, "costs": costs}))
+}
+
+fn changes(old: &Value, new: &Value) -> Option<Value> {
+    (old != new).then(|| match new {
+        Value::Object(fields) => {
+            fields.iter().filter_map(|(key, value)| Some((key.clone(), changes(&old[key], value)?))).collect()
+        }
+        _ => new.clone(),
+    })
 }
 
 fn parse(text: &str) -> Result<CostModel, String> {
@@ -56,6 +73,15 @@ mod tests {
         let mut expected = CostModel::default();
         expected.network.bytes_per_second = 125e6;
         assert_eq!(costs, Ok(expected));
+    }
+
+    #[test]
+    fn a_rendered_file_holds_the_changes_and_no_more() {
+        let mut costs = CostModel::default();
+        assert_eq!(parse(&render(&costs)).as_ref(), Ok(&costs));
+        costs.network.bytes_per_second = 125e6;
+        assert!(!render(&costs).contains("latency"));
+        assert_eq!(parse(&render(&costs)), Ok(costs));
     }
 
     #[test]
