@@ -21,7 +21,6 @@ pub struct Invocation {
 
 /// The flags that say which ranks take part.
 #[derive(clap::Args)]
-#[command(next_help_heading = "Ranks")]
 pub struct Job {
     /// Start this many ranks on this host [default: join the job in the environment, or start 2 if there is none]
     #[arg(long, value_name = "P", value_parser = parse_ranks)]
@@ -31,7 +30,7 @@ pub struct Job {
     no_bind: bool,
     /// auto, which uses shared memory within a host, or tcp [default: ALLHANDS_TRANSPORT, or auto]
     #[arg(long)]
-    transport: Option<Transport>,
+    pub transport: Option<Transport>,
 }
 
 /// What this process is to do.

@@ -3,10 +3,15 @@
 //! `docs/command-line.md` describes its commands.
 
 mod bench;
+mod doctor;
 mod job;
 mod launch;
+mod plan;
 mod run;
+mod survey;
 mod timing;
+mod tune;
+mod units;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -49,27 +54,50 @@ const BROKEN_PIPE: u8 = 128 + libc::SIGPIPE as u8;
 
 /// Start, benchmark and diagnose jobs that use allhands.
 #[derive(Parser)]
-#[command(name = "allhands", version)]
+#[command(name = "allhands", arg_required_else_help = true)]
 struct Program {
+    /// Print the version, and what this build can do on this machine
+    #[arg(short = 'V', long)]
+    version: bool,
     /// Marks a rank that this program started, which must join its job rather than start another.
     #[arg(long, hide = true)]
     as_rank: bool,
     #[command(subcommand)]
-    command: Command,
+    command: Option<Command>,
 }
 
 #[derive(Subcommand)]
 enum Command {
     Run(run::Options),
     Bench(bench::Options),
+    Doctor(doctor::Options),
+    Plan(plan::Options),
+    Tune(tune::Options),
 }
 
 impl Program {
     fn execute(self, invocation: &Invocation) -> Result<u8> {
         allhands::log_from_env()?;
-        match self.command {
+        let Some(command) = self.command.filter(|_| !self.version) else { return print_version() };
+        match command {
             Command::Run(options) => run::main(options),
             Command::Bench(options) => bench::main(&options, invocation),
+            Command::Doctor(options) => doctor::main(&options, invocation),
+            Command::Plan(options) => plan::main(&options),
+            Command::Tune(options) => tune::main(&options, invocation),
         }
     }
+}
+
+fn print_version() -> Result<u8> {
+    let able = allhands::capabilities();
+    let answer = |is_able| if is_able { "yes" } else { "no" };
+    let mut output = io::stdout();
+    writeln!(output, "allhands {}", allhands::version())?;
+    writeln!(output, "instruction set: {}", able.instruction_set)?;
+    writeln!(output, "shared memory: {}", answer(able.shared_memory))?;
+    writeln!(output, "CUDA devices: {}", able.cuda_devices)?;
+    writeln!(output, "TLS: {}", answer(able.tls))?;
+    writeln!(output, "Redis store: {}", answer(able.redis))?;
+    Ok(SUCCESS)
 }

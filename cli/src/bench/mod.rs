@@ -15,7 +15,8 @@ use anyhow::{Context, Result, bail, ensure};
 
 use self::case::{Case, Measurement};
 use self::memory::{Device, OnDevice};
-pub use self::options::Options;
+pub use self::operation::Operation;
+pub use self::options::{Choice, Options};
 use self::report::Report;
 use crate::job::{Invocation, Role, neighbours};
 use crate::{BROKEN_PIPE, FAILURE, SUCCESS};
