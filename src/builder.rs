@@ -173,9 +173,10 @@ impl Builder {
         })
     }
 
-    /// The file of cost constants by which algorithms are chosen. They must be the same on all ranks.
+    /// The file of cost constants by which algorithms are chosen. They must be the same on all ranks. An empty path
+    /// stands for the built-in constants.
     pub fn tuning(self, path: impl Into<PathBuf>) -> Self {
-        self.set(|settings| settings.tuning = Some(path.into()))
+        self.set(|settings| settings.tuning = Some(path.into()).filter(|path| !path.as_os_str().is_empty()))
     }
 
     /// Has every blocking wait, connecting included, call `interrupt` on its own thread about ten times a second. When
