@@ -94,7 +94,9 @@ impl Survey {
         let addresses = self.members()[self.rank()].addresses.iter().map(|address| address.ip()).collect();
         let store = PairStore { inner: self.gathering.store.clone(), prefix: self.key(&topic), addresses };
         let builder = Group::builder(usize::from(self.rank() > peer), 2).store(Arc::new(store));
-        Ok(builder.connect_timeout(LINK_PATIENCE).timeout(LINK_PATIENCE).algorithm(None).reproducible(false))
+        let builder = builder.connect_timeout(LINK_PATIENCE).timeout(LINK_PATIENCE);
+        // What is measured must not depend on an earlier tuning file, which may be the very one to be replaced.
+        Ok(builder.algorithm(None).reproducible(false).tuning(""))
     }
 
     /// Gives every rank the exit `status` of rank 0, which keeps the store open until they have it.

@@ -69,5 +69,5 @@ fn the_version_comes_with_capabilities() {
 fn the_log_is_set_from_the_environment() {
     let log = |level| Outcome::of(allhands("bench barrier -n 1").env("ALLHANDS_LOG", level));
     assert!(log("info").expect(0).stderr.contains("joined"));
-    assert!(log("=,=").expect(1).stderr.contains("ALLHANDS_LOG"));
+    assert!(log("allhands=loud").expect(1).stderr.contains("ALLHANDS_LOG"));
 }
