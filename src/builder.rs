@@ -83,7 +83,8 @@ impl Builder {
         self.set(|settings| settings.name = Some(name.into()))
     }
 
-    /// How long a call waits while nothing moves. A dead rank is noticed long before, whatever this is.
+    /// How long a call waits while nothing moves; [`Duration::MAX`] is for ever. A dead rank is noticed long before,
+    /// whatever this is.
     pub fn timeout(self, timeout: Duration) -> Self {
         self.set(|settings| settings.timeout = timeout)
     }

@@ -12,6 +12,7 @@
 //! ```
 
 use std::cell::RefCell;
+use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
@@ -123,6 +124,13 @@ impl Harness {
             panic!("{failure}");
         }
         results.into_iter().flatten().flatten().collect()
+    }
+}
+
+impl fmt::Debug for Harness {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = formatter.debug_struct("Harness");
+        fields.field("ranks", &self.ranks).field("hosts", &self.hosts).finish_non_exhaustive()
     }
 }
 

@@ -48,6 +48,7 @@ impl Collective {
 
     /// Whether the buffer is cut into slices first, and each slice into as many blocks as the algorithm likes.
     /// Otherwise block `b` belongs to rank `b`.
+    #[doc(hidden)]
     pub fn is_sliced(self) -> bool {
         matches!(self, Self::AllReduce | Self::Broadcast | Self::Reduce | Self::Scan | Self::Barrier)
     }

@@ -31,7 +31,7 @@ impl TcpStore {
     ///
     /// # Errors
     ///
-    /// Those of the name lookup and of [`dial_store`].
+    /// If the name does not resolve, nothing answers in time, or the server has other credentials.
     pub fn connect(host: &str, port: u16, credentials: &Credentials, patience: Duration) -> io::Result<Self> {
         let dial = |address, deadline| dial_store(address, credentials, deadline);
         let (server, connection) = dial_any(&resolve(host, port)?, deadline_after(patience), dial)?;
