@@ -197,6 +197,24 @@ fn interleaved_regions_do_not_overlap_and_equal_ones_are_in_place() {
 }
 
 #[test]
+fn inputs_are_neither_written_nor_staged() {
+    /// It lies in read-only memory, so a write would end the process.
+    static SEVENS: [u8; 200_000] = [7; _];
+    with_several_algorithms(|group| {
+        let mut own = vec![7u8; SEVENS.len()];
+        let mut buffer = |is_input: bool| {
+            let data = if is_input { SEVENS.as_ptr().cast_mut() } else { own.as_mut_ptr() };
+            // SAFETY: the vector outlives the calls, which must not write their inputs.
+            unsafe { RawBuffer::new(&[(data, SEVENS.len())], DType::U8, Place::Host, ()) }.unwrap()
+        };
+        group.broadcast(&mut buffer(group.rank() == 1), 1).unwrap();
+        assert!(group.rank() != 1 || group.cache_stats().bytes_held == 0);
+        group.reduce(&mut buffer(group.rank() != 2), Op::Sum, 2).unwrap();
+        assert!(own == vec![if group.rank() == 2 { 28 } else { 7 }; SEVENS.len()]);
+    });
+}
+
+#[test]
 fn memory_need_not_be_aligned() {
     on_each_transport(2, |group| {
         let mut bytes = [vec![0], 1.5f64.to_ne_bytes().repeat(99)].concat();

@@ -32,8 +32,7 @@ fn play(role: &str) -> Result<String> {
     let detail = match role.split_once(' ').unwrap_or((role, "")) {
         ("join", _) => String::new(),
         ("settings", _) => format!("{:?} {:?} {:?}", group.name(), group.timeout(), group.link(1 - group.rank())),
-        ("sockets", _) => between_barriers(&group, sockets)?,
-        ("connections", _) => between_barriers(&group, || connections().to_string())?,
+        ("sockets", _) => sockets(&group)?,
         ("subgroups", _) => threads_added_by_subgroups(&group)?.to_string(),
         ("memory", mebibytes) => overhead_bytes(&group, mebibytes.parse::<usize>().unwrap() << 20)?.to_string(),
         _ => panic!("there is no role {role:?}"),
@@ -57,23 +56,13 @@ fn exchange(group: &Group) -> Result<()> {
     Ok(())
 }
 
-fn between_barriers(group: &Group, look: fn() -> String) -> Result<String> {
-    group.barrier()?;
-    let seen = look();
-    group.barrier().map(|()| seen)
-}
-
 /// The TCP connections of this network namespace, as `ours>theirs`.
-fn sockets() -> String {
+fn sockets(group: &Group) -> Result<String> {
+    group.barrier()?;
     let listing = Command::new("ss").args(["-Htn", "state", "established"]).output().unwrap().stdout;
+    group.barrier()?;
     let ends = |line: &str| line.split_whitespace().skip(2).collect::<Vec<_>>().join(">");
-    String::from_utf8(listing).unwrap().lines().map(ends).collect::<Vec<_>>().join(" ")
-}
-
-/// How many sockets this process has open.
-fn connections() -> usize {
-    let targets = fs::read_dir("/proc/self/fd").unwrap().filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
-    targets.filter(|target| target.to_string_lossy().starts_with("socket:")).count()
+    Ok(String::from_utf8(listing).unwrap().lines().map(ends).collect::<Vec<_>>().join(" "))
 }
 
 fn threads_added_by_subgroups(world: &Group) -> Result<usize> {

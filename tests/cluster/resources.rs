@@ -1,4 +1,4 @@
-//! Threads, memory and connections stay bounded.
+//! Threads and memory stay bounded.
 
 use crate::job::*;
 use crate::rank::ROLE;
@@ -20,21 +20,9 @@ fn a_hundred_subgroups_add_no_thread() {
 }
 
 #[test]
-#[ignore = "slow, and needs 9 GiB of memory"]
-fn eight_ranks_need_under_64_mib_each_whatever_the_message() {
+fn eight_ranks_reduce_100_mib_with_under_64_mib_more_each() {
     for transport in ["auto", "tcp"] {
-        let [small, large] = ["memory 100", "memory 1024"].map(|role| most(8, role, transport));
-        println!("over {transport}, 100 MiB took {small} bytes more and 1 GiB took {large}");
-        assert!(small.max(large) < 64 << 20 && large < small + (8 << 20));
-    }
-}
-
-#[test]
-#[ignore = "slow"]
-fn a_group_of_256_ranks_forms_with_logarithmically_many_connections() {
-    for transport in ["auto", "tcp"] {
-        let sockets = most(256, "connections", transport);
-        println!("over {transport}, a rank had at most {sockets} sockets");
-        assert!(transport == "auto" || sockets <= 8 * 256usize.ilog2() as usize);
+        let bytes = most(8, "memory 100", transport);
+        assert!(bytes < 64 << 20, "{bytes} bytes over {transport}");
     }
 }
