@@ -105,3 +105,24 @@ fn a_subgroup_without_the_victim_goes_on() {
         job.run([0, 2], |rank| every_call(rank));
     });
 }
+
+#[test]
+fn a_death_while_the_job_forms_ends_the_wait() {
+    for victim in [0, 1] {
+        side_by_side(TRANSPORTS, |transport| {
+            let mut job = Job::with_variables(4, transport, &[("ALLHANDS_CONNECT_TIMEOUT", "3s")]);
+            job.tell([0, 1, 2], Rank::connect);
+            sleep(2 * MOMENT);
+            job.kill(victim);
+            job.tell([3], Rank::connect);
+            for rank in job.all_but(&[victim]) {
+                let failure = job.hear(rank).failure.expect("the group cannot have formed");
+                println!("{}: {}", failure.kind, failure.text);
+                assert!(
+                    failure.ranks.contains(&victim) || victim == 0 && failure.text.contains("store"),
+                    "{failure:?}"
+                );
+            }
+        });
+    }
+}

@@ -63,6 +63,11 @@ impl Network {
         assert!(self.switch.run("ip", &format!("link set port{host} nomaster")));
     }
 
+    /// Undoes [`isolate`](Self::isolate).
+    pub fn reconnect(&self, host: usize) {
+        assert!(self.switch.run("ip", &format!("link set port{host} master switch")));
+    }
+
     /// Loses all packets from one host to another, by sending them to a hardware address that nobody has.
     pub fn drop_packets(&self, from: usize, to: usize) {
         let command = format!("neighbour replace {} lladdr 02:00:00:00:00:01 dev eth0 nud permanent", address(to));
@@ -71,7 +76,7 @@ impl Network {
 
     /// Has a firewall on `to` answer all TCP from `from` with a reset. It says why if it cannot.
     pub fn reject_packets(&self, from: usize, to: usize) -> bool {
-        let rule = format!("ip saddr {} ip protocol tcp reject with tcp reset", address(from));
+        let rule = format!("ip saddr {} tcp flags & rst == 0 reject with tcp reset", address(from));
         let table = format!("table ip test {{ chain in {{ type filter hook input priority 0 ; {rule} ; }} ; }}");
         let works = self.hosts[to].run("nft", &table);
         if !works {

@@ -11,14 +11,17 @@ use crate::rank::Rank;
 use crate::recovery::regroup;
 use crate::workload::{checked_call, every_call, transfer_for_ever};
 
-/// Each gives the time from the damage to the last error, unless it had to be skipped.
-pub const CASES: [(&str, fn() -> Option<Duration>); 8] = [
+/// Gives the time from the damage to the last error, unless it had to be skipped.
+type Case = fn() -> Option<Duration>;
+
+pub const CASES: [(&str, Case); 9] = [
     ("link down, in mid-transfer", link_down_in_mid_transfer),
     ("packets dropped, two ranks on the host", host_of_two_isolated),
     ("packets dropped, first call 5 s later", call_just_before_the_verdict),
     ("cut between neighbours", || cut([0, 1], true)),
     ("cut between ranks that are not neighbours", || cut([0, 3], true)),
     ("cut in one direction", || cut([1, 2], false)),
+    ("cut from a rank that is stopped", cut_from_a_stopped_rank),
     ("firewall resets between neighbours", || reset([0, 1])),
     ("firewall resets between ranks that are not neighbours", || reset([0, 3])),
 ];
@@ -77,6 +80,22 @@ fn cut(pair: [usize; 2], both_ways: bool) -> Option<Duration> {
     Some(expect_cut(&mut job, pair))
 }
 
+/// It cannot object, so it is taken for dead. When it wakes it must not blame those that have hung up on it.
+fn cut_from_a_stopped_rank() -> Option<Duration> {
+    let network = Network::new(4)?;
+    let mut job = network.job(&[0, 1, 2, 3]);
+    job.signal(1, libc::SIGSTOP);
+    network.drop_packets(0, 1);
+    job.tell([0, 2, 3], |rank| rank.barrier());
+    let delay = job.fail([0, 2, 3], Died, &[1], &[]);
+    job.signal(1, libc::SIGCONT);
+    job.tell([1], |rank| rank.barrier().and_then(|()| rank.barrier()));
+    job.fail([1], Died, &[1], &[]);
+    job.tell_with([0, 2, 3], 3, regroup);
+    job.succeed([0, 2, 3]);
+    Some(delay)
+}
+
 fn reset(pair: [usize; 2]) -> Option<Duration> {
     let network = Network::new(6)?;
     let mut job = network.job(&[0, 1, 2, 3, 4, 5]);
@@ -104,6 +123,17 @@ fn expect_cut(job: &mut Job, pair: [usize; 2]) -> Duration {
 #[test]
 fn silent_hosts_and_cuts_are_named() {
     side_by_side(CASES, |(_, case)| case());
+}
+
+#[test]
+fn a_short_outage_causes_no_error() {
+    let Some(network) = Network::new(3) else { return };
+    let mut job = network.job(&[0, 1, 2]);
+    network.isolate(1);
+    job.tell(job.all(), |rank| every_call(rank));
+    sleep(Duration::from_secs(1));
+    network.reconnect(1);
+    job.succeed(job.all());
 }
 
 #[test]
