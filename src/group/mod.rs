@@ -118,7 +118,8 @@ impl Group {
     }
 
     /// Fails every current and later call on this group, on all ranks, with an error that names this rank and gives
-    /// `reason`. It may be called from any thread, and does not wait.
+    /// `reason`. A [`subgroup`](Self::subgroup) that this rank is waiting for fails too, but none that has formed. It
+    /// may be called from any thread, and does not wait.
     pub fn abort(&self, reason: &str) {
         self.driver.abort(ErrorKind::Aborted, &format!("aborted the group: {reason}"));
     }

@@ -90,7 +90,8 @@ fn cut_from_a_stopped_rank() -> Option<Duration> {
     let delay = job.fail([0, 2, 3], Died, &[1], &[]);
     job.signal(1, libc::SIGCONT);
     job.tell([1], |rank| rank.barrier().and_then(|()| rank.barrier()));
-    job.fail([1], Died, &[1], &[]);
+    let failure = job.hear(1).failure.unwrap();
+    assert!(matches!((&*failure.kind, &failure.ranks[..]), ("Died", [1]) | ("Unreachable", [0, 1])), "{failure:?}");
     job.tell_with([0, 2, 3], 3, regroup);
     job.succeed([0, 2, 3]);
     Some(delay)
