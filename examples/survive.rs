@@ -7,6 +7,7 @@
 
 use allhands::{ErrorKind, Group, Op, Result};
 
+/// How long training lasts.
 pub const STEPS: u32 = 200;
 const SAMPLES: usize = 1024;
 const LEARNING_RATE: f64 = 0.05;
@@ -14,6 +15,7 @@ const LEARNING_RATE: f64 = 0.05;
 /// What every rank holds a copy of.
 #[derive(Debug, Default)]
 pub struct Model {
+    /// How many steps have been taken.
     pub step: u32,
     /// The slope and the intercept.
     pub weights: [f64; 2],

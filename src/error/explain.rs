@@ -171,7 +171,7 @@ pub(crate) fn list(ranks: &[usize]) -> String {
     match ranks.len() {
         0 => "no rank".into(),
         1 => format!("rank {shown}"),
-        ..=LISTED_RANKS => format!("ranks {shown}"),
+        2..=LISTED_RANKS => format!("ranks {shown}"),
         count => format!("ranks {shown} and {} more", count - LISTED_RANKS),
     }
 }
