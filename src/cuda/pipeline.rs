@@ -64,8 +64,6 @@ struct Progress {
     lends: bool,
     /// Whether the call's gate has opened.
     is_open: bool,
-    /// The loans of earlier calls, whose windows lay anywhere.
-    earlier_loans: u64,
     /// How many segments there are, and how many have reached each stage.
     segments: usize,
     fetched: usize,
@@ -123,7 +121,6 @@ impl Pipeline {
             output: devices[1].map(|device| Side { device, ring: buffers.output_buffer() }),
             window_bytes,
             lends: depth >= geometry.segments.min(2 * program.in_flight),
-            earlier_loans: mesh.loans(),
             ..Progress::new(scratch, geometry.segments)
         };
         Ok(())
@@ -149,8 +146,7 @@ impl Pipeline {
     /// Moves every segment on as far as it can go, and returns how many have been admitted.
     fn advance(&mut self, job: Job, mesh: &mut Mesh, finished: usize) -> Result<usize> {
         self.call.is_open = self.call.is_open || job.call.gate.is_open()?;
-        let returned_loans = mesh.returned_loans();
-        if !self.call.is_open || returned_loans < self.call.earlier_loans {
+        if !self.call.is_open {
             return Ok(0);
         }
         while self.call.stored < finished {
@@ -161,7 +157,7 @@ impl Pipeline {
             self.held.pop_front();
             mesh.give_back(peer);
         }
-        let depth = self.windows.len();
+        let (depth, returned_loans) = (self.windows.len(), mesh.returned_loans());
         let is_free = |window: Window| window.store <= stores && window.loans <= returned_loans;
         while self.call.recycled < self.call.stored && is_free(self.windows[self.call.recycled % depth]) {
             self.call.recycled += 1;
@@ -299,7 +295,6 @@ unsafe impl Memory for Pipeline {
         Ok(Some(true))
     }
 
-    /// Loans may outlast the call, as frames in the arena do, so that a rank that only sends need not wait.
     fn is_settled(&self) -> bool {
         self.call.stored == self.call.segments && self.held.is_empty() && !self.storers.is_busy()
     }
@@ -320,7 +315,6 @@ impl Progress {
             window_bytes: 0,
             lends: false,
             is_open: false,
-            earlier_loans: 0,
             segments,
             fetched: 0,
             admitted: 0,

@@ -1,0 +1,9 @@
+//! Device buffers, under the stand-in driver or, with `REAL_GPU=1`, on the machine's own devices.
+
+mod collectives;
+mod failures;
+mod local;
+mod memory;
+mod messages;
+mod rig;
+mod streams;

@@ -1,0 +1,103 @@
+//! Pinned memory is bounded, counted, and never seen by two calls at once.
+
+use allhands::testing::{self, Harness};
+use allhands::{Op, Transport};
+
+use crate::rig::{self, download, stream, upload, values};
+
+#[test]
+fn pinned_memory_is_bounded_for_any_size_and_number_of_shapes() {
+    let _turn = rig::begin();
+    for job in rig::transports(2, |builder| builder.pinned_memory(3 << 20)) {
+        job.run(|group| {
+            assert_eq!(group.cache_stats().pinned_bytes, 0);
+            let (stream, peer) = (stream(group.rank()), 1 - group.rank());
+            let [mut buffer, mut other] = [0, 1].map(|_| stream.alloc_zeros::<i32>(2 << 20).unwrap());
+            for count in (1..300).chain([100_000, 2 << 20]) {
+                group.all_reduce(&mut buffer.slice_mut(..count), Op::Sum).unwrap();
+            }
+            group.send_recv(&buffer, peer, &mut other, peer, 0).unwrap();
+            let stats = group.cache_stats();
+            assert!((1 << 20..=3 << 20).contains(&stats.pinned_bytes), "{stats:?}");
+            assert!(stats.bytes_held >= stats.pinned_bytes && stats.evictions > 0, "{stats:?}");
+        });
+    }
+}
+
+#[test]
+fn the_cache_counts_what_the_driver_has_pinned_and_closing_frees_it() {
+    let _turn = rig::begin();
+    let Some(driver) = rig::stand_in_for("its count of pinned bytes") else { return };
+    let before = driver.count(c"pinned bytes");
+    let counts = Harness::new(2).configure(|builder| builder.transport(Transport::Tcp)).run(move |group| {
+        let mut buffer = stream(group.rank()).alloc_zeros::<u8>(20 << 20).unwrap();
+        let unpinned = driver.count(c"unpinned copies");
+        group.broadcast(&mut buffer, 0).unwrap();
+        if group.rank() == 0 {
+            group.send(&buffer, 1, 0).unwrap()
+        } else {
+            _ = group.receive(&mut buffer, 0, 0).unwrap()
+        }
+        assert_eq!(driver.count(c"unpinned copies"), unpinned);
+        testing::barrier();
+        (group.cache_stats().pinned_bytes as usize, driver.count(c"pinned bytes"))
+    });
+    assert!(counts[0].0 > 0);
+    assert_eq!(counts[0].0 + counts[1].0, counts[0].1 - before);
+    assert_eq!(driver.count(c"pinned bytes"), before);
+}
+
+#[test]
+fn peers_pin_each_others_windows_for_large_frames() {
+    let _turn = rig::begin();
+    let Some(driver) = rig::stand_in_for("its count of pinned bytes") else { return };
+    let before = driver.count(c"pinned bytes");
+    let counts = testing::run(2, move |group| {
+        group.all_reduce(&mut stream(group.rank()).alloc_zeros::<i32>(1 << 20).unwrap(), Op::Sum).unwrap();
+        testing::barrier();
+        (group.cache_stats().pinned_bytes as usize, driver.count(c"pinned bytes"))
+    });
+    assert!(counts[0].1 - before > counts[0].0 + counts[1].0, "{counts:?}");
+}
+
+#[test]
+fn threads_that_share_an_entry_never_see_each_others_data() {
+    let _turn = rig::begin();
+    const COUNT: usize = 50_000;
+    Harness::new(2).configure(rig::cramped).run(|group| {
+        // Rank 1 gives zeros, so whichever of its calls a call of rank 0 meets, that gets its own values back.
+        let misses = group.cache_stats().misses;
+        let work = |thread: usize| {
+            let stream = stream(group.rank());
+            for round in 0..10 {
+                let own = if group.rank() == 0 { values(thread * 10 + round, COUNT) } else { vec![0; COUNT] };
+                let mut buffer = upload(&stream, &own);
+                group.all_reduce(&mut buffer, Op::Sum).unwrap();
+                assert!(group.rank() == 1 || download(&buffer) == own);
+            }
+        };
+        std::thread::scope(|scope| (0..4).for_each(|thread| _ = scope.spawn(move || work(thread))));
+        assert_eq!(group.cache_stats().misses, misses + 1);
+    });
+}
+
+#[test]
+fn a_buffer_may_have_more_than_two_to_the_31_elements() {
+    let _turn = rig::begin();
+    const COUNT: usize = (1 << 31) + 4099;
+    testing::run(2, |group| {
+        let stream = stream(group.rank());
+        // SAFETY: any bytes will do. Left untouched, the root's cost the stand-in no memory.
+        let mut buffer = unsafe { stream.alloc::<u8>(COUNT) }.unwrap();
+        let places = [0, (1 << 31) - 2, COUNT - 4];
+        let mark = |rank: usize, place: usize| [rank as u8, place as u8, (place >> 24) as u8, 9];
+        for place in places {
+            stream.memcpy_htod(&mark(group.rank(), place), &mut buffer.slice_mut(place..place + 4)).unwrap();
+        }
+        group.broadcast(&mut buffer, 1).unwrap();
+        for place in places {
+            assert_eq!(stream.clone_dtoh(&buffer.slice(place..place + 4)).unwrap(), mark(1, place));
+        }
+        assert!(group.cache_stats().pinned_bytes <= 64 << 20);
+    });
+}

@@ -1,0 +1,172 @@
+//! The driver under test, and what tests do with it.
+
+use std::ffi::{CStr, CString, c_char, c_void};
+use std::os::unix::ffi::OsStringExt;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Duration;
+
+use allhands::cuda::cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr, DeviceRepr, sys};
+use allhands::testing::Harness;
+use allhands::{Builder, DType, Place, RawBuffer, Transport, cuda};
+
+/// Long enough for a call that ignores a held stream to have finished.
+pub const MOMENT: Duration = Duration::from_millis(300);
+
+/// Loads the driver. Tests hold what this returns, so that they have the devices and their counts to themselves.
+pub fn begin() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    stand_in().inspect(|driver| driver.fail(c"", 0, 0, 0));
+    turn
+}
+
+/// The stand-in's controls.
+#[derive(Clone, Copy)]
+pub struct StandIn(usize);
+
+/// The stand-in, unless the tests are on a real GPU.
+pub fn stand_in() -> Option<StandIn> {
+    static LIBRARY: OnceLock<Option<StandIn>> = OnceLock::new();
+    *LIBRARY.get_or_init(|| {
+        if std::env::var_os("REAL_GPU").is_some_and(|value| !value.is_empty() && value != "0") {
+            return None;
+        }
+        let path = std::env::current_exe().unwrap().with_file_name("libcuda_stand_in.so");
+        let path = CString::new(path.into_os_string().into_vec()).unwrap();
+        // SAFETY: the library is this package's.
+        let library = unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW) };
+        assert!(!library.is_null(), "cannot load {path:?}");
+        Some(StandIn(library as usize))
+    })
+}
+
+/// The stand-in, for a test that `needs` something of it and is skipped on a real GPU.
+pub fn stand_in_for(needs: &str) -> Option<StandIn> {
+    stand_in().or_else(|| {
+        println!("skipped: it needs the stand-in driver for {needs}");
+        None
+    })
+}
+
+impl StandIn {
+    /// Makes `function` fail on `device` after `grace` more calls, the next `times` times.
+    pub fn fail(self, function: &CStr, device: usize, grace: usize, times: usize) {
+        self.control::<extern "C" fn(*const c_char, usize, usize, usize)>(c"stand_in_fail")(
+            function.as_ptr(),
+            device,
+            grace,
+            times,
+        );
+    }
+
+    pub fn count(self, what: &CStr) -> usize {
+        self.control::<extern "C" fn(*const c_char) -> usize>(c"stand_in_count")(what.as_ptr())
+    }
+
+    pub fn unload(self) {
+        self.control::<extern "C" fn()>(c"stand_in_unload")();
+    }
+
+    fn control<F>(self, name: &CStr) -> F {
+        // SAFETY: the library stays loaded, and callers give the function's type.
+        unsafe { std::mem::transmute_copy::<*mut c_void, F>(&libc::dlsym(self.0 as _, name.as_ptr())) }
+    }
+}
+
+/// A new stream on the device for `rank`. Ranks share devices where there are too few.
+pub fn stream(rank: usize) -> Arc<CudaStream> {
+    let context = CudaContext::new(rank % cuda::device_count().unwrap()).unwrap();
+    // cudarc synchronises the device when a context that tracks events makes its first stream.
+    // SAFETY: the context has no buffers yet.
+    unsafe { context.disable_event_tracking() };
+    let stream = context.new_stream().unwrap();
+    // SAFETY: as above.
+    unsafe { context.enable_event_tracking() };
+    stream
+}
+
+pub fn upload<T: DeviceRepr>(stream: &Arc<CudaStream>, values: &[T]) -> CudaSlice<T> {
+    let buffer = stream.clone_htod(values).unwrap();
+    stream.synchronize().unwrap();
+    buffer
+}
+
+pub fn download<T: DeviceRepr>(buffer: &CudaSlice<T>) -> Vec<T> {
+    let values = buffer.stream().clone_dtoh(buffer).unwrap();
+    buffer.stream().synchronize().unwrap();
+    values
+}
+
+/// The elements of `buffer` in these `parts`, as a tensor would be passed. It must outlive what this returns.
+pub fn raw(buffer: &CudaSlice<i32>, parts: &[(usize, usize)]) -> RawBuffer {
+    let (stream, address) = (buffer.stream(), address(buffer));
+    let regions: Vec<_> = parts.iter().map(|&(start, count)| ((address + 4 * start) as *mut u8, count)).collect();
+    let place = Place::Cuda { device: buffer.ordinal(), stream: stream.cu_stream() as usize };
+    // SAFETY: the tests keep the buffer and leave it alone during calls.
+    unsafe { RawBuffer::new(&regions, DType::I32, place, ()) }.unwrap()
+}
+
+pub fn address<T>(buffer: &CudaSlice<T>) -> usize {
+    buffer.device_ptr(buffer.stream()).0 as usize
+}
+
+/// Values that differ by rank and by position.
+pub fn values(rank: usize, count: usize) -> Vec<i32> {
+    (0..count).map(|index| ((index * 31 + rank * 7919) % 65_521) as i32).collect()
+}
+
+/// The sum of [`values`] over the first `ranks` ranks.
+pub fn sums(ranks: usize, count: usize) -> Vec<i32> {
+    let add = |sums: Vec<i32>, rank| sums.iter().zip(values(rank, count)).map(|(sum, value)| sum + value).collect();
+    (0..ranks).fold(vec![0; count], add)
+}
+
+/// Jobs of `ranks` over shared memory and over TCP.
+pub fn transports(ranks: usize, configure: fn(Builder) -> Builder) -> [Harness; 2] {
+    [Transport::Auto, Transport::Tcp]
+        .map(|transport| Harness::new(ranks).configure(move |builder| configure(builder.transport(transport))))
+}
+
+/// The least pinned memory, with which a short message has many segments.
+pub fn cramped(builder: Builder) -> Builder {
+    builder.pinned_memory(1 << 20)
+}
+
+/// Keeps a stream from running what is queued after this was made, until it is dropped.
+pub struct Hold(&'static AtomicU32);
+
+impl Hold {
+    pub fn new(stream: &CudaStream) -> Self {
+        #[repr(align(4096))]
+        struct Page(AtomicU32);
+        // It is never freed, since unpinning waits for the device.
+        let flag = &Box::leak(Box::new(Page(0.into()))).0;
+        stream.context().bind_to_thread().unwrap();
+        // SAFETY: the page lives for ever, and with unified addressing a device sees it at the same address.
+        unsafe {
+            sys::cuMemHostRegister_v2(flag.as_ptr().cast(), 4096, sys::CU_MEMHOSTREGISTER_DEVICEMAP).result().unwrap();
+            sys::cuStreamWaitValue32_v2(stream.cu_stream(), flag.as_ptr() as u64, 1, 0).result().unwrap();
+        }
+        Self(flag)
+    }
+
+    /// Lets go after a [`MOMENT`], from another thread.
+    pub fn release_soon(self) {
+        std::thread::spawn(move || {
+            std::thread::sleep(MOMENT);
+            drop(self);
+        });
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.0.store(1, Ordering::SeqCst);
+    }
+}
+
+#[track_caller]
+pub fn assert_says(error: &allhands::Error, kind: allhands::ErrorKind, words: &str) {
+    assert!(error.kind() == kind && error.to_string().contains(words), "expected {kind:?} with {words:?}: {error:?}");
+}
