@@ -248,10 +248,7 @@ impl View {
         let end = offset + bytes;
         match &self.regions {
             _ if bytes == 0 => {}
-            Regions::One(run) => {
-                assert!(end <= run.bytes);
-                emit(Run { data: run.data.wrapping_add(offset), bytes });
-            }
+            Regions::One(_) => self.only_run(offset, bytes).into_iter().for_each(emit),
             Regions::Many(regions) => {
                 let mut index = regions.partition_point(|&(_, run_end)| run_end <= offset);
                 while offset < end {
@@ -262,6 +259,14 @@ impl View {
                 }
             }
         }
+    }
+
+    /// The memory of the `bytes` at `offset`, if the buffer is contiguous.
+    #[inline(always)]
+    pub(crate) fn only_run(&self, offset: usize, bytes: usize) -> Option<Run> {
+        let Regions::One(run) = self.regions else { return None };
+        assert!(offset + bytes <= run.bytes);
+        Some(Run { data: run.data.wrapping_add(offset), bytes })
     }
 
     /// Whether any memory is in both buffers, other than at an offset in `self` that is `shift` above its offset in

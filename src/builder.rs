@@ -127,13 +127,13 @@ impl Builder {
     }
 
     /// How many threads, the caller's included, share a large copy, reduction or frame: 1 to 16. With `None` it is up
-    /// to 4, as far as the machine has more cores than ranks.
+    /// to 8, as far as the machine has more cores than ranks.
     pub fn threads(self, threads: impl Into<Option<usize>>) -> Self {
         self.set(|settings| settings.threads = threads.into())
     }
 
     /// Over how many TCP connections a large frame is spread: 1 to 16. With `None` it is 4 between hosts, and within
-    /// one as many as there are threads to serve them. It must be the same on all ranks.
+    /// one up to 4, as far as there are cores to serve them. It must be the same on all ranks.
     pub fn streams(self, streams: impl Into<Option<usize>>) -> Self {
         self.set(|settings| settings.streams = streams.into())
     }

@@ -301,6 +301,7 @@ impl Call {
     }
 
     /// Whether a rank that finishes this call knows that all the others have begun the same one.
+    #[inline]
     pub fn synchronises(&self) -> bool {
         use Collective::*;
         matches!(self.collective, AllReduce | AllGather | ReduceScatter | AllToAll | Barrier)

@@ -15,6 +15,8 @@ use crate::work::Completion;
 
 /// How long a caller that waits for a started call tries to take over from whoever is running it.
 const TAKE_OVER_PATIENCE: Duration = Duration::from_millis(1);
+/// How many times in all a call's receives may spin before they give up and are tried again: a few microseconds.
+const EAGER_SPINS: u32 = 100;
 /// A call that keeps moving looks up from its work after this many steps.
 const STEPS_PER_LOOK: u32 = 64;
 
@@ -47,7 +49,6 @@ impl Seat {
 
 impl Driver {
     /// Runs `call` to its end on this thread.
-    #[inline]
     pub fn run(&self, call: &Call, timeout: Duration) -> Result<()> {
         self.check_open()?;
         let mut turn = self.take_turn();
@@ -164,7 +165,7 @@ impl Driver {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn begin(&self, engine: &mut Engine, call: &Call, timeout: Duration) -> Result<Task> {
         engine.begin(call, timeout).inspect(|_| self.last_algorithm.store(engine.algorithm() as u8, Relaxed))
     }
@@ -196,7 +197,7 @@ impl Driver {
     }
 
     /// Steps `task` until it ends, or until `deadline`. Says whether it ended.
-    #[inline]
+    #[inline(always)]
     fn drive(
         &self,
         engine: &mut Engine,
@@ -206,6 +207,7 @@ impl Driver {
         deadline: Option<Instant>,
     ) -> Result<bool> {
         let (mut moves, mut last_look) = (0u32, None);
+        engine.mesh.allow_spins(if self.runtime.crowded { 0 } else { EAGER_SPINS });
         loop {
             let mut status = engine.step(task, call)?;
             if status == Status::Idle && !pace.spin(CALLER_SPIN) {

@@ -86,7 +86,9 @@ impl Driver {
         let topology = Topology::new(&hosts, settings.transport != Transport::Tcp, crowded);
         let (costs, forced, reproducible) = (runtime.costs.clone(), settings.algorithm, settings.reproducible);
         let narrowing_hosts = (settings.bf16_between_hosts && topology.hosts() > 1).then_some(hosts);
-        let planner = Planner { caller, topology, costs, forced, reproducible, narrowing_hosts };
+        // The kernel's single copy does not speed up with more threads as two plain ones do.
+        let lends = runtime.crew.threads() <= 2;
+        let planner = Planner { caller, topology, costs, forced, reproducible, lends, narrowing_hosts };
 
         let (endpoint, group) = (runtime.endpoint.clone(), membership.clone());
         let reporter = Reporter {

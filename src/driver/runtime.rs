@@ -19,9 +19,9 @@ use crate::settings::Settings;
 use crate::{Error, Result, Transport};
 
 /// Unless told otherwise, a rank uses no more of its spare cores than this. Memory cannot feed many more.
-const MOST_THREADS: usize = 4;
+const MOST_THREADS: usize = 8;
 /// Clouds cap a single flow at a quarter or so of what a host may send.
-const STREAMS_BETWEEN_HOSTS: usize = 4;
+const STREAMS: usize = 4;
 
 /// Says whether a waiting caller should give up. See [`Builder::interrupt`](crate::Builder::interrupt).
 pub(crate) type Interrupt = Arc<dyn Fn() -> bool + Send + Sync>;
@@ -35,7 +35,7 @@ pub(crate) struct Runtime {
     /// For each rank of the roster, how many cores it can count on; and whether this one has none to itself.
     pub core_shares: Vec<usize>,
     pub crowded: bool,
-    crew: Arc<Crew>,
+    pub crew: Arc<Crew>,
     streams: Option<usize>,
     pub(super) worker: Arc<Worker>,
     thread: Mutex<Option<JoinHandle<()>>>,
@@ -107,8 +107,8 @@ impl Runtime {
         let own = group.members()[group.rank()];
         let streams = |&member: &usize| match self.streams {
             Some(streams) => streams,
-            None if self.roster.members[member].host_key != self.roster.members[own].host_key => STREAMS_BETWEEN_HOSTS,
-            None => self.core_shares[member].min(self.core_shares[own]).clamp(1, MOST_THREADS),
+            None if self.roster.members[member].host_key != self.roster.members[own].host_key => STREAMS,
+            None => self.core_shares[member].min(self.core_shares[own]).clamp(1, STREAMS),
         };
         let streams = group.members().iter().map(streams).collect();
         self.endpoint.mesh(group, lane, Wiring { window_bytes, crew: self.crew.clone(), streams })

@@ -62,7 +62,7 @@ pub(crate) struct Task {
     timed_out: bool,
     /// The peer whose link has broken. The call then only waits for the watch to say why.
     broken: Option<usize>,
-    _buffers: Guard,
+    _buffers: Option<Guard>,
 }
 
 /// What one step achieved.
@@ -90,24 +90,25 @@ impl Engine {
     }
 
     /// Numbers `call` and looks up its entry. It times out once nothing has moved for `timeout`.
-    #[inline]
+    #[inline(always)]
     pub fn begin(&mut self, call: &Call, timeout: Duration) -> Result<Task> {
         let (journal, signature) = (self.membership.journal(), call.signature.0);
         self.check(Stamp { number: journal.begun(), signature })?;
         let stamp = self.membership.journal().begin(signature);
 
         let entry = self.cache.find(call, || self.planner.compile(call));
-        let (program, mut buffers) = (entry.algorithm(), entry.lock());
+        let (program, is_staged) = (entry.algorithm(), call.is_on_device());
+        // Contiguous host data needs none of the entry's buffers.
+        let mut buffers = (program.uses_scratch || is_staged).then(|| entry.lock());
         let geometry = Geometry::new(call, program, self.membership.rank());
         self.executor.reset(Job { call, program, geometry: &geometry }, stamp);
-        let scratch = match program.uses_scratch {
-            true => buffers.scratch_buffer(geometry.window_bytes() * program.in_flight.min(geometry.segments)),
-            false => Ok(Run { data: std::ptr::null_mut(), bytes: 0 }),
+        let scratch = match buffers.as_mut().filter(|_| program.uses_scratch) {
+            Some(buffers) => buffers.scratch_buffer(geometry.window_bytes() * program.in_flight.min(geometry.segments)),
+            None => Ok(Run { data: std::ptr::null_mut(), bytes: 0 }),
         };
         let memory = InPlace { scratch: scratch.map_err(|error| self.raise(stamp, &error))? };
-        let is_staged = call.is_on_device();
-        if is_staged {
-            self.stage(call, &geometry, &mut buffers, memory.scratch).map_err(|error| self.raise(stamp, &error))?;
+        if let Some(buffers) = buffers.as_mut().filter(|_| is_staged) {
+            self.stage(call, &geometry, buffers, memory.scratch).map_err(|error| self.raise(stamp, &error))?;
         }
         Ok(Task {
             stamp,

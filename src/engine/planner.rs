@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use allhands_algorithms::{Algorithm, CostModel, Order, Request, Sizes, Topology};
+use allhands_algorithms::{Algorithm, Collective, CostModel, Order, Request, Sizes, Topology};
+use allhands_transport::Landing;
 use allhands_transport::roster::{Member, Roster};
 
 use crate::call::{Call, Caller, Division};
@@ -12,7 +13,9 @@ use crate::{DType, Op, Reduction};
 /// A smaller sum takes about as long in either form, so it keeps its precision.
 const NARROWED_FROM_BYTES: usize = 64 << 10;
 /// From this size of block, one copy by the kernel beats two through shared memory.
-const LENT_FROM_BYTES: usize = 16 << 10;
+const LENT_FROM_BYTES: u64 = 16 << 10;
+/// From this size an output is written past the cache.
+const UNCACHED_FROM_BYTES: u64 = 16 << 20;
 
 /// A group's choice of algorithms.
 pub(crate) struct Planner {
@@ -21,6 +24,8 @@ pub(crate) struct Planner {
     pub costs: CostModel,
     pub forced: Option<Algorithm>,
     pub reproducible: bool,
+    /// Whether peers may be left to copy from this rank's own memory. Only a schedule's sender needs to know.
+    pub lends: bool,
     /// Each rank's host, if the group sends f32 as bf16 between hosts.
     pub narrowing_hosts: Option<Vec<usize>>,
 }
@@ -60,10 +65,20 @@ impl Planner {
         let plan = self.costs.choose(&request, &self.topology);
         tracing::debug!(call = %call.signature, algorithm = %plan.algorithm(), segment_bytes = plan.segment_bytes(), "planned");
         let narrowing_hosts = self.narrowing_hosts.as_deref().filter(|_| order == Order::OneMaker);
-        let lends = call.reduction.is_none() && bytes >= (size * LENT_FROM_BYTES) as u64;
+        let only_moves = call.reduction.is_none();
+        // A broadcast's two copies are made on different cores at once, and so are no slower than one.
+        let lends = self.lends
+            && only_moves
+            && call.collective != Collective::Broadcast
+            && bytes / size as u64 >= LENT_FROM_BYTES;
+        let landing = if only_moves && bytes >= UNCACHED_FROM_BYTES && !call.is_on_device() {
+            Landing::Memory
+        } else {
+            Landing::Cache
+        };
         Program::new(
             &plan,
-            Target { collective: call.collective, rank, topology: &self.topology, lends, narrowing_hosts },
+            Target { collective: call.collective, rank, topology: &self.topology, lends, landing, narrowing_hosts },
         )
     }
 }

@@ -1,52 +1,81 @@
 //! The arithmetic and copying of one step.
 
-use allhands_transport::{Mesh, Run};
+use allhands_algorithms::Source;
+use allhands_transport::{Crew, Run};
 
-use super::narrow;
 use super::program::Step;
+use super::{Job, Memory, locate, narrow};
 use crate::reduce::{Kernel, Term};
 
-/// What [`combine`] works with.
-pub(super) struct Tools<'a> {
+/// A step that has all its frames.
+#[derive(Clone, Copy)]
+pub(super) struct Combination<'a> {
+    pub step: &'a Step,
     /// Needed by a step of several operands.
     pub kernel: Option<Kernel<'a>>,
-    pub mesh: &'a Mesh,
-    /// Only for its capacity.
-    pub terms: &'a mut Vec<Term>,
+    pub crew: &'a Crew,
 }
 
-/// Copies or folds a step's operands into its destination, cutting wherever any of them is not contiguous.
-///
-/// # Safety
-/// `heads` has a place in `runs` for the destination and then for each operand, from which on they hold `bytes` of
-/// valid memory and end only between elements. The destination is writable, and each part of it is either the same part
-/// of an operand or overlaps none.
-#[inline]
-pub(super) unsafe fn combine(step: &Step, tools: Tools, mut bytes: usize, runs: &mut [Run], heads: &mut [usize]) {
-    let Tools { kernel, mesh, terms } = tools;
-    while bytes > 0 {
-        let length = heads.iter().fold(bytes, |length, &head| length.min(runs[head].bytes));
-        let destination = Run { data: runs[heads[0]].data, bytes: length };
-        terms.clear();
-        let operands = step.operands.iter().zip(&heads[1..]);
-        terms.extend(operands.map(|(operand, &head)| Term { data: runs[head].data, weight: operand.weight }));
+impl Combination<'_> {
+    /// Copies or folds `terms` into `destination`.
+    ///
+    /// # Safety
+    /// The terms are readable and the destination writable for its length, which is whole elements. It is either the
+    /// very memory of a term or overlaps none.
+    #[inline(always)]
+    pub unsafe fn of_contiguous(self, destination: Run, terms: &[Term]) {
         // SAFETY: the caller's promise.
         unsafe {
-            match (&terms[..], kernel) {
+            match (terms, self.kernel) {
+                _ if destination.bytes == 0 => {}
                 ([source], _) if source.data == destination.data => {}
-                ([source], _) => mesh.crew().copy(source.data, destination.data, length),
-                (_, Some(kernel)) => kernel.fold_with(mesh.crew(), destination, terms),
+                ([source], _) => self.crew.copy(source.data, destination.data, destination.bytes, self.step.landing),
+                (_, Some(kernel)) => kernel.fold_with(self.crew, destination, terms),
                 (_, None) => unreachable!("a step that folds has a kernel"),
             }
-            if step.rounds_result {
+            if self.step.rounds_result {
                 narrow::round(destination);
             }
         }
-        bytes -= length;
-        for head in heads.iter_mut() {
-            let run = &mut runs[*head];
-            *run = Run { data: run.data.wrapping_add(length), bytes: run.bytes - length };
-            *head += usize::from(run.bytes == 0);
+    }
+
+    /// The same for a step whose destination or local operands may lie in several runs. It cuts wherever any of them
+    /// does. Of `terms`, only the peers' need to say where they are. `runs` and `heads` lend their capacity.
+    ///
+    /// # Safety
+    /// `memory` has admitted `segment`, and the peers' terms are as long as the destination.
+    #[inline(never)]
+    pub unsafe fn of_scattered(
+        self,
+        (job, memory, segment): (Job, &impl Memory, usize),
+        terms: &mut [Term],
+        runs: &mut Vec<Run>,
+        heads: &mut Vec<usize>,
+    ) {
+        // For the destination and then each operand, the first of its runs that is not used up.
+        heads.clear();
+        heads.push(0);
+        runs.clear();
+        locate(job, memory, &self.step.destination, segment, runs);
+        let mut bytes = Run::total(runs);
+        for (operand, term) in self.step.operands.iter().zip(&*terms) {
+            heads.push(runs.len());
+            match &operand.source {
+                Source::Local(blocks) => locate(job, memory, blocks, segment, runs),
+                Source::Peer(_) => runs.push(Run { data: term.data.cast_mut(), bytes }),
+            }
+        }
+        while bytes > 0 {
+            let length = heads.iter().fold(bytes, |length, &head| length.min(runs[head].bytes));
+            terms.iter_mut().zip(&heads[1..]).for_each(|(term, &head)| term.data = runs[head].data);
+            // SAFETY: `Memory` vouches for its runs, which end only between elements, and the caller for the frames.
+            unsafe { self.of_contiguous(Run { data: runs[heads[0]].data, bytes: length }, terms) };
+            bytes -= length;
+            for head in heads.iter_mut() {
+                let run = &mut runs[*head];
+                *run = Run { data: run.data.wrapping_add(length), bytes: run.bytes - length };
+                *head += usize::from(run.bytes == 0);
+            }
         }
     }
 }

@@ -65,23 +65,42 @@ impl Geometry {
     /// Passes to `emit`, in order, the pieces that make up `segment` of `blocks`. Some may be empty.
     #[inline]
     pub fn pieces(&self, call: &Call, blocks: &Blocks, segment: usize, mut emit: impl FnMut(Piece)) {
-        if let Division::Sliced(total) = call.division {
-            let slice = segment * self.window_bytes();
-            let stride = if segment + 1 == self.segments { self.last_stride_bytes } else { self.stride_bytes };
-            for range in &blocks.ranges {
-                let [start, end] = [range.start, range.end].map(|block| (block * stride).min(total - slice));
-                emit(Piece { offset: slice + start, window_offset: start, bytes: end - start });
+        for range in &blocks.ranges {
+            match call.division {
+                Division::Sliced(total) => emit(self.piece_of_slice(total, range, segment)),
+                _ => range.clone().for_each(|block| emit(self.piece_of_block(call, blocks.buffer, block, segment))),
             }
-            return;
         }
-        let only_own = holds_only_own_block(call.collective, blocks.buffer);
-        for block in blocks.ranges.iter().flat_map(Range::clone) {
-            debug_assert!(!only_own || block == self.rank);
-            let extent = extent(call, blocks.buffer, block);
-            let skipped = (segment * self.stride_bytes).min(extent.len());
-            let offset = skipped + if only_own { 0 } else { extent.start };
-            let bytes = (extent.len() - skipped).min(self.stride_bytes);
-            emit(Piece { offset, window_offset: block * self.stride_bytes, bytes });
+    }
+
+    /// The piece that is `segment` of `blocks`, if there is just one.
+    #[inline(always)]
+    pub fn only_piece(&self, call: &Call, blocks: &Blocks, segment: usize) -> Option<Piece> {
+        match (&call.division, &blocks.ranges[..]) {
+            (&Division::Sliced(total), [range]) => Some(self.piece_of_slice(total, range, segment)),
+            (_, [range]) if range.len() == 1 => Some(self.piece_of_block(call, blocks.buffer, range.start, segment)),
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    fn piece_of_slice(&self, total: usize, blocks: &Range<usize>, segment: usize) -> Piece {
+        let slice = segment * self.window_bytes();
+        let stride = if segment + 1 == self.segments { self.last_stride_bytes } else { self.stride_bytes };
+        let (start, end) = ((blocks.start * stride).min(total - slice), (blocks.end * stride).min(total - slice));
+        Piece { offset: slice + start, window_offset: start, bytes: end - start }
+    }
+
+    #[inline(always)]
+    fn piece_of_block(&self, call: &Call, buffer: Buffer, block: usize, segment: usize) -> Piece {
+        let (extent, only_own) = (extent(call, buffer, block), holds_only_own_block(call.collective, buffer));
+        debug_assert!(!only_own || block == self.rank);
+        let skipped = (segment * self.stride_bytes).min(extent.len());
+        let offset = skipped + if only_own { 0 } else { extent.start };
+        Piece {
+            offset,
+            window_offset: block * self.stride_bytes,
+            bytes: (extent.len() - skipped).min(self.stride_bytes),
         }
     }
 }

@@ -3,6 +3,7 @@
 use allhands_algorithms::{Blocks, Buffer};
 use allhands_transport::{Header, Mesh, Run};
 
+use super::geometry::Piece;
 use super::{Geometry, Halt, Program};
 use crate::call::Call;
 
@@ -35,6 +36,11 @@ pub(crate) unsafe trait Memory {
 
     /// Passes to `emit`, in order and with no empty run, the memory of `segment` of `blocks`.
     fn locate(&self, job: Job, blocks: &Blocks, segment: usize, emit: impl FnMut(Run));
+
+    /// What `locate` would give, if that is plainly one run, which here may be empty. It spares the making of a list.
+    fn only_run(&self, _: Job, _: &Blocks, _segment: usize) -> Option<Run> {
+        None
+    }
 
     /// Offers the frame `expected` from `peer`, which is final output for `segment` of `blocks`. Memory that can take
     /// it more directly than through `locate` says whether it has consumed it yet.
@@ -74,11 +80,25 @@ unsafe impl Memory for InPlace {
             Buffer::Input => job.call.input.locate(piece.offset, piece.bytes, &mut emit),
             Buffer::Output => job.call.output.locate(piece.offset, piece.bytes, &mut emit),
             Buffer::Scratch if piece.bytes == 0 => {}
-            Buffer::Scratch => {
-                let offset = segment % job.program.in_flight * job.geometry.window_bytes() + piece.window_offset;
-                assert!(offset + piece.bytes <= self.scratch.bytes);
-                emit(Run { data: self.scratch.data.wrapping_add(offset), bytes: piece.bytes });
-            }
+            Buffer::Scratch => emit(self.in_scratch(job, piece, segment)),
         });
+    }
+
+    #[inline(always)]
+    fn only_run(&self, job: Job, blocks: &Blocks, segment: usize) -> Option<Run> {
+        let piece = job.geometry.only_piece(job.call, blocks, segment)?;
+        match blocks.buffer {
+            Buffer::Input => job.call.input.only_run(piece.offset, piece.bytes),
+            Buffer::Output => job.call.output.only_run(piece.offset, piece.bytes),
+            Buffer::Scratch => Some(self.in_scratch(job, piece, segment)),
+        }
+    }
+}
+
+impl InPlace {
+    fn in_scratch(&self, job: Job, piece: Piece, segment: usize) -> Run {
+        let offset = segment % job.program.in_flight * job.geometry.window_bytes() + piece.window_offset;
+        assert!(piece.bytes == 0 || offset + piece.bytes <= self.scratch.bytes);
+        Run { data: self.scratch.data.wrapping_add(offset), bytes: piece.bytes }
     }
 }

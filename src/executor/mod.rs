@@ -17,7 +17,7 @@ mod program;
 use allhands_algorithms::{Blocks, Source};
 use allhands_transport::{Header, Lend, LinkError, Mesh, Run, Stamp};
 
-use self::combine::{Tools, combine};
+use self::combine::Combination;
 pub(crate) use self::geometry::Geometry;
 #[cfg(feature = "cuda-unversioned")]
 pub(crate) use self::geometry::holds_only_own_block;
@@ -53,7 +53,6 @@ pub(crate) struct Executor {
     sending: Cursor,
     stepping: Cursor,
     runs: Vec<Run>,
-    /// For a step's destination and then each operand, the first of its `runs` that is not used up.
     heads: Vec<usize>,
     terms: Vec<Term>,
     converter: Converter,
@@ -85,7 +84,7 @@ impl Executor {
 
     /// Sends what can be sent and does at most one slot's steps, so that it returns soon. Says whether the call is
     /// complete, and sets `moved` if it got anywhere.
-    #[inline]
+    #[inline(always)]
     pub fn advance<M: Memory>(
         &mut self,
         job: Job,
@@ -142,23 +141,24 @@ impl Executor {
         let Self { sending, runs, stamp, converter, .. } = self;
         let (segment, is_repeated) = (sending.segment(), !sending.done.is_empty());
         attempt_all(&job.program.rounds[sending.round].sends, &mut sending.done, |index, send| {
-            runs.clear();
-            locate(job, memory, &send.blocks, segment, runs);
-            if runs.is_empty() && segment > 0 {
+            let mut only = memory.only_run(job, &send.blocks, segment);
+            let mut payload = runs_of(job, memory, &send.blocks, segment, &only, runs);
+            if segment > 0 && Run::total(payload) == 0 {
                 return Ok(true);
             }
-            let stamp = frame_stamp(job, *stamp, &send.blocks);
             if send.is_narrow {
                 // SAFETY: as below.
-                unsafe { converter.narrow(index, runs, is_repeated) };
+                only = Some(unsafe { converter.narrow(index, payload, is_repeated) });
+                payload = only.as_slice();
             }
+            let stamp = frame_stamp(job, *stamp, &send.blocks);
             let lend = match send.is_lent && M::IS_IN_PLACE {
                 true => Lend::FromAnywhere,
                 false if send.is_stable && memory.lends() => Lend::FromWindows,
                 false => Lend::Never,
             };
             // SAFETY: `Memory` vouches for the runs of a segment that it has admitted.
-            Ok(unsafe { mesh.send(&send.peers, stamp, runs, lend) }?)
+            Ok(unsafe { mesh.send(&send.peers, stamp, payload, lend) }?)
         })
     }
 
@@ -174,12 +174,13 @@ impl Executor {
         let Self { stepping, runs, heads, terms, stamp, converter, .. } = self;
         let (segment, sent) = (stepping.segment(), self.sending.place > stepping.place);
         attempt_all(&job.program.rounds[stepping.round].steps, &mut stepping.done, |_, step| {
-            runs.clear();
-            locate(job, memory, &step.destination, segment, runs);
-            if runs.is_empty() && segment > 0 {
+            let only = memory.only_run(job, &step.destination, segment);
+            let destination = runs_of(job, memory, &step.destination, segment, &only, runs);
+            let expected =
+                Header { stamp: frame_stamp(job, *stamp, &step.destination), bytes: Run::total(destination) };
+            if segment > 0 && expected.bytes == 0 {
                 return Ok(true);
             }
-            let expected = Header { stamp: frame_stamp(job, *stamp, &step.destination), bytes: Run::total(runs) };
             if let ([operand], false, []) = (&step.operands[..], step.follows_sends, &step.narrow_peers[..])
                 && let Source::Peer(peer) = operand.source
             {
@@ -189,40 +190,47 @@ impl Executor {
                     return Ok(consumed);
                 }
                 // SAFETY: `Memory` vouches for the runs, and no unfinished send reads them.
-                return Ok(unsafe { mesh.receive(peer, expected.stamp, runs) }?);
+                return Ok(unsafe { mesh.receive(peer, expected.stamp, destination, step.landing) }?);
             }
 
             // Every frame is pulled in even when another is missing, since its sender may be waiting for room.
-            let mut ready = sent || !step.follows_sends;
-            heads.clear();
-            heads.push(0);
+            let (mut ready, mut only) = (sent || !step.follows_sends, only);
+            terms.clear();
             for operand in &step.operands {
-                heads.push(runs.len());
-                match &operand.source {
-                    Source::Local(blocks) => locate(job, memory, blocks, segment, runs),
+                let data = match &operand.source {
+                    Source::Local(blocks) => {
+                        let run = memory.only_run(job, blocks, segment);
+                        only = run.and(only);
+                        run.map(|run| run.data.cast_const())
+                    }
                     &Source::Peer(peer) => {
-                        let bytes = if step.narrow_peers.contains(&peer) { expected.bytes / 2 } else { expected.bytes };
-                        match mesh.peek(peer, Header { bytes, ..expected })? {
-                            Some(payload) => runs.push(Run { data: payload.cast_mut(), bytes }),
-                            None => ready = false,
-                        }
+                        let bytes = expected.bytes >> u32::from(step.is_narrow(peer));
+                        let payload = mesh.peek(peer, Header { bytes, ..expected })?;
+                        ready &= payload.is_some();
+                        payload
                     }
+                };
+                terms.push(Term { data: data.unwrap_or(std::ptr::null()), weight: operand.weight });
+            }
+            if !ready {
+                return Ok(false);
+            }
+            let combination = Combination { step, kernel, crew: mesh.crew() };
+            // SAFETY: the terms come from `Memory` and from frames that are not yet released, and the checker has proved
+            // that every operand is as long as the destination.
+            unsafe {
+                if !step.narrow_peers.is_empty() {
+                    converter.widen(step, terms, expected.bytes);
+                }
+                match only {
+                    Some(destination) => combination.of_contiguous(destination, terms),
+                    None => combination.of_scattered((job, memory, segment), terms, runs, heads),
                 }
             }
-            if ready {
-                for (index, operand) in step.operands.iter().enumerate().filter(|_| !step.narrow_peers.is_empty()) {
-                    if matches!(operand.source, Source::Peer(peer) if step.narrow_peers.contains(&peer)) {
-                        let payload = &mut runs[heads[1 + index]];
-                        // SAFETY: the frame is not yet released.
-                        *payload = unsafe { converter.widen(index, *payload) };
-                    }
-                }
-                // SAFETY: the runs come from `Memory` and from frames that are not yet released, and the checker has
-                // proved that every operand is as long as the destination.
-                unsafe { combine(step, Tools { kernel, mesh, terms }, expected.bytes, runs, heads) };
-                step.peers().for_each(|peer| mesh.release(peer));
+            for peer in step.peers() {
+                mesh.release(peer);
             }
-            Ok(ready)
+            Ok(true)
         })
     }
 }
@@ -259,7 +267,7 @@ impl Cursor {
 }
 
 /// Attempts each of `items` that is not `done`, and says whether all now are, which clears `done`.
-#[inline]
+#[inline(always)]
 fn attempt_all<T>(
     items: &[T],
     done: &mut Vec<bool>,
@@ -282,9 +290,27 @@ fn attempt_all<T>(
     Ok(all)
 }
 
+/// The memory of `segment` of `blocks`: its `only` run, or else a list that is made in `runs`.
+#[inline(always)]
+fn runs_of<'a>(
+    job: Job,
+    memory: &impl Memory,
+    blocks: &Blocks,
+    segment: usize,
+    only: &'a Option<Run>,
+    runs: &'a mut Vec<Run>,
+) -> &'a [Run] {
+    if only.is_some() {
+        return only.as_slice();
+    }
+    runs.clear();
+    locate(job, memory, blocks, segment, runs);
+    runs
+}
+
 /// Appends the memory of `segment` of `blocks` to `runs`, joining neighbours.
-#[inline]
-fn locate<M: Memory>(job: Job, memory: &M, blocks: &Blocks, segment: usize, runs: &mut Vec<Run>) {
+#[inline(never)]
+fn locate(job: Job, memory: &impl Memory, blocks: &Blocks, segment: usize, runs: &mut Vec<Run>) {
     let first = runs.len();
     memory.locate(job, blocks, segment, |run| match runs[first..].last_mut() {
         Some(last) if last.data.wrapping_add(last.bytes) == run.data => last.bytes += run.bytes,

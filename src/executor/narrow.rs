@@ -3,7 +3,11 @@
 //! Folding stays in f32. An allreduce also rounds each result where it is completed, so that the rank that made it has
 //! the same bits as those that it is sent to.
 
+use allhands_algorithms::Source;
 use allhands_transport::Run;
+
+use super::program::Step;
+use crate::reduce::Term;
 
 /// The memory for frames in their narrow form and operands in their wide one. It is bounded by one slot's traffic.
 #[derive(Default)]
@@ -13,38 +17,39 @@ pub(super) struct Converter {
 }
 
 impl Converter {
-    /// Replaces `runs` of f32 with their narrow form, for the slot's send of this `index`. A send that `is_repeated`
+    /// The narrow form of `runs` of f32, for the slot's send of this `index`. A send that `is_repeated`
     /// finds it ready.
     ///
     /// # Safety
     /// `runs` are readable.
-    pub unsafe fn narrow(&mut self, index: usize, runs: &mut Vec<Run>, is_repeated: bool) {
+    pub unsafe fn narrow(&mut self, index: usize, runs: &[Run], is_repeated: bool) -> Run {
         let frame = grown(&mut self.outgoing, index);
         if !is_repeated {
             frame.clear();
-            for run in runs.iter() {
+            for run in runs {
                 // SAFETY: the caller's promise.
                 frame.extend(
                     (0..run.bytes / 4).map(|at| to_bf16(unsafe { run.data.cast::<f32>().add(at).read_unaligned() })),
                 );
             }
         }
-        runs.clear();
-        runs.push(Run { data: frame.as_mut_ptr().cast(), bytes: size_of_val(&frame[..]) });
+        Run { data: frame.as_mut_ptr().cast(), bytes: size_of_val(&frame[..]) }
     }
 
-    /// The wide form of `payload`, for a step's operand of this `index`.
+    /// Points those of the `terms` of `step` that came narrowed at their wide form, which is `bytes` long.
     ///
     /// # Safety
-    /// `payload` is readable.
-    pub unsafe fn widen(&mut self, index: usize, payload: Run) -> Run {
-        let operand = grown(&mut self.incoming, index);
-        operand.clear();
-        // SAFETY: the caller's promise.
-        operand.extend(
-            (0..payload.bytes / 2).map(|at| from_bf16(unsafe { payload.data.cast::<u16>().add(at).read_unaligned() })),
-        );
-        Run { data: operand.as_mut_ptr().cast(), bytes: size_of_val(&operand[..]) }
+    /// They are readable for half of that.
+    pub unsafe fn widen(&mut self, step: &Step, terms: &mut [Term], bytes: usize) {
+        for (index, term) in terms.iter_mut().enumerate() {
+            if matches!(step.operands[index].source, Source::Peer(peer) if step.is_narrow(peer)) {
+                let (wide, narrow) = (grown(&mut self.incoming, index), term.data.cast::<u16>());
+                wide.clear();
+                // SAFETY: the caller's promise.
+                wide.extend((0..bytes / 4).map(|at| from_bf16(unsafe { narrow.add(at).read_unaligned() })));
+                term.data = wide.as_ptr().cast();
+            }
+        }
     }
 }
 

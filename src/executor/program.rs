@@ -1,6 +1,7 @@
 //! A schedule, with the facts about it that the executor would otherwise work out on every call.
 
 use allhands_algorithms::{self as algorithms, Algorithm, Blocks, Buffer, Collective, Operand, Plan, Source, Topology};
+use allhands_transport::Landing;
 
 /// One rank's schedule for one kind of call, ready to run.
 #[derive(Debug)]
@@ -42,6 +43,7 @@ pub(crate) struct Step {
     pub follows_sends: bool,
     /// Whether it writes output that the schedule never touches again.
     pub is_final: bool,
+    pub landing: Landing,
     /// The peers whose frames come narrowed to bf16, and whether the result is rounded to match.
     pub narrow_peers: Vec<usize>,
     pub rounds_result: bool,
@@ -55,6 +57,8 @@ pub(crate) struct Target<'a> {
     pub topology: &'a Topology,
     /// Whether frames of one peer are lent from the caller's memory where they can be.
     pub lends: bool,
+    /// Where copies of final output leave it.
+    pub landing: Landing,
     /// Each rank's host, if frames between hosts are narrowed.
     pub narrowing_hosts: Option<&'a [usize]>,
 }
@@ -118,9 +122,11 @@ impl<'a> Future<'a> {
         let completes =
             operands.len() > 1 && operands.iter().map(|operand| operand.weight).sum::<usize>() == topology.ranks();
         let is_touched_later = self.written.meets(&destination) || self.read.meets(&destination);
+        let is_final = destination.buffer == Buffer::Output && !is_touched_later;
         let mut step = Step {
             follows_sends: self.sent.meets(&destination) && !self.keeps_input(&destination, &operands),
-            is_final: destination.buffer == Buffer::Output && !is_touched_later,
+            is_final,
+            landing: if is_final { self.target.landing } else { Landing::Cache },
             narrow_peers: Vec::new(),
             rounds_result: narrowing_hosts.is_some() && collective == Collective::AllReduce && completes,
             destination,
@@ -162,7 +168,14 @@ impl<'a> Future<'a> {
 }
 
 impl Step {
+    /// Whether the frame from `peer` comes narrowed.
+    #[inline(always)]
+    pub fn is_narrow(&self, peer: usize) -> bool {
+        !self.narrow_peers.is_empty() && self.narrow_peers.contains(&peer)
+    }
+
     /// The ranks whose frames it reads.
+    #[inline]
     pub fn peers(&self) -> impl Iterator<Item = usize> {
         self.operands
             .iter()

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use allhands_transport::{Header, Lend, LinkError, Mesh, Run, Trouble};
+use allhands_transport::{Header, Landing, Lend, LinkError, Mesh, Run, Trouble};
 
 use super::frames::{CREDIT_BYTES, EAGER_BYTES, Envelope, Frame, MAX_ANNOUNCED, OVERHEAD_BYTES};
 use super::letter::Letter;
@@ -184,7 +184,7 @@ impl Correspondent {
                 } else {
                     letter.locate(bytes, runs);
                     // SAFETY: a posted receive's memory is writable.
-                    if !unsafe { mesh.receive(peer, stamp, runs) }? {
+                    if !unsafe { mesh.receive(peer, stamp, runs, Landing::Cache) }? {
                         return Ok(Event::Nothing);
                     }
                 }

@@ -15,6 +15,9 @@ use std::time::{Duration, Instant};
 
 use crossbeam::utils::{Backoff, CachePadded};
 
+use crate::copy::{Landing, copy};
+use crate::frame::Run;
+
 /// Less than this is not worth another core's cache misses.
 const MIN_PART_BYTES: usize = 32 << 10;
 /// Parts begin at multiples of this, which every number's size divides.
@@ -84,13 +87,18 @@ impl Crew {
     /// # Safety
     /// As for [`ptr::copy_nonoverlapping`].
     #[inline]
-    pub unsafe fn copy(&self, source: *const u8, destination: *mut u8, bytes: usize) {
-        let ends = [source.cast_mut(), destination].map(|data| crate::Run { data, bytes });
+    pub unsafe fn copy(&self, source: *const u8, destination: *mut u8, bytes: usize, landing: Landing) {
+        let ends = (Run { data: source.cast_mut(), bytes }, Run { data: destination, bytes });
         self.split(bytes, |part| {
-            let [source, destination] = ends.map(|end| end.data.wrapping_add(part.start));
+            let (source, destination) = &ends;
             // SAFETY: the caller's promise covers each part.
-            unsafe { destination.copy_from_nonoverlapping(source, part.len()) };
+            unsafe { copy(source.data.add(part.start), destination.data.add(part.start), part.len(), landing) };
         });
+    }
+
+    /// How many threads there are, the caller's included.
+    pub fn threads(&self) -> usize {
+        self.threads
     }
 
     /// Ends the helpers. Later work is done by its caller, or starts them again.

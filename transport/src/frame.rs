@@ -61,9 +61,9 @@ unsafe impl Sync for Run {}
 
 impl Run {
     /// The total length of `runs`.
-    #[inline]
+    #[inline(always)]
     pub fn total(runs: &[Run]) -> usize {
-        runs.iter().map(|run| run.bytes).sum()
+        if let [run] = runs { run.bytes } else { runs.iter().map(|run| run.bytes).sum() }
     }
 
     /// The parts of `runs` that hold `range` of the payload, none of them empty.

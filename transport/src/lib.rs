@@ -1,5 +1,6 @@
 //! Moves bytes between ranks, and finds out who has failed. It knows no collective and no element type.
 
+mod copy;
 mod crew;
 mod endpoint;
 mod fault;
@@ -17,6 +18,7 @@ pub mod watch;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use copy::Landing;
 pub use crew::Crew;
 pub use endpoint::Endpoint;
 pub use fault::{Fault, Whereabouts};

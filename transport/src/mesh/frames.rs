@@ -6,6 +6,7 @@ use std::sync::atomic::fence;
 use super::outbox::INLINE_BYTES;
 use super::shared::Payload;
 use super::{Lend, Link, LinkError, Mesh, Result, Trouble};
+use crate::copy::Landing;
 use crate::frame::{Header, MAX_FRAME_BYTES, Run, Stamp};
 
 impl Mesh {
@@ -62,12 +63,15 @@ impl Mesh {
     /// # Safety
     /// `runs` are writable, and overlap each other nowhere.
     #[inline]
-    pub unsafe fn receive(&mut self, peer: usize, stamp: Stamp, runs: &[Run]) -> Result<bool> {
+    pub unsafe fn receive(&mut self, peer: usize, stamp: Stamp, runs: &[Run], landing: Landing) -> Result<bool> {
         let expected = Header { stamp, bytes: Run::total(runs) };
         self.prepare(peer, expected.bytes)?;
         let whole = match &mut self.links[peer] {
-            // SAFETY: the caller's promise.
-            Link::Shared(link) => unsafe { link.receive(expected, runs, &self.crew) },
+            Link::Shared(link) => {
+                link.linger(&mut self.spins);
+                // SAFETY: the caller's promise.
+                unsafe { link.receive(expected, runs, &self.crew, landing) }
+            }
             // SAFETY: the caller's promise.
             Link::Stream(link) => unsafe { link.receive(expected, runs, &self.crew, &mut self.moved) },
             _ => Ok(false),
@@ -86,7 +90,10 @@ impl Mesh {
     pub fn peek(&mut self, peer: usize, expected: Header) -> Result<Option<*const u8>> {
         self.prepare(peer, expected.bytes)?;
         match &mut self.links[peer] {
-            Link::Shared(link) => link.peek(expected, &self.crew),
+            Link::Shared(link) => {
+                link.linger(&mut self.spins);
+                link.peek(expected, &self.crew)
+            }
             Link::Stream(link) => link.peek(expected, &self.crew, &mut self.moved),
             _ => Ok(None),
         }
@@ -94,7 +101,7 @@ impl Mesh {
     }
 
     /// Consumes the frame that [`peek`](Self::peek) returned.
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self, peer: usize) {
         match &mut self.links[peer] {
             Link::Shared(link) => {
@@ -107,8 +114,15 @@ impl Mesh {
         self.moved = true;
     }
 
-    /// Wakes the peers that sleep on what was just sent or released. Call it before any long work or wait.
+    /// Lets the next receives through shared memory spin this many times in all before they give up. A frame that is
+    /// about to come is then taken the moment it does, rather than after its caller has come round again.
     #[inline]
+    pub fn allow_spins(&mut self, spins: u32) {
+        self.spins = spins;
+    }
+
+    /// Wakes the peers that sleep on what was just sent or released. Call it before any long work or wait.
+    #[inline(always)]
     pub fn flush(&mut self) {
         if self.to_wake.is_empty() {
             return;
@@ -141,7 +155,7 @@ impl Mesh {
                 let start = self.host.layout.arena() + start;
                 for (offset, run) in Run::placed(runs) {
                     // SAFETY: the gap is in the arena and nobody reads it.
-                    unsafe { self.crew.copy(run.data, outbox.at(start + offset), run.bytes) };
+                    unsafe { self.crew.copy(run.data, outbox.at(start + offset), run.bytes, Landing::Cache) };
                 }
                 place = Some(Payload::Mapped(start));
             }
@@ -174,7 +188,7 @@ impl Mesh {
     }
 
     /// Brings the link to `peer` as far as it can now go towards carrying a frame of `bytes`.
-    #[inline]
+    #[inline(always)]
     fn prepare(&mut self, peer: usize, bytes: usize) -> Result<()> {
         match &self.links[peer] {
             Link::Shared(_) => Ok(()),

@@ -46,6 +46,7 @@ pub struct Mesh {
     /// The peers in shared memory that have something new to see.
     to_wake: Vec<usize>,
     moved: bool,
+    spins: u32,
     crew: Arc<Crew>,
     streams: Vec<usize>,
     early_streams: Vec<(usize, usize, Connection)>,
@@ -131,6 +132,7 @@ impl Mesh {
             host: Host::new(local, membership.rank(), window_bytes),
             to_wake: Vec::new(),
             moved: false,
+            spins: 0,
             crew,
             streams,
             early_streams: Vec::new(),

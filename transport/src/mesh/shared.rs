@@ -9,6 +9,7 @@ use std::sync::{Arc, OnceLock};
 use super::Trouble;
 use super::outbox::{INLINE_BYTES, Outbox, SLOTS, Slot, Windows};
 use super::remote::Remote;
+use crate::copy::{Landing, prefetch};
 use crate::crew::Crew;
 use crate::frame::{Header, MAX_FRAME_BYTES, Run, Stamp};
 use crate::net::Connection;
@@ -158,12 +159,26 @@ impl Shared {
         }
     }
 
+    /// Waits for the next frame, using up `spins`.
+    #[inline]
+    pub fn linger(&self, spins: &mut u32) {
+        // SAFETY: the slot is mapped.
+        let turn = unsafe { &(*self.incoming.slot(self.read)).turn };
+        while *spins > 0 && turn.load(Relaxed) != self.read.wrapping_add(1) {
+            *spins -= 1;
+            std::hint::spin_loop();
+        }
+    }
+
     /// The payload of the frame `expected`, once it has come.
     #[inline]
     pub fn peek(&mut self, expected: Header, crew: &Crew) -> Result<Option<*const u8>, Trouble> {
         match self.next_as(expected)? {
             None => Ok(None),
-            Some(Payload::Mapped(payload)) => Ok(Some(payload)),
+            Some(Payload::Mapped(payload)) => {
+                prefetch(payload, expected.bytes);
+                Ok(Some(payload))
+            }
             Some(Payload::Lent(address)) => {
                 if !self.is_fetched {
                     self.fetched.resize(self.fetched.len().max(expected.bytes), 0);
@@ -182,13 +197,19 @@ impl Shared {
     /// # Safety
     /// `runs` are writable, and as long as `expected` says.
     #[inline]
-    pub unsafe fn receive(&self, expected: Header, runs: &[Run], crew: &Crew) -> Result<bool, Trouble> {
+    pub unsafe fn receive(
+        &self,
+        expected: Header,
+        runs: &[Run],
+        crew: &Crew,
+        landing: Landing,
+    ) -> Result<bool, Trouble> {
         match self.next_as(expected)? {
             None => return Ok(false),
             Some(Payload::Mapped(payload)) => {
                 // SAFETY: the payload lies in the mapping and is as long as the runs.
                 Run::placed(runs)
-                    .for_each(|(offset, run)| unsafe { crew.copy(payload.add(offset), run.data, run.bytes) });
+                    .for_each(|(offset, run)| unsafe { crew.copy(payload.add(offset), run.data, run.bytes, landing) });
             }
             // SAFETY: the caller's promise.
             Some(Payload::Lent(address)) => unsafe { self.fetch(address, runs, crew) }?,
