@@ -66,6 +66,14 @@ impl Connection {
         Ok(SocketAddr::new(address.ip().to_canonical(), address.port()))
     }
 
+    /// Stops a connection within the host from being paced, as BBR would. Every process may choose Reno.
+    pub fn unpace_loopback(&self) {
+        if self.local_address().is_ok_and(|address| address.ip().is_loopback()) {
+            // The default is only slower.
+            let _ = self.socket().set_tcp_congestion(b"reno");
+        }
+    }
+
     /// Tells the peer that nothing more will be written. Call it once `flush` has succeeded.
     pub fn shutdown_write(&self) -> io::Result<()> {
         self.socket().shutdown(Shutdown::Write)

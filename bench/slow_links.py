@@ -1,0 +1,51 @@
+#!/usr/bin/env python3
+"""Times what several streams, two interfaces and bf16 gain on slow links between two pretend hosts. It needs root."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import contenders
+from contenders import Cell, Contenders, RunError
+
+
+class Trial(NamedTuple):
+    name: str
+    rate: str
+    lab: list[str]
+    without: str
+    using: str
+
+
+TRIALS = [
+    Trial("4 streams, 500 Mbit/s each", "none", ["NETLAB_FLOW_RATE=500mbit"], "ALLHANDS_STREAMS=1", "ALLHANDS_STREAMS=4"),
+    Trial("2 interfaces, 1 Gbit/s each", "1gbit", ["NETLAB_INTERFACES=2"], "ALLHANDS_INTERFACE=eth0", "ALLHANDS_INTERFACE=eth0,eth1"),
+    Trial("bf16, 1 Gbit/s", "1gbit", [], "ALLHANDS_BF16_BETWEEN_HOSTS=0", "ALLHANDS_BF16_BETWEEN_HOSTS=1"),
+]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    contenders.add_program_flag(parser)
+    parser.add_argument("--size", type=contenders.size, default=16 << 20, help="of the allreduce; default: 16M")
+    options = parser.parse_args()
+    cell = Cell("all_reduce", options.size)
+    with tempfile.TemporaryDirectory() as folder:
+        field = Contenders(contenders.find_program(options.allhands), Path(folder))
+        print(f"{'':30}{'without ms':>12}{'with ms':>12}{'gain':>8}")
+        for trial in TRIALS:
+            lab = [*trial.lab, contenders.HERE / "netlab", "2", trial.rate]
+            without, using = (
+                field.allhands([cell], launcher=["env", setting, *lab])[cell].time_us / 1e3
+                for setting in (trial.without, trial.using)
+            )
+            print(f"{trial.name:30}{without:12.1f}{using:12.1f}{without / using:8.2f}", flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except RunError as failure:
+        sys.exit(str(failure))
