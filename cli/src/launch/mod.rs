@@ -69,14 +69,15 @@ impl Launch {
         }
         // Through the relay, a notice neither lands inside a rank's line nor overtakes its last words.
         let notices = relay.pipe(Stream::Error, "allhands: ".into())?;
-        thread::Builder::new().spawn(move || {
-            relay.run();
-            _ = sender.send(Event::OutputEnded);
-        })?;
+        let relaying = thread::Builder::new().spawn(move || relay.run())?;
 
         let status = self.supervise(&mut family, &pids, &events, notices);
         drop(family);
         // Whatever reads the output may take its time, but must not make this process deaf.
+        thread::Builder::new().spawn(move || {
+            _ = relaying.join();
+            _ = sender.send(Event::OutputEnded);
+        })?;
         events.iter().find(|event| !matches!(event, Event::Signal(signal) if !ENDING.contains(signal)));
         Ok(status)
     }

@@ -109,6 +109,14 @@ fn with_keep_going_the_others_finish() {
 }
 
 #[test]
+fn a_job_ends_even_if_all_its_output_has_ended_long_before() {
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let mut command = ranks("--ranks 2 --keep-going", "exec >&- 2>&-; [ $RANK = 0 ] && exit 3; sleep 0.5");
+    assert_eq!(Running::start(command.stderr(writer)).wait().code(), Some(3));
+}
+
+#[test]
 fn descendants_end_with_the_job_even_in_sessions_of_their_own() {
     let (mut job, pids, _output) = start_two("sleep 600 & one=$!; setsid sleep 600 & echo $one $!; sleep 0.2");
     assert!(job.wait().success());
