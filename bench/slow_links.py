@@ -20,8 +20,16 @@ class Trial(NamedTuple):
 
 
 TRIALS = [
-    Trial("4 streams, 500 Mbit/s each", "none", ["NETLAB_FLOW_RATE=500mbit"], "ALLHANDS_STREAMS=1", "ALLHANDS_STREAMS=4"),
-    Trial("2 interfaces, 1 Gbit/s each", "1gbit", ["NETLAB_INTERFACES=2"], "ALLHANDS_INTERFACE=eth0", "ALLHANDS_INTERFACE=eth0,eth1"),
+    Trial(
+        "4 streams, 500 Mbit/s each", "none", ["NETLAB_FLOW_RATE=500mbit"], "ALLHANDS_STREAMS=1", "ALLHANDS_STREAMS=4"
+    ),
+    Trial(
+        "2 interfaces, 1 Gbit/s each",
+        "1gbit",
+        ["NETLAB_INTERFACES=2"],
+        "ALLHANDS_INTERFACE=eth0",
+        "ALLHANDS_INTERFACE=eth0,eth1",
+    ),
     Trial("bf16, 1 Gbit/s", "1gbit", [], "ALLHANDS_BF16_BETWEEN_HOSTS=0", "ALLHANDS_BF16_BETWEEN_HOSTS=1"),
 ]
 

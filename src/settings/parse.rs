@@ -68,7 +68,8 @@ fn unit_ns(unit: &str) -> Option<u64> {
     })
 }
 
-pub(crate) fn parse_switch(text: &str) -> Result<bool, String> {
+/// Reads on or off, in any of the usual spellings.
+pub fn parse_switch(text: &str) -> Result<bool, String> {
     match text.trim().to_ascii_lowercase().as_str() {
         "1" | "true" | "t" | "yes" | "y" | "on" => Ok(true),
         "0" | "false" | "f" | "no" | "n" | "off" => Ok(false),

@@ -2,6 +2,10 @@
 //!
 //! Every input is a whole number. Those of floats are chosen so that each partial result is exact, in any order.
 
+use std::env;
+use std::sync::LazyLock;
+
+use allhands::parse::parse_switch;
 use allhands::{DType, Op, bf16, f16};
 
 /// Inputs repeat after this many elements, which makes checking about as cheap as copying. It is prime, so data that
@@ -9,6 +13,9 @@ use allhands::{DType, Op, bf16, f16};
 const PERIOD: usize = 8191;
 /// How many ranks' factors in a product of floats are not ±1. All types hold 3⁴.
 const LARGE_FACTORS: usize = 4;
+
+static TRAVELS_AS_BF16: LazyLock<bool> =
+    LazyLock::new(|| env::var("ALLHANDS_BF16_BETWEEN_HOSTS").is_ok_and(|text| parse_switch(&text) == Ok(true)));
 
 pub struct Reference {
     pub dtype: DType,
@@ -42,7 +49,7 @@ impl Reference {
         let fold = |index| (1..ranks).fold(self.value(0, index), |a, rank| self.combine(a, self.value(rank, index)));
         let mut pattern = self.pattern(|index| (fold(index), divisor));
         // Only an average is inexact: an algorithm may scale, and so round, at each of its steps.
-        if let (Some(Op::Avg), Some(digits)) = (self.op, mantissa_digits(self.dtype)) {
+        if let (Some(Op::Avg), Some(digits)) = (self.op, self.exact_digits()) {
             pattern.tolerance = (ranks as f64).sqrt() * 0.5f64.powi(digits as i32 - 1);
         }
         pattern
@@ -69,7 +76,7 @@ impl Reference {
 
     fn value(&self, rank: usize, index: usize) -> i128 {
         let random = scramble((rank * PERIOD + index) as u64);
-        let Some(digits) = mantissa_digits(self.dtype) else {
+        let Some(digits) = self.exact_digits() else {
             // Random bits would soon make every product, `and` and `or` the same.
             let one_bit = 1 << (random % (8 * self.dtype.bytes() as u64));
             return self.wrap(i128::from(match self.op {
@@ -89,6 +96,11 @@ impl Reference {
             Some(Op::Product) => sign * i128::from(2 + random % 2),
             _ => sign * i128::from(1 + random % largest_exact),
         }
+    }
+
+    /// How many binary digits of a float survive the call.
+    fn exact_digits(&self) -> Option<u32> {
+        mantissa_digits(if self.dtype == DType::F32 && *TRAVELS_AS_BF16 { DType::Bf16 } else { self.dtype })
     }
 
     fn combine(&self, a: i128, b: i128) -> i128 {

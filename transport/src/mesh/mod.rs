@@ -183,7 +183,7 @@ impl Mesh {
             return;
         }
         for (lane, peer, connection) in self.membership.take_arrivals(self.lane) {
-            connection.unpace_loopback();
+            connection.tune_for_data(self.streams[peer]);
             // A bell that also reported room to write would ring whenever the peer answered it.
             let interest =
                 if connection.is_local() { Interest::READABLE } else { Interest::READABLE | Interest::WRITABLE };

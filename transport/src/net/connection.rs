@@ -19,6 +19,9 @@ use socket2::{Socket, TcpKeepalive};
 use super::tls;
 use crate::fork::Guarded;
 
+/// The most that one of several streams holds and has not yet sent.
+const UNSENT_BYTES: u32 = 128 << 10;
+
 /// A non-blocking stream: TCP without Nagle's delay, TLS over TCP, or a Unix socket.
 ///
 /// Reads and writes never raise `SIGPIPE` and never return `Interrupted`. Without TLS each is one system call. With
@@ -66,11 +69,15 @@ impl Connection {
         Ok(SocketAddr::new(address.ip().to_canonical(), address.port()))
     }
 
-    /// Stops a connection within the host from being paced, as BBR would. Every process may choose Reno.
-    pub fn unpace_loopback(&self) {
-        if self.local_address().is_ok_and(|address| address.ip().is_loopback()) {
-            // The default is only slower.
-            let _ = self.socket().set_tcp_congestion(b"reno");
+    /// Sets a TCP connection up for bulk data, as one of `streams` that share each large frame. A setting that the
+    /// system refuses costs only speed.
+    pub fn tune_for_data(&self, streams: usize) {
+        match self.local_address() {
+            // BBR would pace a link that has no wire. Every process may choose Reno.
+            Ok(address) if address.ip().is_loopback() => _ = self.socket().set_tcp_congestion(b"reno"),
+            // A stream that queued far ahead would take the wire from the one whose stripe is awaited.
+            Ok(_) if streams > 1 => _ = self.socket().set_tcp_notsent_lowat(UNSENT_BYTES),
+            _ => {}
         }
     }
 
