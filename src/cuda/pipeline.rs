@@ -20,11 +20,14 @@ use super::driver::failure;
 use super::pinned::{Pinned, Span};
 use crate::Result;
 use crate::cache::Guard;
+use crate::call::Division;
 use crate::device::Options;
 use crate::executor::{Halt, InPlace, Job, Memory, holds_only_own_block};
 
 /// How many segments may be between their fetch and their recycling.
 const MOST_WINDOWS: usize = 8;
+/// Ranks that share a device share its copy engine, and one that queued many fetches would delay the others' first.
+const FETCHES_AT_ONCE: usize = 1;
 const WINDOW_ALIGNMENT: usize = 256;
 /// A smaller frame costs less to copy into the output window, where it joins its neighbours in one store.
 const ADOPTED_FROM_BYTES: usize = 128 << 10;
@@ -101,7 +104,12 @@ impl Pipeline {
         let devices = [&call.input, &call.output].map(|view| view.place.device().filter(|_| view.bytes() > 0));
         let window_bytes = geometry.window_bytes().next_multiple_of(WINDOW_ALIGNMENT);
         let limit = self.options.collective_bytes();
-        let room = limit / (window_bytes * devices.iter().flatten().count()).max(1);
+        // With nobody to lend to, a reduction works in place, on cache lines that it has just read.
+        let is_in_place = devices.iter().all(Option::is_some)
+            && matches!(call.division, Division::Sliced(_))
+            && mesh.windows().is_none();
+        let rings = [devices[0].is_some(), devices[1].is_some() && !is_in_place].map(usize::from);
+        let room = limit / (window_bytes * (rings[0] + rings[1])).max(1);
         let depth = room.min(MOST_WINDOWS.max(2 * program.in_flight)).min(geometry.segments);
         if depth < program.in_flight.min(geometry.segments) {
             return Err(failure(format!(
@@ -109,8 +117,7 @@ impl Pipeline {
             )));
         }
         if let Some(device) = devices[0].or(devices[1]) {
-            let sizes = devices.map(|device| if device.is_some() { depth * window_bytes } else { 0 });
-            buffers.pin_buffers(sizes, device, &self.options, mesh)?;
+            buffers.pin_buffers(rings.map(|rings| rings * depth * window_bytes), device, &self.options, mesh)?;
         }
         self.windows.clear();
         self.windows.resize(depth, Window::default());
@@ -118,7 +125,10 @@ impl Pipeline {
         self.adopted.resize(depth * program.blocks, false);
         self.call = Progress {
             input: devices[0].map(|device| Side { device, ring: buffers.input_buffer() }),
-            output: devices[1].map(|device| Side { device, ring: buffers.output_buffer() }),
+            output: devices[1].map(|device| Side {
+                device,
+                ring: if is_in_place { buffers.input_buffer() } else { buffers.output_buffer() },
+            }),
             window_bytes,
             lends: depth >= geometry.segments.min(2 * program.in_flight),
             ..Progress::new(scratch, geometry.segments)
@@ -162,12 +172,18 @@ impl Pipeline {
         while self.call.recycled < self.call.stored && is_free(self.windows[self.call.recycled % depth]) {
             self.call.recycled += 1;
         }
-        while self.call.fetched < self.call.segments.min(self.call.recycled + depth) {
-            self.fetch(job)?;
-        }
         let fetches = self.call.input.map_or(Ok(0), |side| self.fetchers.on(side.device)?.landed())?;
         while self.call.admitted < self.call.fetched && self.windows[self.call.admitted % depth].fetch <= fetches {
             self.call.admitted += 1;
+        }
+        while self.call.fetched
+            < self.call.segments.min(self.call.recycled + depth).min(self.call.admitted + FETCHES_AT_ONCE)
+        {
+            self.fetch(job)?;
+            // A segment for which no copy was needed has nothing to wait for.
+            if self.windows[(self.call.fetched - 1) % depth].fetch <= fetches {
+                self.call.admitted = self.call.fetched;
+            }
         }
         Ok(self.call.admitted)
     }
@@ -239,8 +255,8 @@ impl Pipeline {
     }
 }
 
-// SAFETY: a segment has its two windows from its admission until after it is finished, and each block has its own part
-// of a window. `InPlace` vouches for the rest.
+// SAFETY: a segment has its windows from its admission until after it is finished, and each block has its own part of a
+// window, which is the same for input and output. `InPlace` vouches for the rest.
 unsafe impl Memory for Pipeline {
     fn lends(&self) -> bool {
         self.call.lends
