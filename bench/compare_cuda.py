@@ -32,22 +32,16 @@ def main() -> None:
         for ranks in options.ranks:
             best: dict[tuple[str, Cell], float] = {}
             for _ in range(options.rounds):
-                for contender, run in turns(
-                    program, folder, floor, cells, ranks
-                ).items():
+                for contender, run in turns(program, folder, floor, cells, ranks).items():
                     for cell, timing in run().items():
-                        best[contender, cell] = min(
-                            timing.time_us, best.get((contender, cell), timing.time_us)
-                        )
+                        best[contender, cell] = min(timing.time_us, best.get((contender, cell), timing.time_us))
             show(best, cells, ranks)
 
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     contenders.add_program_flag(parser)
-    parser.add_argument(
-        "--ranks", type=listed(count), default=[2, 4], help="default: 2,4"
-    )
+    parser.add_argument("--ranks", type=listed(count), default=[2, 4], help="default: 2,4")
     parser.add_argument(
         "--sizes",
         type=listed(size),
@@ -89,23 +83,15 @@ def turns(
 
     def run_floor() -> Times:
         sizes = ",".join(str(cell.size) for cell in cells)
-        text = (
-            contenders.output([floor, ranks, FLOOR_SEGMENT_BYTES], SIZES=sizes)
-            if floor
-            else ""
-        )
-        return contenders.parse(
-            "\n".join(f"all_reduce {line}" for line in text.splitlines())
-        )
+        text = contenders.output([floor, ranks, FLOOR_SEGMENT_BYTES], SIZES=sizes) if floor else ""
+        return contenders.parse("\n".join(f"all_reduce {line}" for line in text.splitlines()))
 
     return {
         "allhands": lambda: device.allhands(cells, ["--ranks", ranks]),
         "gloo": lambda: device.gloo(cells, device.local_launcher(ranks)),
         "floor": run_floor,
         "host": lambda: host.allhands(cells, ["--ranks", ranks, "--transport", "tcp"]),
-        "device": lambda: device.allhands(
-            cells, ["--ranks", ranks, "--transport", "tcp"]
-        ),
+        "device": lambda: device.allhands(cells, ["--ranks", ranks, "--transport", "tcp"]),
     }
 
 

@@ -1,0 +1,33 @@
+"""Collective communication over TCP and shared memory, and a torch.distributed backend.
+
+With torch, `dist.init_process_group("allhands")` is all there is to it. Without, calls take NumPy arrays and anything
+else that has the buffer protocol or DLPack:
+
+    with allhands.from_env() as world:
+        gradients = numpy.full(1000, world.rank, numpy.float32)
+        world.all_reduce(gradients, "avg")
+"""
+
+import sys as _sys
+from importlib import import_module as _import_module
+from types import ModuleType as _ModuleType
+
+from allhands import _native, _registration
+from allhands._errors import Error
+from allhands._joining import Options, connect, from_env
+from allhands._native import Calls, Group, Received, Work
+
+__all__ = ["Calls", "Error", "Group", "Options", "Received", "Work", "connect", "from_env"]
+__version__ = _native.version()
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """`allhands.cuda` and `allhands.torch` import torch, so they are loaded on first use."""
+    if name not in ("cuda", "torch"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _import_module(f"{__name__}.{name}")
+
+
+# Importing torch takes seconds, so that is left to the program. If it comes later, an entry point does this.
+if _sys.modules.get("torch") is not None:
+    _registration.register()

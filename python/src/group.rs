@@ -1,0 +1,160 @@
+//! Groups, from when they have formed until they are closed.
+
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+use crate::calls::Calls;
+use crate::errors::Errors;
+use crate::signals;
+
+/// The groups that have not been closed, oldest first, each with its number. Closing waits for peers, which the garbage
+/// collector must never do, so they are held until `close` or exit. It is only locked under the interpreter's lock, and
+/// so never at a fork.
+static OPEN: Mutex<(u64, Vec<(u64, allhands::Group)>)> = Mutex::new((0, Vec::new()));
+
+/// One rank's place among the ranks that make calls together. All make the same collective calls in the same order.
+#[pyclass(frozen, extends = Calls, module = "allhands")]
+pub struct Group {
+    handle: Handle,
+    number: u64,
+}
+
+#[derive(Clone)]
+pub struct Handle {
+    pub group: allhands::Group,
+    pub errors: Errors,
+}
+
+#[pymethods]
+impl Group {
+    /// This rank, from 0.
+    #[getter]
+    fn rank(&self) -> usize {
+        self.handle.group.rank()
+    }
+
+    /// The number of ranks.
+    #[getter]
+    fn size(&self) -> usize {
+        self.handle.group.size()
+    }
+
+    /// How many seconds a call waits while nothing moves.
+    #[getter]
+    fn timeout(&self) -> f64 {
+        self.handle.group.timeout().as_secs_f64()
+    }
+
+    /// The same calls, non-blocking: `group.start.all_reduce(array)` returns a `Work`.
+    #[getter]
+    fn start(&self) -> Calls {
+        Calls { handle: self.handle.clone(), is_blocking: false }
+    }
+
+    /// Another handle to this group, whose calls fail once nothing has moved for `seconds`.
+    fn with_timeout(&self, py: Python<'_>, seconds: f64) -> PyResult<Py<Self>> {
+        let group = self.handle.group.with_timeout(duration(seconds)?);
+        Self::wrap(py, Handle { group, errors: self.handle.errors.clone() }, self.number)
+    }
+
+    /// Forms a group of `ranks`, numbered in the order given. Only they call this. It works on a group that has failed.
+    #[pyo3(signature = (ranks, name = None))]
+    fn subgroup(&self, py: Python<'_>, ranks: Vec<usize>, name: Option<&str>) -> PyResult<Py<Self>> {
+        let Handle { group, errors } = &self.handle;
+        let form = || name.map_or_else(|| group.subgroup(&ranks), |name| group.named_subgroup(&ranks, name));
+        Self::open(py, errors.wait(py, form)?, errors.clone())
+    }
+
+    /// The ranks that are not known to have died or left. Pass them to `subgroup` after a failure.
+    fn survivors(&self, py: Python<'_>) -> Vec<usize> {
+        py.detach(|| self.handle.group.survivors())
+    }
+
+    /// Fails every current and later call on this group, on all ranks. Any thread may call it.
+    fn abort(&self, py: Python<'_>, reason: &str) {
+        py.detach(|| self.handle.group.abort(reason));
+    }
+
+    /// Finishes the calls that were started, and leaves the group. A group that is still open is closed at exit.
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        if signals::is_in_handler() {
+            // The call that this thread is in cannot end while the handler runs. Exit will do the rest.
+            self.abort(py, "a signal handler closed it in the middle of a call");
+            return Ok(());
+        }
+        let _held = {
+            let open = &mut OPEN.lock().1;
+            open.iter().position(|&(number, _)| number == self.number).map(|index| open.remove(index))
+        };
+        self.handle.errors.wait(py, || self.handle.group.clone().close())
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    #[pyo3(signature = (exception_type, *_details))]
+    fn __exit__(&self, exception_type: &Bound<'_, PyAny>, _details: &Bound<'_, PyTuple>) -> PyResult<()> {
+        let py = exception_type.py();
+        if exception_type.is_none() {
+            return self.close(py);
+        }
+        self.abort(py, &format!("it raised {}", exception_type.getattr("__name__")?));
+        // The exception on its way says more than the abort's echo would.
+        let _ = self.close(py);
+        Ok(())
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<allhands.Group: rank {} of {}>", self.rank(), self.size())
+    }
+}
+
+impl Group {
+    /// Wraps a group that has just formed.
+    pub fn open(py: Python<'_>, group: allhands::Group, errors: Errors) -> PyResult<Py<Self>> {
+        let number = {
+            let (opened, open) = &mut *OPEN.lock();
+            *opened += 1;
+            open.push((*opened, group.clone()));
+            *opened
+        };
+        Self::wrap(py, Handle { group, errors }, number)
+    }
+
+    fn wrap(py: Python<'_>, handle: Handle, number: u64) -> PyResult<Py<Self>> {
+        let calls = Calls { handle: handle.clone(), is_blocking: true };
+        Py::new(py, PyClassInitializer::from(calls).add_subclass(Self { handle, number }))
+    }
+}
+
+/// Closes the open groups, newest first, as the interpreter exits. Unless `is_patient`, a group that would have to wait
+/// is aborted. Returns what went wrong.
+#[pyfunction]
+pub fn close_all(py: Python<'_>, is_patient: bool) -> Vec<String> {
+    let mut complaints = Vec::new();
+    for (_, group) in std::mem::take(&mut OPEN.lock().1).into_iter().rev() {
+        if signals::take_raised().is_err() || !is_patient {
+            signals::give_up();
+        }
+        let error = py.detach(|| group.close()).err().filter(|error| error.kind() != allhands::ErrorKind::Forked);
+        complaints.extend(error.map(|error| error.to_string()));
+    }
+    signals::give_up();
+    // The program has ended, so an interruption has nothing left to stop.
+    let _ = signals::take_raised();
+    complaints
+}
+
+/// Infinity means never.
+pub fn duration(seconds: f64) -> PyResult<Duration> {
+    if seconds >= 0.0 {
+        Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
+    } else {
+        Err(PyValueError::new_err(format!("a timeout cannot be {seconds} seconds")))
+    }
+}

@@ -1,0 +1,141 @@
+//! Forms a group from Python's settings, meeting at an address or in a store that Python reaches.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use allhands::store::Store;
+use allhands::{Algorithm, Builder, parse};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyString};
+
+use crate::errors::Errors;
+use crate::group::{Group, duration};
+use crate::signals;
+
+/// Joins a group. `place` is a rank, a size, and an address or a store; without it, the launcher's variables say.
+/// `settings` are the fields of `allhands.Options` that are set, and `errors` makes the group's exceptions.
+#[pyfunction]
+pub fn connect(
+    place: Option<(usize, usize, Bound<'_, PyAny>)>,
+    settings: &Bound<'_, PyDict>,
+    errors: Py<PyAny>,
+) -> PyResult<Py<Group>> {
+    let (py, errors) = (settings.py(), Errors::new(errors));
+    allhands::log_from_env()?;
+    let mut builder = match place {
+        None => Builder::from_env().map_err(|error| errors.raise(py, error.into()))?,
+        Some((rank, size, venue)) => match venue.cast::<PyString>() {
+            Ok(address) => allhands::Group::builder(rank, size).address(address.to_str()?),
+            Err(_) => allhands::Group::builder(rank, size).store(Arc::new(PythonStore::new(&venue)?)),
+        },
+    };
+    for (name, value) in settings {
+        let name: String = name.extract()?;
+        builder = apply(builder, &name, &value)
+            .map_err(|error| PyValueError::new_err(format!("the option {name} is no good: {}", error.value(py))))?;
+    }
+    let group = errors.wait(py, || builder.interrupt(signals::is_interrupted).connect())?;
+    Group::open(py, group, errors)
+}
+
+fn apply(builder: Builder, name: &str, value: &Bound<'_, PyAny>) -> PyResult<Builder> {
+    Ok(match name {
+        "name" => builder.name(value.extract::<String>()?),
+        "timeout" => builder.timeout(timeout(value)?),
+        "connect_timeout" => builder.connect_timeout(timeout(value)?),
+        "transport" => builder.transport(choice(value)?),
+        "algorithm" if value.extract::<&str>()?.trim().eq_ignore_ascii_case("auto") => builder.algorithm(None),
+        "algorithm" => builder.algorithm(choice::<Algorithm>(value)?),
+        "reproducible" => builder.reproducible(value.extract()?),
+        "cache_entries" => builder.cache_entries(value.extract()?),
+        "pinned_memory" => builder.pinned_memory(parse::parse_bytes(value.str()?.to_str()?).map_err(bad_value)?),
+        "high_priority_streams" => builder.high_priority_streams(value.extract()?),
+        "threads" => builder.threads(value.extract::<usize>()?),
+        "streams" => builder.streams(value.extract::<usize>()?),
+        "bf16_between_hosts" => builder.bf16_between_hosts(value.extract()?),
+        "interface" => builder.interface(value.extract::<String>()?),
+        "advertise" => builder.advertise(value.extract::<String>()?),
+        "ports" => value.extract().map(|[first, last]: [u16; 2]| builder.ports(first..=last))?,
+        "token" => builder.token(value.extract::<String>()?),
+        "tls" => value.extract().map(|[chain, key, authority]: [PathBuf; 3]| builder.tls(chain, key, authority))?,
+        "tuning" => builder.tuning(value.extract::<PathBuf>()?),
+        _ => return Err(bad_value("there is no such setting")),
+    })
+}
+
+/// Seconds, a `timedelta`, or text such as "90s".
+fn timeout(value: &Bound<'_, PyAny>) -> PyResult<Duration> {
+    let timeout = match value.extract::<&str>() {
+        Ok(text) => parse::parse_duration(text).map_err(bad_value)?,
+        Err(_) if value.hasattr("total_seconds")? => duration(value.call_method0("total_seconds")?.extract()?)?,
+        Err(_) => duration(value.extract()?)?,
+    };
+    if timeout.is_zero() { Err(bad_value("zero leaves no time")) } else { Ok(timeout) }
+}
+
+fn choice<T: FromStr<Err: ToString>>(value: &Bound<'_, PyAny>) -> PyResult<T> {
+    value.extract::<&str>()?.trim().parse().map_err(bad_value)
+}
+
+fn bad_value(reason: impl ToString) -> PyErr {
+    PyValueError::new_err(reason.to_string())
+}
+
+/// An object with the `Store` protocol of `_native.pyi`.
+struct PythonStore {
+    store: Py<PyAny>,
+    local_address: Option<IpAddr>,
+    is_confined_to_host: bool,
+}
+
+impl PythonStore {
+    fn new(store: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let local_address: Option<String> = store.getattr("local_address")?.extract()?;
+        Ok(Self {
+            store: store.clone().unbind(),
+            local_address: local_address.and_then(|address| address.parse().ok()),
+            is_confined_to_host: store.getattr("is_confined_to_host")?.extract()?,
+        })
+    }
+
+    fn ask<T>(&self, ask: impl FnOnce(&Bound<'_, PyAny>) -> PyResult<T>) -> io::Result<T> {
+        Python::try_attach(|py| ask(self.store.bind(py)).map_err(|error| io::Error::other(error.to_string())))
+            .unwrap_or_else(|| Err(io::Error::other("the interpreter is exiting")))
+    }
+}
+
+impl Store for PythonStore {
+    fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
+        self.ask(|store| store.call_method1("set", (key, value)).map(drop))
+    }
+
+    fn set_if_absent(&self, key: &str, value: &[u8]) -> io::Result<Vec<u8>> {
+        self.ask(|store| store.call_method1("set_if_absent", (key, value))?.extract())
+    }
+
+    /// Polls, since torch's stores log a warning for every wait that ends in a timeout.
+    fn get(&self, key: &str, patience: Duration) -> io::Result<Option<Vec<u8>>> {
+        let start = Instant::now();
+        loop {
+            let found: Option<_> = self.ask(|store| store.call_method1("peek", (key,))?.extract())?;
+            let waited = start.elapsed();
+            if found.is_some() || waited >= patience {
+                return Ok(found);
+            }
+            thread::sleep((waited / 2).max(Duration::from_millis(1)).min(patience - waited));
+        }
+    }
+
+    fn local_address(&self) -> Option<IpAddr> {
+        self.local_address
+    }
+
+    fn is_confined_to_host(&self) -> bool {
+        self.is_confined_to_host
+    }
+}

@@ -1,0 +1,88 @@
+//! Lets Ctrl-C through to a thread that waits.
+//!
+//! Python's own handler only notes a signal, and the main thread runs the program's handler when it next executes
+//! bytecode. A wait of ours does that through [`is_interrupted`]. A wait on one of torch's futures cannot, so there
+//! another thread learns of the signal through [`watch_ctrl_c`], and fails the future.
+
+use std::cell::Cell;
+use std::ffi::c_int;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::{mem, ptr};
+
+use pyo3::prelude::*;
+
+thread_local! {
+    static IS_IN_HANDLER: Cell<bool> = const { Cell::new(false) };
+    static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) };
+}
+
+/// Set when the process is leaving, and nothing is worth waiting for. It also keeps the library's own exit handler away
+/// from an interpreter that is gone.
+static HAS_GIVEN_UP: AtomicBool = AtomicBool::new(false);
+static HAS_SEEN_CTRL_C: AtomicBool = AtomicBool::new(false);
+static PYTHON_HANDLER: AtomicUsize = AtomicUsize::new(0);
+
+/// Runs the handlers of pending signals, and says whether one raised an exception. [`take_raised`] then has it.
+pub fn is_interrupted() -> bool {
+    if HAS_GIVEN_UP.load(SeqCst) {
+        return true;
+    }
+    // Other threads run no handlers, and must not stall a call while they wait for the interpreter's lock.
+    if rustix::thread::gettid() != rustix::process::getpid() || is_in_handler() {
+        return false;
+    }
+    IS_IN_HANDLER.set(true);
+    let raised = Python::try_attach(|py| py.check_signals().err()).flatten();
+    IS_IN_HANDLER.set(false);
+    raised.map(|error| RAISED.set(Some(error))).is_some()
+}
+
+/// The exception that ended this thread's last wait, if one did.
+#[inline]
+pub fn take_raised() -> PyResult<()> {
+    RAISED.take().map_or(Ok(()), Err)
+}
+
+/// Whether this thread runs a signal handler in the middle of a call, whose locks it holds.
+#[inline]
+pub fn is_in_handler() -> bool {
+    IS_IN_HANDLER.get()
+}
+
+/// Interrupts every wait from now on.
+pub fn give_up() {
+    HAS_GIVEN_UP.store(true, SeqCst);
+}
+
+/// Whether Ctrl-C has come since this was last asked.
+pub fn take_ctrl_c() -> bool {
+    HAS_SEEN_CTRL_C.swap(false, SeqCst)
+}
+
+/// Has `Completions.next` report Ctrl-C, until `signal.signal` next replaces the handler. Python's still runs.
+#[pyfunction]
+pub fn watch_ctrl_c() {
+    let ours = note_ctrl_c as extern "C" fn(c_int) as libc::sighandler_t;
+    // SAFETY: all zeroes is a valid `sigaction`, and `note_ctrl_c` only does what a handler may. The interpreter's lock
+    // keeps `signal.signal` from coming between the two calls.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        libc::sigaction(libc::SIGINT, ptr::null(), &mut action);
+        // Only the first handler found is ever wrapped, since a later one may itself pass the signal on to ours.
+        let (current, first) = (action.sa_sigaction, PYTHON_HANDLER.load(SeqCst));
+        let is_plain = action.sa_flags & libc::SA_SIGINFO == 0 && ![libc::SIG_DFL, libc::SIG_IGN].contains(&current);
+        if is_plain && (first == 0 || first == current) {
+            PYTHON_HANDLER.store(current, SeqCst);
+            action.sa_sigaction = ours;
+            libc::sigaction(libc::SIGINT, &action, ptr::null_mut());
+        }
+    }
+}
+
+extern "C" fn note_ctrl_c(signal: c_int) {
+    HAS_SEEN_CTRL_C.store(true, SeqCst);
+    // SAFETY: before this handler was installed, the address of a one-argument handler was stored there.
+    let python = unsafe { mem::transmute::<usize, extern "C" fn(c_int)>(PYTHON_HANDLER.load(SeqCst)) };
+    python(signal);
+}

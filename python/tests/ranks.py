@@ -1,0 +1,87 @@
+"""Runs a function on ranks that are forked from the test process, which has imported torch once for all of them."""
+
+import faulthandler
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import socket
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+
+import pytest
+import torch.distributed as dist
+
+PATIENCE_SECONDS = 120
+FORK = multiprocessing.get_context("fork")
+
+
+def fork(body, size, *, killed=()):
+    """Returns what `body(rank)` returned on each rank. The ranks in `killed` must die of SIGKILL instead."""
+    pipes, processes = {}, []
+    for rank in range(size):
+        reader, writer = FORK.Pipe(duplex=False)
+        processes.append(FORK.Process(target=_run_rank, args=(body, rank, writer)))
+        processes[-1].start()
+        writer.close()
+        pipes[reader] = rank
+    results, deadline = [None] * size, time.monotonic() + PATIENCE_SECONDS
+    try:
+        while pipes:
+            ready = multiprocessing.connection.wait(pipes, deadline - time.monotonic())
+            for rank in () if ready else pipes.values():
+                os.kill(processes[rank].pid, signal.SIGABRT)  # Shows where it is.
+            assert ready, f"ranks {sorted(pipes.values())} hang"
+            for reader in ready:
+                rank = pipes.pop(reader)
+                try:
+                    failure, results[rank] = reader.recv()
+                except EOFError:
+                    processes[rank].join()
+                    code = processes[rank].exitcode
+                    failure = None if rank in killed and code == -signal.SIGKILL else f"ended with status {code}"
+                if failure:
+                    pytest.fail(f"rank {rank}: {failure}", pytrace=False)
+    finally:
+        for rank in pipes.values():
+            processes[rank].terminate()
+        for process in processes:
+            process.join(10)
+            process.kill()
+    return results
+
+
+def with_torch(body, size=3, *, backend="allhands", killed=(), **arguments):
+    """As `fork`, between `init_process_group` with `arguments` and `destroy_process_group`."""
+
+    def initialised(rank):
+        options = {"timeout": timedelta(seconds=PATIENCE_SECONDS / 2), **arguments}
+        dist.init_process_group(backend, f"file://{directory}/store", rank=rank, world_size=size, **options)
+        result = body(rank)
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        return result
+
+    with tempfile.TemporaryDirectory() as directory:
+        return fork(initialised, size, killed=killed)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _run_rank(body, rank, writer):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    faulthandler.enable(2)
+    try:
+        writer.send((None, body(rank)))
+    except BaseException:
+        writer.send((traceback.format_exc(), None))
+    os._exit(0)

@@ -1,0 +1,238 @@
+"""The library's failures, as a torch program meets them."""
+
+import ctypes
+import os
+import pickle
+import signal
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import allhands
+from allhands.torch._work import _CAN_FAIL_FUTURES
+from ranks import FORK, die, fork, with_torch
+
+pytestmark = pytest.mark.usefixtures("base")
+
+WAITS = {
+    "blocking": lambda: dist.all_reduce(torch.ones(4)),
+    "work": lambda: dist.all_reduce(torch.ones(4), async_op=True).wait(),
+    "future": lambda: dist.all_reduce(torch.ones(4), async_op=True).get_future().wait(),
+    "receive": lambda: dist.recv(torch.ones(4), 1),
+    "new_group": lambda: dist.new_group(),
+}
+
+
+def failure(call, kind, ranks, text):
+    with pytest.raises(dist.DistBackendError, match=text) as raised:
+        call()
+    assert isinstance(raised.value, allhands.Error)
+    assert (raised.value.kind, raised.value.ranks) == (kind, ranks)
+    return raised.value
+
+
+def press_ctrl_c_soon():
+    """Returns a list that gets the time at which it was pressed."""
+    pressed = []
+    threading.Timer(0.3, lambda: (pressed.append(time.monotonic()), os.kill(os.getpid(), signal.SIGINT))).start()
+    return pressed
+
+
+@pytest.mark.parametrize("wait", WAITS)
+def test_a_dead_rank_is_named(wait):
+    def body(rank):
+        everyone_is_in.wait()
+        if rank == 1:
+            time.sleep(0.1)
+            die()
+        text = r"rank 1 \(.*, pid \d+\) closed its connection"
+        if wait == "future" and not _CAN_FAIL_FUTURES:
+            with pytest.raises(RuntimeError, match=text):
+                WAITS[wait]()
+        else:
+            error = failure(WAITS[wait], "died", (1,), text)
+            assert vars(pickle.loads(pickle.dumps(error))) == vars(error)
+
+    everyone_is_in = FORK.Barrier(3)
+    with_torch(body, killed=[1])
+
+
+def test_ddp_raises_when_a_rank_dies():
+    def body(rank):
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+        loss = model(torch.ones(4)).sum()
+        everyone_is_in.wait()
+        if rank == 1:
+            time.sleep(0.1)
+            die()
+        with pytest.raises(RuntimeError, match=r"rank 1 \(.*\) closed its connection"):
+            loss.backward()
+
+    everyone_is_in = FORK.Barrier(3)
+    with_torch(body, killed=[1])
+
+
+def test_calls_that_differ_show_both_sides():
+    def body(rank):
+        tensor = torch.ones(4, dtype=[torch.float32, torch.int32][rank])
+        failure(
+            lambda: dist.all_reduce(tensor), "mismatch", (0, 1), "rank 0 called .*4 x f32.* rank 1 called .*4 x i32"
+        )
+
+    with_torch(body, 2)
+
+
+def test_a_message_that_is_too_short_is_an_error():
+    def body(rank):
+        if rank == 0:
+            dist.send(torch.ones(3), 1)
+        else:
+            failure(lambda: dist.recv(torch.ones(4), 0), "mismatch", (0, 1), "sent 3 elements, but rank 1 expected 4")
+
+    with_torch(body, 2)
+
+
+def test_timeouts_name_the_absent():
+    def body(rank):
+        brief, patient = dist.new_group(timeout=timedelta(seconds=0.3)), dist.new_group()
+        if rank == 0:
+            failure(
+                lambda: dist.all_reduce(torch.ones(1), group=brief), "timeout", (1, 2), "ranks 1, 2 have not called"
+            )
+        if rank != 1:
+            timeout = timedelta(seconds=1)
+            failure(lambda: patient.monitored_barrier(timeout), "timeout", (1,), "Rank 1 failed to pass monitored")
+        dist.barrier()
+
+    with_torch(body)
+
+
+def test_a_wait_that_times_out_leaves_the_call_going():
+    def body(rank):
+        tensor = torch.tensor(rank)
+        if rank == 0:
+            work = dist.irecv(tensor, 1)
+            failure(lambda: work.wait(timedelta(seconds=0.05)), "timeout", (), "0.05 s")
+        dist.barrier()
+        work.wait() if rank == 0 else dist.send(tensor, 0)
+        assert tensor == 1
+
+    with_torch(body, 2)
+
+
+def test_a_rank_that_left_is_named():
+    def body(rank):
+        if rank == 0:
+            failure(dist.barrier, "left", (1,), "rank 1 .* left")
+
+    with_torch(body, 2)
+
+
+def test_abort_from_another_thread_unblocks_every_rank():
+    def body(rank):
+        dist.barrier()
+        if rank == 0:
+            timer = threading.Timer(0.3, dist.distributed_c10d._abort_process_group)
+            timer.start()
+        failure(lambda: dist.recv(torch.ones(1), 1 - rank), "aborted", (0,), "rank 0 .* aborted")
+        if rank == 0:
+            timer.join()
+
+    with_torch(body, 2)
+
+
+@pytest.mark.parametrize("wait", WAITS)
+def test_ctrl_c_interrupts_a_wait(wait):
+    def body(rank):
+        if rank == 1:
+            return is_over.wait(60)
+        pressed = press_ctrl_c_soon()
+        with pytest.raises(KeyboardInterrupt):
+            try:
+                WAITS[wait]()
+            except RuntimeError:
+                time.sleep(1)  # A future fails first, and Python raises the interrupt on top.
+        print(f"interrupted after {time.monotonic() - pressed[0]:.2f} s", flush=True)
+        assert time.monotonic() - pressed[0] < 10
+        is_over.set()
+
+    is_over = FORK.Event()
+    with_torch(body, 2)
+
+
+def test_ctrl_c_interrupts_set_up():
+    def body(rank):
+        pressed = press_ctrl_c_soon()
+        with pytest.raises(KeyboardInterrupt):
+            dist.init_process_group("allhands", store=dist.HashStore(), rank=0, world_size=2)
+        print(f"interrupted after {time.monotonic() - pressed[0]:.2f} s", flush=True)
+        assert time.monotonic() - pressed[0] < 10
+
+    fork(body, 1)
+
+
+@pytest.mark.parametrize("wait", ["blocking", "future"])
+def test_a_handler_that_does_not_raise_leaves_the_call_alone(wait):
+    def body(rank):
+        signals = []
+        if rank == 0:
+            signal.signal(signal.SIGINT, lambda *_: signals.append(1))
+            press_ctrl_c_soon()
+        else:
+            time.sleep(0.8)
+        WAITS[wait]()
+        time.sleep(0.1)
+        assert rank == 1 or signals
+
+    with_torch(body, 2)
+
+
+def test_a_handler_may_destroy_the_group_in_the_middle_of_a_call():
+    def leave(*_):
+        dist.destroy_process_group()
+        raise SystemExit
+
+    def body(rank):
+        if rank == 1:
+            return failure(lambda: dist.recv(torch.ones(1), 0), "aborted", (0,), "signal handler").kind
+        signal.signal(signal.SIGINT, leave)
+        press_ctrl_c_soon()
+        with pytest.raises(SystemExit):
+            dist.barrier()
+
+    with_torch(body, 2)
+
+
+def test_a_rank_that_holds_the_interpreter_lock_still_does_its_part():
+    def body(rank):
+        tensor = torch.ones(1 << 20)
+        if rank == 0:
+            work = dist.all_reduce(tensor, async_op=True)
+            os.write(started[1], b"x")
+            ctypes.PyDLL(None).read(finished[0], ctypes.create_string_buffer(1), 1)  # PyDLL keeps the lock.
+            work.wait()
+        else:
+            os.read(started[0], 1)
+            dist.all_reduce(tensor)
+            os.write(finished[1], b"x")
+        assert tensor.unique().tolist() == [2]
+
+    started, finished = os.pipe(), os.pipe()
+    with_torch(body, 2)
+
+
+def test_data_loader_workers_are_harmless():
+    def check_worker(_):
+        failure(dist.barrier, "forked", (), "forked")
+
+    def body(rank):
+        for _ in range(2):
+            for batch in torch.utils.data.DataLoader(torch.arange(4.0), num_workers=2, worker_init_fn=check_worker):
+                total = dist.all_reduce(batch.clone(), async_op=True).get_future().wait()[0]
+                assert total == 2 * batch
+
+    with_torch(body, 2)
