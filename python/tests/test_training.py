@@ -66,7 +66,10 @@ def test_ddp(device, hook):
 
 
 @pytest.mark.parametrize("buckets", ["one", "several"])
-def test_ddp_with_power_sgd(device, buckets):
+def test_ddp_with_power_sgd(device, buckets, monkeypatch):
+    # If there is a GPU, the hook synchronises its tensors' device, which fails for the CPU.
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
+
     def body(rank):
         model = DistributedDataParallel(network(device, 32), bucket_cap_mb=25 if buckets == "one" else 0.0005)
         # The gradients have rank 8 at most, so compression loses nothing.

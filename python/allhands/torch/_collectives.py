@@ -48,6 +48,7 @@ class Collectives:
         self._use(group)
         self._rank, self._size = group.rank, group.size
         self._is_ordered = is_ordered
+        self._call_count = 0
         self._copying: weakref.WeakSet[Work] = weakref.WeakSet()
 
     def getBackendName(self) -> str:
@@ -196,6 +197,13 @@ class Collectives:
         except Error as error:
             warnings.warn(str(error), RuntimeWarning, stacklevel=1)
 
+    def _get_sequence_number_for_group(self) -> int:
+        """Torch labels calls with this in its profiler and its debugging wrapper."""
+        return self._call_count
+
+    def _set_sequence_number_for_group(self) -> None:
+        """Every rank counts from zero, so there is nothing to agree on."""
+
     def _close(self) -> None:
         self.is_open = False
         self._group.close()
@@ -212,6 +220,7 @@ class Collectives:
 
     def _begin(self, name: str, inputs: Tensors, opts: Any) -> tuple[Calls[Any, Any], Any]:
         """The calls that `opts` asks for, blocking or not, and the profiler's record if it is on."""
+        self._call_count += 1
         record = _record(name, inputs)
         if (timeout := opts.timeout) <= _NO_TIME:
             return self._start if opts.asyncOp else self._group, record
