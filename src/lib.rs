@@ -42,6 +42,8 @@ mod log;
 mod mail;
 mod reduce;
 mod settings;
+#[cfg(test)]
+mod simulation;
 pub mod testing;
 #[doc(hidden)]
 pub mod tuning;

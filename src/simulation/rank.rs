@@ -1,0 +1,192 @@
+//! Stands in for a rank's caller and its driver: it takes the real [`Engine`] through the calls, and then closes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use allhands_algorithms::{CostModel, Topology};
+use allhands_transport::roster::Roster;
+use allhands_transport::watch::Report;
+use allhands_transport::{Membership, Mesh, Pipe};
+use parking_lot::Mutex;
+
+use super::network::{Cause, SharedNetwork, Thread};
+use super::order::Prepared;
+use super::random::Random;
+use super::scenario::{Mishap, Scenario};
+use super::watcher::Watcher;
+use crate::engine::{Engine, Planner, Reporter, STALL_INTERVAL, Status, Task};
+use crate::error::Names;
+use crate::{Algorithm, Error};
+
+/// A live process. Dropping it closes its sockets, as its death would.
+pub struct Rank<'a> {
+    pub watcher: Arc<Mutex<Watcher>>,
+    pub reporter: Reporter,
+    scenario: &'a Scenario,
+    network: SharedNetwork,
+    random: Random,
+    phase: Phase,
+    engine: Engine,
+}
+
+enum Phase {
+    /// Between calls, until this time.
+    Computing(Duration),
+    Calling(Box<Calling>),
+    /// Since this time.
+    Closing(Duration),
+}
+
+struct Calling {
+    task: Task,
+    prepared: Prepared,
+    steps: usize,
+    idle_since: Option<Duration>,
+}
+
+/// What one rank saw.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Log {
+    /// When each call began, and with which algorithm.
+    pub begun: Vec<(Duration, Algorithm)>,
+    /// The output of each call that succeeded.
+    pub results: Vec<Vec<u32>>,
+    /// When and how the next one failed.
+    pub failure: Option<(Duration, Error)>,
+    /// The fault that stood at the close, if no call had met it.
+    pub late_failure: Option<Error>,
+    /// When the process ended.
+    pub ended: Option<Duration>,
+}
+
+impl<'a> Rank<'a> {
+    pub fn new(
+        rank: usize,
+        scenario: &'a Scenario,
+        network: &SharedNetwork,
+        pipes: Vec<(usize, Box<dyn Pipe>)>,
+    ) -> Self {
+        let woken = network.clone();
+        let notify = Box::new(move || woken.lock().signal(Thread::Caller(rank), Duration::ZERO));
+        let membership = Membership::new(0, (0..scenario.size()).collect(), 0, rank, notify);
+        let membership = Arc::new(membership.expect("the rank is a member"));
+        let mesh = Mesh::over_pipes(membership.clone(), pipes).expect("descriptors are to be had");
+        let watcher = Arc::new(Mutex::new(Watcher::new(membership.clone(), network.clone())));
+
+        let names = Names { roster: Arc::new(Roster { job: 0, members: Vec::new() }), membership, group: None };
+        let told = watcher.clone();
+        let reporter = Reporter { names, report: Arc::new(move |report| told.lock().report(report)) };
+        let planner = Planner {
+            caller: scenario.caller(rank),
+            topology: Topology::new(&scenario.hosts, true, false),
+            costs: CostModel::default(),
+            forced: scenario.forced,
+            reproducible: scenario.reproducible,
+            narrowing_hosts: None,
+        };
+        let engine = Engine::new(mesh, planner, scenario.cache_entries, reporter.clone());
+        let random = Random(network.lock().random.word());
+        let phase = Phase::Computing(Duration::ZERO);
+        Self { watcher, reporter, scenario, network: network.clone(), random, phase, engine }
+    }
+
+    /// How far it has got, as the number of a call and the steps taken in it. Its close counts as one more call.
+    pub fn position(&self, log: &Log) -> (usize, usize) {
+        match &self.phase {
+            Phase::Computing(_) if log.results.len() == 1 && !self.watcher.lock().watch.is_established() => (0, 0),
+            Phase::Computing(_) => (log.results.len(), 0),
+            Phase::Calling(calling) => (log.results.len(), calling.steps),
+            Phase::Closing(_) => (log.results.len(), usize::MAX),
+        }
+    }
+
+    /// Does one thing, and sets the alarm for the next. It notes in `log` when the process ends.
+    pub fn wake(&mut self, now: Duration, cause: Cause, log: &mut Log) {
+        let due = match self.phase {
+            Phase::Computing(until) if now < until => until,
+            // A group is handed to its user once its neighbours would notice its death.
+            Phase::Computing(_) if self.position(log).0 < log.results.len() => now + Duration::from_millis(1),
+            Phase::Computing(_) => self.begin(now, log),
+            Phase::Calling(_) => self.step(now, cause, log),
+            Phase::Closing(since) => self.close(since, now, log),
+        };
+        self.network.lock().set_alarm(Thread::Caller(self.group().rank()), due);
+    }
+
+    fn group(&self) -> &Membership {
+        &self.reporter.names.membership
+    }
+
+    fn begin(&mut self, now: Duration, log: &mut Log) -> Duration {
+        let rank = self.group().rank();
+        let Some(order) = self.scenario.orders_of(rank).get(log.results.len()).filter(|_| log.failure.is_none()) else {
+            self.phase = Phase::Closing(now);
+            return now;
+        };
+        let prepared = order.prepare(self.scenario.caller(rank), &mut self.random);
+        match self.engine.begin(&prepared.call, self.scenario.timeout) {
+            Ok(task) => {
+                log.begun.push((now, self.engine.algorithm()));
+                self.phase = Phase::Calling(Box::new(Calling { task, prepared, steps: 0, idle_since: None }));
+            }
+            Err(error) => log.failure = Some((now, error)),
+        }
+        now
+    }
+
+    fn step(&mut self, now: Duration, cause: Cause, log: &mut Log) -> Duration {
+        let Phase::Calling(calling) = &mut self.phase else { unreachable!("only a call has steps") };
+        let Calling { task, prepared, steps, idle_since } = &mut **calling;
+        *steps += 1;
+        match self.engine.step(task, &prepared.call) {
+            Ok(Status::Idle) => {
+                return now + self.engine.tend(task, &prepared.call, now - *idle_since.get_or_insert(now));
+            }
+            Ok(_) if cause == Cause::Alarm && idle_since.is_some() => panic!("the engine slept when it had work"),
+            Ok(Status::Moved) => {
+                *idle_since = None;
+                return now + self.random.time(self.scenario.step_time);
+            }
+            Ok(Status::Done) => log.results.push(prepared.result()),
+            Err(error) => log.failure = Some((now, error)),
+        }
+        let Scenario { mishap, victim, call, computing_time, .. } = *self.scenario;
+        let is_absent = (mishap, victim, call) == (Mishap::Absence, self.group().rank(), log.results.len());
+        let until = now + if is_absent { self.scenario.long_time() } else { self.random.time(computing_time) };
+        self.phase = Phase::Computing(until);
+        if is_absent { now } else { until }
+    }
+
+    /// One poll of what the driver's `close` waits for.
+    fn close(&mut self, since: Duration, now: Duration, log: &mut Log) -> Duration {
+        let waited = now - since;
+        if waited < self.scenario.timeout && !(self.is_confirmed() && self.is_delivered()) {
+            return now + (waited / 4).clamp(self.scenario.latency, STALL_INTERVAL);
+        }
+        (self.reporter.report)(Report::Closed);
+        let fault = self.group().fault().filter(|_| log.failure.is_none());
+        log.late_failure = fault.map(|fault| self.reporter.names.explain("close", &fault));
+        self.watcher.lock().say_goodbye();
+        log.ended = Some(now);
+        now
+    }
+
+    fn is_confirmed(&mut self) -> bool {
+        if self.engine.is_unconfirmed {
+            let (group, calls) = (self.group(), self.group().journal().finished());
+            let peers = self.engine.mesh.linked().iter().copied();
+            let behind: Vec<_> = peers.filter(|&peer| group.progress(peer) < calls).collect();
+            (self.reporter.report)(Report::Stalled(behind.clone()));
+            self.engine.is_unconfirmed = !behind.is_empty() && group.obstacle(calls - 1).is_none();
+        }
+        !self.engine.is_unconfirmed
+    }
+
+    fn is_delivered(&mut self) -> bool {
+        self.engine.check_leftovers();
+        if self.group().fault().is_some() {
+            return true;
+        }
+        self.engine.mesh.drain().inspect(|&peer| (self.reporter.report)(Report::Expecting(vec![peer]))).is_none()
+    }
+}

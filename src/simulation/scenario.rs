@@ -1,0 +1,140 @@
+//! What a seed decides before its run begins.
+
+use std::iter;
+use std::time::Duration;
+
+use super::order::Order;
+use super::random::Random;
+use crate::Algorithm;
+use crate::call::Caller;
+
+/// A job, the network that it runs on, and what goes wrong.
+#[derive(Clone, Debug)]
+pub struct Scenario {
+    pub mishap: Mishap,
+    pub victim: usize,
+    /// The number of the call in which the mishap strikes. One past the last is the victim's close.
+    pub call: usize,
+    /// How many steps the victim takes in that call first, if the mishap is sudden and the call lasts that long.
+    pub steps: usize,
+    pub timeout: Duration,
+    /// Each rank's host, which only sways the choice of algorithms.
+    pub hosts: Vec<usize>,
+    pub forced: Option<Algorithm>,
+    pub reproducible: bool,
+    pub window_bytes: usize,
+    pub cache_entries: usize,
+    /// The most that a data link holds.
+    pub capacity_bytes: usize,
+    /// The most that a packet takes, that a step takes, and that a rank computes between calls.
+    pub latency: Duration,
+    pub step_time: Duration,
+    pub computing_time: Duration,
+    /// The calls of every rank but the victim, from the forming barrier on.
+    pub orders: Vec<Order>,
+    pub victims_orders: Vec<Order>,
+}
+
+/// What happens to the victim.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mishap {
+    None,
+    /// It is killed, together with this rank, which may be itself.
+    Death(usize),
+    /// Its host falls off the network.
+    Silence,
+    /// Packets between it and this rank are lost.
+    Cut(usize),
+    /// It aborts the group.
+    Abort,
+    /// Its process is stopped for this long, which is well within the timeout.
+    Pause(Duration),
+    /// Its process is stopped for much longer than the timeout.
+    Freeze,
+    /// It makes another call than the rest.
+    Mismatch,
+    /// It lives on, but makes no more calls.
+    Absence,
+    /// It closes the group early.
+    Leave,
+}
+
+impl Scenario {
+    pub fn new(random: &mut Random) -> Self {
+        let size = if random.one_in(12) { 1 + random.below(17) } else { 2 + random.below(6) };
+        let victim = random.below(size);
+        let other = (victim + 1 + random.below(size.max(2) - 1)) % size;
+        let timeout = Duration::from_secs(12) + random.time(Duration::from_secs(4));
+        let mishaps = [
+            Mishap::None,
+            Mishap::Death(victim),
+            Mishap::Death(other),
+            Mishap::Silence,
+            Mishap::Cut(other),
+            Mishap::Abort,
+            Mishap::Pause(random.time(timeout * 2 / 3)),
+            Mishap::Freeze,
+            Mishap::Mismatch,
+            Mishap::Absence,
+            Mishap::Leave,
+        ];
+        let mishap = if size == 1 || random.one_in(6) { Mishap::None } else { random.pick(&mishaps) };
+
+        let calls = 1 + random.below(4);
+        let orders: Vec<_> =
+            iter::once(Order::forming(size)).chain((0..calls).map(|_| Order::new(size, random))).collect();
+        let host_count = 1 + random.skewed(size - 1);
+        let mut scenario = Self {
+            mishap,
+            victim,
+            call: 1 + random.below(calls + usize::from(mishap.is_sudden())),
+            steps: random.skewed(60),
+            // Where only the timeout can end the wait, a short one saves many probes.
+            timeout: if matches!(mishap, Mishap::Freeze | Mishap::Absence) { timeout / 4 } else { timeout },
+            hosts: (0..size).map(|_| random.below(host_count)).collect(),
+            forced: (!random.one_in(4)).then(|| random.pick(Algorithm::ALL)),
+            reproducible: random.one_in(10),
+            window_bytes: size * size_of::<u32>() * (1 + random.skewed(60)),
+            cache_entries: 1 + random.below(3),
+            capacity_bytes: random.pick(&[7, 40, 200, 1000, 100_000]),
+            latency: Duration::from_micros(random.pick(&[1, 30, 500])),
+            step_time: Duration::from_micros(random.pick(&[1, 30, 500])),
+            computing_time: Duration::from_micros(random.pick(&[1, 3000, 400_000])),
+            victims_orders: orders.clone(),
+            orders,
+        };
+        let call = scenario.call;
+        match mishap {
+            Mishap::Mismatch => {
+                scenario.victims_orders[call] = scenario.orders[call].distorted(scenario.caller(victim), random);
+            }
+            Mishap::Absence | Mishap::Leave => scenario.victims_orders.truncate(call),
+            _ => {}
+        }
+        scenario
+    }
+
+    pub fn size(&self) -> usize {
+        self.hosts.len()
+    }
+
+    pub fn caller(&self, rank: usize) -> Caller {
+        Caller { rank, size: self.size(), window_bytes: self.window_bytes }
+    }
+
+    pub fn orders_of(&self, rank: usize) -> &[Order] {
+        if rank == self.victim { &self.victims_orders } else { &self.orders }
+    }
+
+    /// How long a frozen or absent victim stays so: until every other rank has had time to give up on it.
+    pub fn long_time(&self) -> Duration {
+        self.timeout * 5
+    }
+}
+
+impl Mishap {
+    /// Whether it can strike in the middle of a call. The others are in the victim's orders.
+    pub fn is_sudden(self) -> bool {
+        !matches!(self, Self::None | Self::Mismatch | Self::Absence | Self::Leave)
+    }
+}
