@@ -240,10 +240,12 @@ impl Watch {
     }
 
     fn start_census(&mut self, group: &Membership, after: Duration, awaited: Vec<usize>, now: Instant) {
-        if self.groups.censuses.contains_key(&group.id) {
+        let number = group.journal().begun().saturating_sub(1);
+        if self.groups.censuses.get(&group.id).is_some_and(|census| census.number == number) {
             return;
         }
-        let number = group.journal().begun().saturating_sub(1);
+        // One that is still open is about a call that has since finished.
+        self.end_census(group.id);
         self.groups.censuses.insert(group.id, Census { number, after, awaited, answers: BTreeMap::new() });
         self.groups.census_serial += 1;
         self.flood(None, Message::Census { group: group.id, asker: self.rank, serial: self.groups.census_serial });
@@ -417,5 +419,25 @@ impl Watch {
 
     fn fail(&mut self, group: &Arc<Membership>, fault: Fault) {
         self.actions.push_back(Action::Fail(group.clone(), fault));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_call_can_time_out_while_the_census_of_the_one_before_is_open() {
+        let group = Arc::new(Membership::new(0, vec![0, 1], 0, 0, Box::new(|| {})).unwrap());
+        let (mut watch, now) = (Watch::new(0, 2), Instant::now());
+        watch.enter(group.clone());
+        for _ in 0..2 {
+            group.journal().finish();
+            group.journal().begin([0; 2]);
+            watch.report(&group, Report::TimedOut(Duration::ZERO, vec![1]), now);
+        }
+        watch.tick(now + CENSUS_PATIENCE);
+        let mut actions = std::iter::from_fn(|| watch.next_action());
+        assert!(actions.any(|action| matches!(action, Action::Fail(_, Fault::Timeout { number: 1, .. }))));
     }
 }
