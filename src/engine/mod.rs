@@ -205,7 +205,7 @@ impl Engine {
         let job = Job { call, program: self.cache.latest().algorithm(), geometry: &task.geometry };
         let awaited = || match task.broken {
             Some(peer) => vec![peer],
-            None => self.executor.awaited(job).into_iter().chain(self.mesh.borrower()).collect(),
+            None => self.executor.awaited(job, &self.mesh).into_iter().chain(self.mesh.borrower()).collect(),
         };
         if waited >= task.next_report {
             task.next_report = waited + STALL_INTERVAL;

@@ -120,15 +120,16 @@ impl Executor {
             && mesh.returned_loans() == mesh.loans())
     }
 
-    /// The ranks that the call is waiting for.
-    pub fn awaited(&self, job: Job) -> Vec<usize> {
+    /// The ranks that the call is waiting for. One that has done its part is not among them: it may have left.
+    pub fn awaited(&self, job: Job, mesh: &Mesh) -> Vec<usize> {
         let mut peers = Vec::new();
         if self.sending.base < job.geometry.segments && self.sending.place < self.stepping.place + self.width {
             let sends = self.sending.pending(&job.program.rounds[self.sending.round].sends);
-            peers.extend(sends.flat_map(|send| &send.peers));
+            peers.extend(sends.flat_map(|send| &send.peers).filter(|&&peer| !mesh.has_sent(peer)));
         }
         if self.stepping.base < job.geometry.segments && self.stepping.place < self.sending.place + self.width {
-            peers.extend(self.stepping.pending(&job.program.rounds[self.stepping.round].steps).flat_map(Step::peers));
+            let steps = self.stepping.pending(&job.program.rounds[self.stepping.round].steps);
+            peers.extend(steps.flat_map(Step::peers).filter(|&peer| !mesh.has_received(peer)));
         }
         peers.sort_unstable();
         peers.dedup();

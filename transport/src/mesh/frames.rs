@@ -114,6 +114,20 @@ impl Mesh {
         self.moved = true;
     }
 
+    /// Whether an unfinished [`send`](Self::send) has gone to `peer`, and waits only for others.
+    pub fn has_sent(&self, peer: usize) -> bool {
+        matches!(&self.links[peer], Link::Stream(link) if link.is_sent)
+    }
+
+    /// Whether a whole frame from `peer` is here and not yet released.
+    pub fn has_received(&self, peer: usize) -> bool {
+        match &self.links[peer] {
+            Link::Shared(link) => matches!(link.next(), Ok(Some(_))),
+            Link::Stream(link) => link.is_received,
+            _ => false,
+        }
+    }
+
     /// Lets the next receives through shared memory spin this many times in all before they give up. A frame that is
     /// about to come is then taken the moment it does, rather than after its caller has come round again.
     #[inline]

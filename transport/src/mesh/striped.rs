@@ -23,6 +23,9 @@ pub(super) struct Striped {
     /// Holds an incoming payload that is to be read in place.
     staging: BytesMut,
     pub is_dialled: bool,
+    /// Whether the outgoing frame is all written, and the incoming one all read.
+    pub is_sent: bool,
+    pub is_received: bool,
 }
 
 struct Strand {
@@ -36,7 +39,13 @@ impl Striped {
     pub fn new(first: Box<dyn Pipe>, streams: usize) -> Self {
         let strands =
             (0..streams.clamp(1, MAX_STREAMS)).map(|_| Strand { stream: None, moved: false, outcome: Ok(false) });
-        let mut link = Self { strands: strands.collect(), staging: BytesMut::new(), is_dialled: false };
+        let mut link = Self {
+            strands: strands.collect(),
+            staging: BytesMut::new(),
+            is_dialled: false,
+            is_sent: false,
+            is_received: false,
+        };
         link.join(0, first);
         link
     }
@@ -73,9 +82,11 @@ impl Striped {
         self.on_stripes(header.bytes, crew, moved, |stream, stripe, moved| unsafe {
             stream.send(header, runs, stripe, moved)
         })
+        .inspect(|&whole| self.is_sent = whole)
     }
 
     pub fn end_send(&mut self) {
+        self.is_sent = false;
         self.each_stream().for_each(Stream::end_send);
     }
 
@@ -101,6 +112,7 @@ impl Striped {
         self.on_stripes(expected.bytes, crew, moved, |stream, stripe, moved| unsafe {
             stream.receive(expected, runs, stripe, moved)
         })
+        .inspect(|&whole| self.is_received = whole)
     }
 
     /// Reads more of the frame `expected` into the link's own memory, and returns the payload once it is whole.
@@ -116,6 +128,7 @@ impl Striped {
     }
 
     pub fn release(&mut self) {
+        self.is_received = false;
         self.each_stream().for_each(Stream::release);
     }
 
