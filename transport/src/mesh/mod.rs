@@ -9,6 +9,8 @@ mod host;
 mod lending;
 mod outbox;
 mod remote;
+#[cfg(any(test, feature = "fuzzing"))]
+mod rig;
 mod shared;
 mod stream;
 mod striped;

@@ -295,3 +295,16 @@ impl Shared {
         Windows(self.incoming.outbox.clone())
     }
 }
+
+#[cfg(any(test, feature = "fuzzing"))]
+impl Shared {
+    /// Leaves an unused link as it would be after `count` frames each way.
+    pub fn skip(&mut self, count: u32) {
+        (self.sent, self.seen_released, self.read) = (count, count, count);
+        self.publish();
+        for earlier in (1..=SLOTS).map(|back| count.wrapping_sub(back)) {
+            // SAFETY: the slot is mapped.
+            unsafe { (*self.outgoing.slot(earlier)).turn.store(earlier.wrapping_add(1), Release) };
+        }
+    }
+}
