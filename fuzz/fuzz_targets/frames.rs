@@ -7,7 +7,7 @@ use std::io::{self, ErrorKind, IoSliceMut, Read, Write};
 use std::slice;
 use std::sync::Arc;
 
-use allhands_transport::{Header, MAX_FRAME_BYTES, Membership, Mesh, Pipe, Run, Stamp, Trouble};
+use allhands_transport::{Header, Landing, MAX_FRAME_BYTES, Membership, Mesh, Pipe, Run, Stamp, Trouble};
 use arbitrary::Arbitrary;
 
 const PEER: usize = 1;
@@ -104,7 +104,7 @@ impl Reading {
         let runs: Vec<_> =
             buffers.iter_mut().map(|buffer| Run { data: buffer.as_mut_ptr(), bytes: buffer.len() }).collect();
         // SAFETY: the runs are the buffers above.
-        while !unsafe { mesh.receive(PEER, expected.stamp, &runs) }.map_err(|error| error.trouble)? {}
+        while !unsafe { mesh.receive(PEER, expected.stamp, &runs, Landing::Cache) }.map_err(|error| error.trouble)? {}
         Ok(buffers.concat())
     }
 }

@@ -82,6 +82,7 @@ impl<'a> Rank<'a> {
             costs: CostModel::default(),
             forced: scenario.forced,
             reproducible: scenario.reproducible,
+            lends: false,
             narrowing_hosts: None,
         };
         let engine = Engine::new(mesh, planner, scenario.cache_entries, reporter.clone());

@@ -47,7 +47,7 @@ mod tests {
     use std::collections::VecDeque;
 
     use super::*;
-    use crate::{Lend, MAX_FRAME_BYTES, Stamp, Trouble};
+    use crate::{Landing, Lend, MAX_FRAME_BYTES, Stamp, Trouble};
 
     fn stamp(number: u64) -> Stamp {
         Stamp { number, signature: [0; 2] }
@@ -62,7 +62,8 @@ mod tests {
     fn receive(mesh: &mut Mesh, number: u64, bytes: usize) -> Result<Option<Vec<u8>>, Trouble> {
         let mut payload = vec![0; bytes];
         // SAFETY: the run is the vector.
-        let whole = unsafe { mesh.receive(0, stamp(number), &[Run { data: payload.as_mut_ptr(), bytes }]) };
+        let whole =
+            unsafe { mesh.receive(0, stamp(number), &[Run { data: payload.as_mut_ptr(), bytes }], Landing::Cache) };
         Ok(whole.map_err(|error| error.trouble)?.then_some(payload))
     }
 
