@@ -1,7 +1,7 @@
 //! Slow tests, and the times that the manual gives. Run them on a quiet machine:
 //!
 //! ```sh
-//! cargo test --release --test processes -- --ignored --nocapture --test-threads=1 measure | grep '^measured'
+//! cargo test --test processes -- --ignored --nocapture --test-threads=1 measure | grep '^measured'
 //! ```
 
 use std::thread::sleep;
