@@ -182,8 +182,16 @@ impl Phases {
 
     /// At most how many TCP connections a rank needs. The phases within a host use the same ones.
     pub fn tcp_peers(&self) -> usize {
-        let most = |kind| self.iter().filter(|phase| phase.kind == kind).map(|phase| phase.load.peers).max();
-        most(LinkKind::Loopback).unwrap_or(0) + most(LinkKind::Network).unwrap_or(0)
+        self.peers(LinkKind::Loopback) + self.peers(LinkKind::Network)
+    }
+
+    /// At most how many links in shared memory a rank needs.
+    pub fn mapped_peers(&self) -> usize {
+        self.peers(LinkKind::SharedMemory)
+    }
+
+    fn peers(&self, kind: LinkKind) -> usize {
+        self.iter().filter(|phase| phase.kind == kind).map(|phase| phase.load.peers).max().unwrap_or(0)
     }
 
     pub fn pipelining(&self) -> Pipelining {

@@ -13,6 +13,8 @@ const ROUND_ONCE_RANKS: usize = 16;
 const FEW_TCP_PEERS: usize = 16;
 /// or this many for each doubling of the group.
 const TCP_PEERS_PER_DOUBLING: usize = 4;
+/// A link in shared memory costs a handshake, a socket and a mapping, so those are limited too.
+const MAPPED_PEERS: usize = 32;
 /// An all-to-all can only keep to that by sending its data several times over. With larger blocks it need not.
 const FORWARDED_BLOCK_BYTES: u64 = 4096;
 
@@ -58,6 +60,7 @@ impl CostModel {
     fn drawbacks(&self, recipe: &Recipe, request: &Request, topology: &Topology) -> Drawbacks {
         let ranks = topology.ranks();
         let peer_limit = FEW_TCP_PEERS.max(TCP_PEERS_PER_DOUBLING * ceil_log2(ranks));
+        let phases = Phases::of(recipe, topology);
         let needs_every_peer =
             request.collective == Collective::AllToAll && request.bytes / ranks as u64 > FORWARDED_BLOCK_BYTES;
         let rounds_for_a_pair = match request.collective {
@@ -66,7 +69,8 @@ impl CostModel {
         };
         Drawbacks {
             rounds_often: request.order == Order::RoundOnce && ranks <= ROUND_ONCE_RANKS && !recipe.rounds_once(),
-            many_connections: !needs_every_peer && Phases::of(recipe, topology).tcp_peers() > peer_limit,
+            many_connections: !needs_every_peer
+                && (phases.tcp_peers() > peer_limit || phases.mapped_peers() > MAPPED_PEERS),
             slow_for_a_pair: ranks == 2 && recipe.rounds(topology) != rounds_for_a_pair,
         }
     }

@@ -15,6 +15,8 @@ const SHARED_MEMORY_BYTES: usize = 128 * KIB;
 const SHARED_MEMORY_LARGE_BYTES: usize = 512 * KIB;
 /// Shared memory's segments grow once a message has this many of them: they are at their largest from 16 MiB.
 const SHARED_MEMORY_GROWTH_SEGMENTS: u64 = 32;
+/// The most that a segment of all blocks takes there. A rank's resident memory counts this twice for each peer.
+const SHARED_MEMORY_WINDOW_BYTES: usize = 2048 * KIB;
 /// Large enough to hide a system call.
 const TCP_BYTES: usize = 512 * KIB;
 /// The least that a pipeline's segments shrink to on TCP.
@@ -58,7 +60,9 @@ impl Segments {
         pipelining: Pipelining,
     ) -> impl Iterator<Item = Self> + use<> {
         let (smallest, target) = match LinkKind::slowest(topology) {
-            LinkKind::SharedMemory => (SHARED_MEMORY_BYTES, shared_memory_target(request.bytes)),
+            LinkKind::SharedMemory => {
+                (SHARED_MEMORY_BYTES, shared_memory_target(request.bytes).min(SHARED_MEMORY_WINDOW_BYTES / blocks))
+            }
             LinkKind::Loopback | LinkKind::Network => (TCP_PIPELINE_BYTES, TCP_BYTES),
         };
         let largest = target.min(request.window_bytes / blocks);

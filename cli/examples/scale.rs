@@ -2,7 +2,6 @@
 //!
 //! `bench/scale` runs it at several sizes. All ranks must be on one host.
 
-use std::collections::HashSet;
 use std::fs;
 use std::net::{Ipv4Addr, TcpListener};
 use std::time::Instant;
@@ -54,13 +53,12 @@ fn free_address(group: &Group) -> Result<String> {
     Ok(format!("127.0.0.1:{}", port[0]))
 }
 
-/// How many of this process's descriptors are established TCP sockets.
+/// How many of this process's descriptors are TCP sockets, less its listener.
 fn tcp_connections() -> Result<usize> {
-    const ESTABLISHED: &str = "01";
-    let tables = fs::read_to_string("/proc/net/tcp")? + &fs::read_to_string("/proc/net/tcp6").unwrap_or_default();
-    let rows = tables.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
-    let sockets: HashSet<_> =
-        rows.filter(|row| row[3] == ESTABLISHED).map(|row| format!("socket:[{}]", row[9])).collect();
-    let targets = fs::read_dir("/proc/self/fd")?.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
-    Ok(targets.filter(|target| target.to_str().is_some_and(|target| sockets.contains(target))).count())
+    let is_tcp = |entry: &fs::DirEntry| {
+        let mut protocol = [0; 32];
+        rustix::fs::getxattr(entry.path(), "system.sockprotoname", &mut protocol).is_ok()
+            && protocol.starts_with(b"TCP")
+    };
+    Ok(fs::read_dir("/proc/self/fd")?.flatten().filter(is_tcp).count() - 1)
 }

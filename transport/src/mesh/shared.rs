@@ -147,7 +147,7 @@ impl Shared {
             let bytes = (&raw const (*slot).bytes).read_volatile() as usize;
             let body = (&raw const (*slot).body).cast::<u64>();
             let payload = match bytes {
-                ..=INLINE_BYTES => Some(Payload::Mapped(body.cast())),
+                _ if bytes <= INLINE_BYTES => Some(Payload::Mapped(body.cast())),
                 ..=MAX_FRAME_BYTES => match [body.read_volatile(), body.add(1).read_volatile()] {
                     [offset, 0] => self.incoming.outbox.payload(offset, bytes).map(Payload::Mapped),
                     [_, address] => Some(Payload::Lent(address as usize)),
