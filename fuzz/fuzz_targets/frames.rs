@@ -59,6 +59,8 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
                 return assert_eq!(named, found);
             }
             (Err(Trouble::Closed), Some(Some(found))) if found == expected => return assert_eq!(payload, None),
+            // A reader that has taken the header already meets the stream's end before it compares.
+            (Err(Trouble::Closed), Some(Some(_))) if reading.looks_first && rest.len() == Header::BYTES => return,
             (Err(Trouble::Corrupt(_)), Some(None)) | (Err(Trouble::Closed), None) => return,
             (outcome, _) => panic!("{outcome:?} from expecting {expected:?} and finding {found:?}"),
         }
