@@ -55,7 +55,7 @@ def test_the_example_reaches_the_accuracy_of_gloo(device):
     ("selection", "summary"),
     [
         (["--list", HERE / "gloo_passes.txt", "--match", "^(?!test_ddp_logging_data_cpu)"], "111 passed, 0 failed"),
-        (["--like", "mpi", "--match", "all_to_all"], "9 passed, 0 failed"),
+        (["--like", "mpi", "--match", "all_to_all"], "12 passed, 0 failed"),
     ],
     ids=["gloo", "all_to_all"],
 )
