@@ -122,7 +122,7 @@ impl Launch {
     fn supervise(&self, family: &mut Family, pids: &[u32], events: &Receiver<Event>, mut notices: PipeWriter) -> u8 {
         let mut running = pids.len();
         let mut failure = None;
-        let mut was_asked_to_end = false;
+        let (mut pids, mut was_asked_to_end, mut has_crashed) = (pids.to_vec(), false, false);
         let mut next_blow: Option<(Instant, c_int)> = None;
         while running > 0 {
             let patience = next_blow.map_or(Duration::MAX, |(time, _)| time.saturating_duration_since(Instant::now()));
@@ -146,17 +146,24 @@ impl Launch {
 
             while let Some((pid, status)) = family.reap() {
                 let Some(rank) = pids.iter().position(|&started| started == pid) else { continue };
-                running -= 1;
-                if status.success() || next_blow.is_some() {
+                // An orphan may be given the same id later.
+                (pids[rank], running) = (0, running - 1);
+                // Ranks are not reaped in the order they ended, so one that crashed may come after one that it failed.
+                let is_untouched = !was_asked_to_end && !matches!(next_blow, Some((_, SIGKILL)));
+                let is_crash = status.signal().is_some() && is_untouched;
+                if status.success() || next_blow.is_some() && !is_crash {
                     continue;
                 }
-                failure.get_or_insert(shell_status(status));
+                if failure.is_none() || is_crash && !has_crashed && !self.keep_going {
+                    failure = Some(shell_status(status));
+                }
+                has_crashed |= is_crash;
                 // This program's own ranks have said why they exit.
                 if self.labels || status.signal().is_some() && !was_asked_to_end {
                     _ = writeln!(notices, "rank {rank} (pid {pid}) {}", describe(status));
                 }
                 if !self.keep_going {
-                    next_blow = Some((Instant::now() + REPORT_TIME, SIGTERM));
+                    next_blow.get_or_insert((Instant::now() + REPORT_TIME, SIGTERM));
                 }
             }
         }

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::fstat;
+use rustix::io::Errno;
 
 /// The start of a line is held back for its end, but no longer than this, so that prompts and progress bars show,
 const HOLD_TIME: Duration = Duration::from_millis(250);
@@ -123,10 +124,21 @@ impl Sink {
 }
 
 impl Stream {
-    fn write(self, text: &[u8]) -> io::Result<()> {
-        match self {
-            Self::Output => io::stdout().write_all(text).and_then(|()| io::stdout().flush()),
-            Self::Error => io::stderr().write_all(text),
+    fn write(self, mut text: &[u8]) -> io::Result<()> {
+        let stream = if self == Self::Output { rustix::stdio::stdout() } else { rustix::stdio::stderr() };
+        while !text.is_empty() {
+            match rustix::io::write(stream, text) {
+                Ok(bytes) => text = &text[bytes..],
+                // Whoever started the launcher may have made the stream non-blocking.
+                Err(Errno::AGAIN | Errno::INTR) => _ = poll(&mut [PollFd::new(&stream, PollFlags::OUT)], None),
+                Err(error) => {
+                    if error != Errno::PIPE && self == Self::Output {
+                        _ = writeln!(io::stderr(), "allhands: cannot write the ranks' output: {error}");
+                    }
+                    return Err(error.into());
+                }
+            }
         }
+        Ok(())
     }
 }
