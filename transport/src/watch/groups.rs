@@ -65,6 +65,10 @@ struct Census {
 }
 
 impl Groups {
+    pub fn is_any_entered(&self) -> bool {
+        !self.entered.is_empty()
+    }
+
     pub fn forget_probes(&mut self, peer: usize) {
         self.probes.retain(|&(probed, _)| probed != peer);
     }

@@ -28,6 +28,8 @@ const SILENT_GRACE: Duration = Duration::from_millis(1500);
 const RESET_GRACE: Duration = Duration::from_millis(300);
 /// The wait before dialling around a rank that went. When a job ends, the others are about to go too.
 const REDIAL_DELAY: Duration = Duration::from_millis(100);
+/// With no more links than this, there is no such wait.
+const FEW_LINKS: usize = 4;
 
 /// One rank's part in the watch. Ranks are numbered as in the roster.
 pub struct Watch {
@@ -225,6 +227,10 @@ impl Watch {
         self.flood(source, Message::Departed(ranks.clone()));
         for (rank, how) in ranks {
             self.mourn(rank, how);
+        }
+        // A rank that is still at work when its neighbours leave must not miss the goodbyes of the rest.
+        if self.groups.is_any_entered() && self.links.len() <= FEW_LINKS {
+            self.dial_neighbours();
         }
         self.set_timer(now + REDIAL_DELAY, Timer::Redial);
     }
