@@ -54,16 +54,16 @@ impl Default for CostModel {
     fn default() -> Self {
         Self {
             shared_memory: LinkCost {
-                latency_seconds: 0.15e-6,
-                message_seconds: 0.05e-6,
-                bytes_per_second: 8e9,
+                latency_seconds: 0.35e-6,
+                message_seconds: 0.17e-6,
+                bytes_per_second: 4e9,
                 contention: 0.0,
                 exchange_bytes: 128 << 10,
             },
             loopback: LinkCost {
                 latency_seconds: 3e-6,
                 message_seconds: 5e-6,
-                bytes_per_second: 3e9,
+                bytes_per_second: 2e9,
                 contention: 0.02,
                 exchange_bytes: 512 << 10,
             },

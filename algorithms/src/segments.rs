@@ -13,12 +13,14 @@ pub(crate) const DEFAULT_WINDOW_BYTES: usize = 4096 * KIB;
 const SHARED_MEMORY_BYTES: usize = 128 * KIB;
 /// Large messages may be staged from a device, which wants large copies.
 const SHARED_MEMORY_LARGE_BYTES: usize = 512 * KIB;
-/// Shared memory's segments grow once a message has this many of them: they are at their largest from 16 MiB.
-const SHARED_MEMORY_GROWTH_SEGMENTS: u64 = 32;
+/// Within a host, segments grow once a message has this many of them: they are at their largest from 16 MiB.
+const GROWTH_SEGMENTS: u64 = 32;
 /// The most that a segment of all blocks takes there. A rank's resident memory counts this twice for each peer.
 const SHARED_MEMORY_WINDOW_BYTES: usize = 2048 * KIB;
 /// Large enough to hide a system call.
 const TCP_BYTES: usize = 512 * KIB;
+/// On loopback a message of a megabyte already gains from having two segments in flight.
+const LOOPBACK_BYTES: usize = 256 * KIB;
 /// The least that a pipeline's segments shrink to on TCP.
 const TCP_PIPELINE_BYTES: usize = 32 * KIB;
 
@@ -60,10 +62,13 @@ impl Segments {
         pipelining: Pipelining,
     ) -> impl Iterator<Item = Self> + use<> {
         let (smallest, target) = match LinkKind::slowest(topology) {
-            LinkKind::SharedMemory => {
-                (SHARED_MEMORY_BYTES, shared_memory_target(request.bytes).min(SHARED_MEMORY_WINDOW_BYTES / blocks))
-            }
-            LinkKind::Loopback | LinkKind::Network => (TCP_PIPELINE_BYTES, TCP_BYTES),
+            LinkKind::SharedMemory => (
+                SHARED_MEMORY_BYTES,
+                grown(request.bytes, SHARED_MEMORY_BYTES, SHARED_MEMORY_LARGE_BYTES)
+                    .min(SHARED_MEMORY_WINDOW_BYTES / blocks),
+            ),
+            LinkKind::Loopback => (TCP_PIPELINE_BYTES, grown(request.bytes, LOOPBACK_BYTES, TCP_BYTES)),
+            LinkKind::Network => (TCP_PIPELINE_BYTES, TCP_BYTES),
         };
         let largest = target.min(request.window_bytes / blocks);
         let block_bytes = match request.sizes {
@@ -98,7 +103,7 @@ impl Segments {
     }
 }
 
-fn shared_memory_target(message_bytes: u64) -> usize {
-    let grown = message_bytes / SHARED_MEMORY_GROWTH_SEGMENTS;
-    1 << grown.clamp(SHARED_MEMORY_BYTES as u64, SHARED_MEMORY_LARGE_BYTES as u64).ilog2()
+/// A power of two from `least` to `most` that grows with the message.
+fn grown(message_bytes: u64, least: usize, most: usize) -> usize {
+    1 << (message_bytes / GROWTH_SEGMENTS).clamp(least as u64, most as u64).ilog2()
 }

@@ -1,6 +1,19 @@
 //! Copies and reads that tell the processor what to do with its caches.
 
 const LINE_BYTES: usize = 64;
+/// Shorter copies are always left to the C library.
+#[cfg(target_arch = "x86_64")]
+const LONG_BYTES: usize = 2048;
+
+/// The C library makes long copies with `rep movsb`. On AMD processors that runs at as little as a third of the speed
+/// when source and destination are aligned differently, as a user's buffer and shared memory usually are.
+#[cfg(target_arch = "x86_64")]
+static PREFERS_VECTORS: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+    // SAFETY: all x86-64 processors have the instruction.
+    #[allow(unused_unsafe, reason = "older compilers need it")]
+    let vendor = unsafe { std::arch::x86_64::__cpuid(0) };
+    vendor.ebx.to_le_bytes() == *b"Auth" && is_x86_feature_detected!("avx")
+});
 
 /// Where a copy leaves its result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,9 +32,14 @@ pub enum Landing {
 #[inline]
 pub(crate) unsafe fn copy(source: *const u8, destination: *mut u8, bytes: usize, landing: Landing) {
     #[cfg(target_arch = "x86_64")]
-    if landing == Landing::Memory && bytes >= 64 * LINE_BYTES {
-        // SAFETY: the caller's promise.
-        return unsafe { stream(source, destination, bytes) };
+    if bytes >= LONG_BYTES {
+        if landing == Landing::Memory {
+            // SAFETY: the caller's promise.
+            return unsafe { stream(source, destination, bytes) };
+        } else if *PREFERS_VECTORS {
+            // SAFETY: the caller's promise, and AVX was detected.
+            return unsafe { by_vectors(source, destination, bytes) };
+        }
     }
     let _ = landing;
     // SAFETY: the caller's promise.
@@ -32,21 +50,38 @@ pub(crate) unsafe fn copy(source: *const u8, destination: *mut u8, bytes: usize,
 #[cfg(target_arch = "x86_64")]
 unsafe fn stream(source: *const u8, destination: *mut u8, bytes: usize) {
     use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
+    // SAFETY: the caller's promise. The fence orders the stores before whatever publishes the result, and all x86-64
+    // processors have SSE2.
+    unsafe {
+        by_lines::<__m128i>(source, destination, bytes, |place, vector| _mm_stream_si128(place, vector));
+        _mm_sfence();
+    }
+}
 
+/// As [`copy`], for at least a line. The stores are volatile so that the loop is not turned back into a library call.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx")]
+unsafe fn by_vectors(source: *const u8, destination: *mut u8, bytes: usize) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        by_lines::<std::arch::x86_64::__m256i>(source, destination, bytes, |place, vector| place.write_volatile(vector))
+    };
+}
+
+/// As [`copy`], for at least a line, passing to `store` each aligned vector of the destination's whole lines.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+unsafe fn by_lines<Vector>(source: *const u8, destination: *mut u8, bytes: usize, store: impl Fn(*mut Vector, Vector)) {
     let start = destination.addr().wrapping_neg() % LINE_BYTES;
     let end = bytes - (bytes - start) % LINE_BYTES;
-    // SAFETY: every offset is within `bytes`, the streamed lines are aligned, and the fence orders them before
-    // whatever publishes the result. All x86-64 processors have SSE2.
+    // SAFETY: every offset is within `bytes`.
     unsafe {
         destination.copy_from_nonoverlapping(source, start);
-        for offset in (start..end).step_by(LINE_BYTES) {
-            let line = source.add(offset).cast::<[__m128i; 4]>().read_unaligned();
-            for (index, quarter) in line.into_iter().enumerate() {
-                _mm_stream_si128(destination.add(offset).cast::<__m128i>().add(index), quarter);
-            }
+        let (from, to) = (source.add(start).cast::<Vector>(), destination.add(start).cast::<Vector>());
+        for index in 0..(end - start) / size_of::<Vector>() {
+            store(to.add(index), from.add(index).read_unaligned());
         }
         destination.add(end).copy_from_nonoverlapping(source.add(end), bytes - end);
-        _mm_sfence();
     }
 }
 
@@ -68,12 +103,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_copy_to_memory_is_exact_at_every_alignment() {
+    fn a_long_copy_is_exact_at_every_alignment() {
         let source: Vec<u8> = (0..5000u32).map(|at| (at % 251) as u8 + 1).collect();
         for (start, bytes) in (0..LINE_BYTES).flat_map(|start| (4090..4170).map(move |bytes| (start, bytes))) {
+            let landing = if bytes % 2 == 0 { Landing::Memory } else { Landing::Cache };
             let mut destination = vec![0; 5000];
             // SAFETY: both ranges lie within their vectors.
-            unsafe { copy(source[3..].as_ptr(), destination[start..].as_mut_ptr(), bytes, Landing::Memory) };
+            unsafe { copy(source[3..].as_ptr(), destination[start..].as_mut_ptr(), bytes, landing) };
             let mut expected = vec![0; 5000];
             expected[start..start + bytes].copy_from_slice(&source[3..3 + bytes]);
             assert!(destination == expected, "{bytes} bytes at {start}");

@@ -174,7 +174,9 @@ impl Desk {
         let (mut spins, mut idle_since) = (0u32, None);
         while !self.dismissed.load(Relaxed) {
             let offer = self.offer.load(Relaxed);
-            if !offer.is_null() && self.offer.compare_exchange(offer, TAKEN, Acquire, Relaxed).is_ok() {
+            if !offer.is_null()
+                && let Ok(offer) = self.offer.compare_exchange(offer, TAKEN, Acquire, Relaxed)
+            {
                 // SAFETY: whoever made the offer waits, with its `Work` in place, until the desk is clear again.
                 unsafe { (*offer.cast::<Work>())(index) };
                 self.offer.store(ptr::null_mut(), Release);

@@ -41,6 +41,7 @@ impl Mesh {
         while self.host.loans.front().is_some_and(|&(reader, turn)| self.links[reader].is_released(turn)) {
             self.host.loans.pop_front();
             self.host.returned_loans += 1;
+            self.moved = true;
         }
         self.host.returned_loans
     }

@@ -244,7 +244,11 @@ impl Shared {
         if self.incoming.outbox.front().recalled.load(SeqCst) != 0 {
             return Err(Trouble::Closed);
         }
-        failure.into_inner().map_or(Ok(()), |error| Err(error.into()))
+        failure.into_inner().map_or(Ok(()), |error| {
+            let text =
+                format!("process_vm_readv cannot read its buffer ({error}); set ALLHANDS_THREADS=3 to copy instead");
+            Err(std::io::Error::new(error.kind(), text).into())
+        })
     }
 
     /// Moves on to the next frame.
