@@ -40,7 +40,8 @@ pub struct RawBuffer {
 pub enum Place {
     /// In the host's memory.
     Host,
-    /// On a CUDA device, in its primary context.
+    /// On a CUDA device, in its primary context. [`Place::cuda`] makes one.
+    #[non_exhaustive]
     Cuda {
         /// The device's ordinal.
         device: usize,
@@ -50,6 +51,11 @@ pub enum Place {
 }
 
 impl Place {
+    /// On the CUDA device of this ordinal, behind the earlier work of `stream`: a `CUstream`, or zero for the default.
+    pub const fn cuda(device: usize, stream: usize) -> Self {
+        Self::Cuda { device, stream }
+    }
+
     /// The device's ordinal, unless this is the host.
     #[inline]
     pub(crate) fn device(self) -> Option<usize> {
@@ -271,12 +277,16 @@ impl View {
 
     /// Whether any memory is in both buffers, other than at an offset in `self` that is `shift` above its offset in
     /// `output`. Without a shift, no overlap is allowed. The regions of an output do not overlap each other.
+    ///
+    /// A device buffer whose address could not be had is at null, and clashes with nothing. Its gate reports why.
     #[inline]
     pub(crate) fn clashes_with(&self, output: &View, shift: Option<isize>) -> bool {
         let clashes = |(run, end): (Run, usize), (other, other_end): (Run, usize)| {
             let (top, other_top) = (run.data.addr() + run.bytes, other.data.addr() + other.bytes);
             let found = other_top.wrapping_sub(other_end).wrapping_sub(top.wrapping_sub(end));
-            run.data.addr().max(other.data.addr()) < top.min(other_top) && shift != Some(found as isize)
+            run.data.addr().max(other.data.addr()) < top.min(other_top)
+                && shift != Some(found as isize)
+                && !(run.data.is_null() || other.data.is_null())
         };
         match (&self.regions, &output.regions) {
             (&Regions::One(run), &Regions::One(other)) => clashes((run, run.bytes), (other, other.bytes)),

@@ -5,10 +5,10 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 #[cfg(not(feature = "cuda-unversioned"))]
-pub(crate) use self::absent::{Gate, Pipeline, Relay, device_count};
+pub(crate) use self::absent::{Gate, Pipeline, Relay, device_count, drop_keeping_context};
 use crate::cache::Counters;
 #[cfg(feature = "cuda-unversioned")]
-pub(crate) use crate::cuda::{Gate, Pipeline, Relay, device_count};
+pub(crate) use crate::cuda::{Gate, Pipeline, Relay, device_count, drop_keeping_context};
 use crate::settings::Settings;
 
 /// Sleeps last whole milliseconds, so a wait for a device polls without them until one is a small part of it.
@@ -92,6 +92,8 @@ mod absent {
     pub(crate) fn device_count() -> Result<usize> {
         refuse()
     }
+
+    pub(crate) fn drop_keeping_context<T>(_: T) {}
 
     fn refuse<T>() -> Result<T> {
         Err(Error::new(ErrorKind::Device, [], "CUDA is not available: allhands was built without its `cuda` feature"))

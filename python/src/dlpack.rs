@@ -28,7 +28,7 @@ pub fn export(object: &Bound<'_, PyAny>) -> Result<Export, Failure> {
         CPU | PINNED => Place::Host,
         CUDA => {
             arguments.set_item("stream", DEFAULT_STREAM)?;
-            Place::Cuda { device, stream: 0 }
+            Place::cuda(device, 0)
         }
         _ => return Err(format!("the array is on DLPack's device type {device_type}, not the CPU or CUDA").into()),
     };

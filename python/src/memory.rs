@@ -29,7 +29,7 @@ impl Memory {
     /// `regions` are addresses with counts of elements, and `cuda` is a device with a stream.
     #[new]
     fn new(regions: Vec<(usize, usize)>, element: Element, cuda: Option<(usize, usize)>, owner: Py<PyAny>) -> Self {
-        let place = cuda.map_or(Place::Host, |(device, stream)| Place::Cuda { device, stream });
+        let place = cuda.map_or(Place::Host, |(device, stream)| Place::cuda(device, stream));
         Self { regions, element, place, owner }
     }
 }

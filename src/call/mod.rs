@@ -79,7 +79,9 @@ impl Caller {
             }
             buffer.locate(0, buffer.bytes(), |run| runs.push(run));
         }
-        let mut spans: Vec<_> = runs.iter().map(|run| (run.data.addr(), run.bytes)).collect();
+        // A buffer with no address is left to its gate.
+        let mut spans: Vec<_> =
+            runs.iter().filter(|run| !run.data.is_null()).map(|run| (run.data.addr(), run.bytes)).collect();
         spans.sort_unstable();
         if spans.windows(2).any(|pair| pair[0].0 + pair[0].1 > pair[1].0) {
             return Err(refuse("two of the buffers overlap"));
@@ -321,7 +323,7 @@ impl Division {
     }
 }
 
-/// The gate of the call `name`, or the reason why the devices at `places` cannot be used.
+/// The gate of the call `name`, or the reason why `places` are refused.
 #[inline(never)]
 fn gate(name: impl std::fmt::Display, places: &[Place]) -> Result<Gate> {
     Gate::new(places).map_err(|error| error.within(name))

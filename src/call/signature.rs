@@ -5,6 +5,8 @@
 //! second word:             count
 //! ```
 //!
+//! An allreduce has no root. In an average over lists of devices, that field holds the length of a list, less one.
+//!
 //! The codes are places in the tables below. They are part of the wire protocol: add to a table only at its end.
 
 use std::fmt;
@@ -90,6 +92,12 @@ impl Signature {
         Self([self.0[0] ^ digest | (shape as u64) << 12, self.0[1]])
     }
 
+    /// Makes an allreduce match only those whose ranks have `length` buffers each.
+    #[cfg(feature = "cuda-unversioned")]
+    pub fn over_lists_of(self, length: usize) -> Self {
+        Self([self.0[0] | ((length - 1) as u64 & 0xFFFF) << 14, self.0[1]])
+    }
+
     /// The name of the method that makes such a call.
     pub fn name(self) -> String {
         let suffix = ["", "_uneven", "_uneven", "_coalesced"][self.field(12, 2) as usize];
@@ -128,6 +136,8 @@ impl fmt::Display for Signature {
         }
         if matches!(self.collective(), Some(Broadcast | Reduce | Gather | Scatter)) {
             parts.push(format!("root {}", self.field(14, 16)));
+        } else if self.field(14, 16) > 0 {
+            parts.push(format!("on each of {} devices", self.field(14, 16) + 1));
         }
         write!(formatter, "{}({})", self.name(), parts.join(", "))
     }

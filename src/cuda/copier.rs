@@ -17,7 +17,8 @@ const COPY_ENGINE_FROM_BYTES: usize = 32 << 10;
 /// Stands for all the copies that a [`Copier`] had been given at some time. Later ones are greater.
 pub(super) type Ticket = u64;
 
-/// Runs copies in order on one device. It waits for no other stream, so its copies always end.
+/// Runs copies in order on one device. It waits for no other stream, so its copies end unless the driver has put it on
+/// one hardware queue with a stream that is stuck. Nothing can cancel them then, and they are waited for without limit.
 pub(super) struct Copier {
     pub device: Device,
     stream: sys::CUstream,

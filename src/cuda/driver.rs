@@ -17,6 +17,9 @@ const LIBRARIES: [&CStr; 2] = [c"libcuda.so", c"libcuda.so.1"];
 /// cudarc panics on a missing function, and this version has all that are used here.
 const OLDEST_VERSION: i32 = 11_040;
 
+/// Set when the driver is first asked for.
+static DEVICES: OnceLock<Result<Vec<OnceLock<Device>>>> = OnceLock::new();
+
 /// A device's primary context, which is retained for the life of the process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Device {
@@ -48,12 +51,31 @@ pub(super) fn device_count() -> Result<usize> {
     devices().map(<[_]>::len)
 }
 
+/// Drops `value`, and then gives this thread its current context back: cudarc's slices bind their own when dropped.
+pub(crate) fn drop_keeping_context<T>(value: T) {
+    let mut context = null_mut();
+    // SAFETY: the driver is loaded, and the result is written to a local.
+    let is_known =
+        matches!(DEVICES.get(), Some(Ok(_))) && unsafe { sys::cuCtxGetCurrent(&mut context) }.result().is_ok();
+    drop(value);
+    if is_known {
+        // SAFETY: it was this thread's context, or null for none.
+        unsafe { sys::cuCtxSetCurrent(context) };
+    }
+}
+
 impl Device {
+    /// Fails if there is no driver, or it has no device of this `ordinal`.
+    pub fn check_ordinal(ordinal: usize) -> Result<()> {
+        match device_count()? {
+            count if ordinal < count => Ok(()),
+            count => Err(failure(format!("there is no CUDA device {ordinal}; this process sees {count}"))),
+        }
+    }
+
     pub fn get(ordinal: usize) -> Result<Self> {
-        let devices = devices()?;
-        let Some(slot) = devices.get(ordinal) else {
-            return Err(failure(format!("there is no CUDA device {ordinal}; this process sees {}", devices.len())));
-        };
+        Self::check_ordinal(ordinal)?;
+        let slot = &devices()?[ordinal];
         if let Some(&device) = slot.get() {
             return Ok(device);
         }
@@ -150,7 +172,6 @@ pub(super) fn failure(message: String) -> Error {
 }
 
 fn devices() -> Result<&'static [OnceLock<Device>]> {
-    static DEVICES: OnceLock<Result<Vec<OnceLock<Device>>>> = OnceLock::new();
     let devices = DEVICES.get_or_init(|| match load() {
         Ok(count) => Ok(vec![OnceLock::new(); count]),
         Err(reason) => Err(failure(format!("CUDA is not available: {reason}"))),

@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use cudarc::driver::sys::{self, CUresult, CUstreamCaptureStatus};
 
 use super::driver::{Device, Event, failure};
-use crate::{Place, Result};
+use crate::{Error, Place, Result};
 
 /// Stands for the stream of a buffer outside the primary context, whose work no event of ours could follow.
 pub(super) const FOREIGN_STREAM: usize = usize::MAX;
@@ -18,42 +18,61 @@ static ABANDONED: Mutex<Vec<Event>> = Mutex::new(Vec::new());
 
 /// Opens once the work that some streams had when it was made is done.
 #[derive(Default)]
-pub(crate) struct Gate(Vec<Latch>);
+pub(crate) struct Gate {
+    latches: Vec<Latch>,
+    /// An error of the driver's. It is kept until the call is under way, where it fails the group: a refusal would
+    /// leave the peers waiting.
+    error: Option<Box<Error>>,
+}
 
 /// It holds its event until it is dropped.
 struct Latch(Option<Event>);
 
 impl Gate {
     /// A gate behind what is queued now at each of `places`, whose streams must be live.
+    ///
+    /// # Errors
+    /// Only those of [`admit`].
     pub fn new(places: &[Place]) -> Result<Self> {
-        let mut latches = Vec::new();
+        let mut gate = Self::default();
         for (index, place) in places.iter().enumerate() {
-            let (&Place::Cuda { device: ordinal, stream }, false) = (place, places[..index].contains(place)) else {
-                continue;
-            };
-            let device = Device::get(ordinal)?;
-            if stream == FOREIGN_STREAM {
-                return Err(failure(format!("a buffer on CUDA device {ordinal} is not in its primary context")));
-            }
-            let stream = stream as sys::CUstream;
-            if is_capturing(device, stream)? {
-                let reason = "a call cannot be part of a graph, so make it outside the capture";
-                return Err(failure(format!("the stream on CUDA device {ordinal} is capturing a graph; {reason}")));
-            }
-            // SAFETY: a buffer's stream lives as long as the buffer.
-            if !device.ask("querying the buffer's stream", || unsafe { sys::cuStreamQuery(stream) })? {
-                let event = Event::new(device)?;
-                // SAFETY: as above.
-                unsafe { event.record(stream) }?;
-                latches.push(Latch(Some(event)));
+            let (&Place::Cuda { device, stream }, false) = (place, places[..index].contains(place)) else { continue };
+            match admit(device, stream)?.and_then(|device| Latch::new(device, stream as sys::CUstream)) {
+                Ok(latch) => gate.latches.extend(latch),
+                Err(error) => _ = gate.error.get_or_insert(error.into()),
             }
         }
-        Ok(Self(latches))
+        Ok(gate)
+    }
+
+    /// Refuses the `places` that [`new`](Self::new) would, and puts nothing on their streams.
+    pub fn check(places: impl IntoIterator<Item = Place>) -> Result<()> {
+        places.into_iter().try_for_each(|place| match place {
+            Place::Cuda { device, stream } => admit(device, stream).map(drop),
+            Place::Host => Ok(()),
+        })
     }
 
     #[inline]
     pub fn is_open(&self) -> Result<bool> {
-        self.0.iter().flat_map(|latch| &latch.0).try_fold(true, |open, event| Ok(open && event.has_fired()?))
+        if let Some(error) = &self.error {
+            return Err(Error::clone(error));
+        }
+        self.latches.iter().flat_map(|latch| &latch.0).try_fold(true, |open, event| Ok(open && event.has_fired()?))
+    }
+}
+
+impl Latch {
+    /// A latch behind the work on `stream`, if it has any.
+    fn new(device: Device, stream: sys::CUstream) -> Result<Option<Self>> {
+        // SAFETY: a buffer's stream lives as long as the buffer.
+        if device.ask("querying the buffer's stream", || unsafe { sys::cuStreamQuery(stream) })? {
+            return Ok(None);
+        }
+        let event = Event::new(device)?;
+        // SAFETY: as above.
+        unsafe { event.record(stream) }?;
+        Ok(Some(Self(Some(event))))
     }
 }
 
@@ -83,6 +102,24 @@ pub(super) fn is_capturing(device: Device, stream: sys::CUstream) -> Result<bool
         status => device.check(status, "querying the buffer's stream")?,
     }
     Ok(capture != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+}
+
+/// The device of this `ordinal`, or the driver's error.
+///
+/// # Errors
+/// The outer ones are the caller's mistakes: there is no such device, the context is foreign, or `stream` is capturing.
+fn admit(ordinal: usize, stream: usize) -> Result<Result<Device>> {
+    Device::check_ordinal(ordinal)?;
+    if stream == FOREIGN_STREAM {
+        return Err(failure(format!("a buffer on CUDA device {ordinal} is not in its primary context")));
+    }
+    match Device::get(ordinal).and_then(|device| Ok((device, is_capturing(device, stream as sys::CUstream)?))) {
+        Ok((_, true)) => {
+            let reason = "a call cannot be part of a graph, so make it outside the capture";
+            Err(failure(format!("the stream on CUDA device {ordinal} is capturing a graph; {reason}")))
+        }
+        outcome => Ok(outcome.map(|(device, _)| device)),
+    }
 }
 
 fn is_pending(event: &Event) -> bool {

@@ -28,14 +28,16 @@ mod pipeline;
 mod relay;
 mod slices;
 
+/// The version of cudarc whose types calls take. They follow its version, not this crate's promise of stability.
 pub use cudarc;
 
+pub(crate) use self::driver::drop_keeping_context;
 pub(crate) use self::gate::Gate;
-pub(crate) use self::local::List;
 pub use self::local::{
     Devices, Source, all_gather, all_reduce, all_reduce_into, broadcast, is_available, reduce, reduce_scatter,
     replicate,
 };
+pub(crate) use self::local::{List, Prepared};
 pub(crate) use self::pinned::{Span, Windows};
 pub(crate) use self::pipeline::Pipeline;
 pub(crate) use self::relay::Relay;

@@ -33,6 +33,8 @@ pub(super) struct Pinned {
     chunks: Chunks,
     /// Where the pinned bytes are counted.
     meter: Arc<AtomicU64>,
+    /// Whether it is dropped in the course of some call, which must not wait for the device.
+    pub unpins_in_background: bool,
 }
 
 /// A part of some [`Pinned`] memory.
@@ -99,7 +101,12 @@ impl Pinned {
     }
 
     fn new(memory: Run, mapping: Box<dyn Send>, meter: Arc<AtomicU64>) -> Self {
-        Self { memory, chunks: Chunks { pinned: Vec::new(), _mapping: Some(mapping) }, meter }
+        Self {
+            memory,
+            chunks: Chunks { pinned: Vec::new(), _mapping: Some(mapping) },
+            meter,
+            unpins_in_background: false,
+        }
     }
 
     /// The place in this memory of the `bytes` at `address`, if they lie in it.
@@ -129,8 +136,8 @@ impl Drop for Pinned {
     fn drop(&mut self) {
         let chunks = mem::take(&mut self.chunks);
         self.meter.fetch_sub(chunks.pinned.iter().map(|(_, run)| run.bytes as u64).sum(), Relaxed);
-        if !chunks.pinned.is_empty() && is_any_stream_stuck() {
-            // Closing a group must not wait for the stream that made it fail.
+        // Closing a group must not wait for the stream that made it fail.
+        if !chunks.pinned.is_empty() && (self.unpins_in_background || is_any_stream_stuck()) {
             let _ = thread::Builder::new().name("allhands-unpin".into()).spawn(move || drop(chunks));
         }
     }

@@ -38,8 +38,8 @@ pub(crate) struct Pipeline {
     rank: usize,
     fetchers: Copiers,
     storers: Copiers,
-    /// Each peer's windows as mapped here, unless they could not be pinned.
-    peers: HashMap<usize, Option<Pinned>>,
+    /// Each peer's windows as mapped here, if it has any.
+    peers: HashMap<usize, Option<PeerWindows>>,
     /// The peers whose frames are being copied from where they lie, oldest first.
     held: VecDeque<(usize, Ticket)>,
     windows: Vec<Window>,
@@ -47,6 +47,12 @@ pub(crate) struct Pipeline {
     adopted: Vec<bool>,
     selection: Blocks,
     call: Progress,
+}
+
+struct PeerWindows {
+    memory: Pinned,
+    /// Set once a chunk could not be pinned. The earlier ones stay so, since unpinning waits for the whole device.
+    is_refused: bool,
 }
 
 /// What must happen before a window's segment moves on.
@@ -241,17 +247,18 @@ impl Pipeline {
     /// The `bytes` at `payload`, if they lie in the windows of `peer` and those can be pinned.
     fn borrow(&mut self, mesh: &Mesh, peer: usize, payload: *const u8, bytes: usize, device: usize) -> Option<Span> {
         // The pages are the peer's, which has pinned and counted them already.
-        let map = || mesh.peer_windows(peer).map(|windows| Pinned::shared(windows, usize::MAX, Default::default()));
-        let pinned = self.peers.entry(peer).or_insert_with(map).as_mut()?;
-        let refused = match pinned.pin(pinned.find(payload, bytes)?, device) {
-            Ok(span) => return Some(span),
-            Err(error) => error,
+        let map = |windows| PeerWindows {
+            memory: Pinned::shared(windows, self.options.collective_bytes(), Default::default()),
+            is_refused: false,
         };
-        tracing::warn!(peer, error = %refused, "cannot pin a peer's memory; the processor will copy its frames");
-        // Earlier copies may still be reading the part that was pinned. An error of theirs will show again.
-        let _ = self.storers.drain();
-        self.peers.insert(peer, None);
-        None
+        let windows = self.peers.entry(peer).or_insert_with(|| mesh.peer_windows(peer).map(map));
+        let PeerWindows { memory, is_refused } = windows.as_mut().filter(|windows| !windows.is_refused)?;
+        let span = memory.pin(memory.find(payload, bytes)?, device);
+        if let Err(error) = &span {
+            tracing::warn!(peer, %error, "cannot pin a peer's memory; the processor will copy its frames");
+            *is_refused = true;
+        }
+        span.ok()
     }
 }
 

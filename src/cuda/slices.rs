@@ -49,12 +49,12 @@ pub(super) fn place_of(stream: &CudaStream) -> Place {
     let context = stream.context();
     let is_foreign = Device::get(context.ordinal()).is_ok_and(|device| device.context != context.cu_ctx());
     let stream = if is_foreign { FOREIGN_STREAM } else { stream.cu_stream() as usize };
-    Place::Cuda { device: context.ordinal(), stream }
+    Place::cuda(context.ordinal(), stream)
 }
 
 fn view<T: Pod>(stream: &Arc<CudaStream>, count: usize, address: impl FnOnce(&CudaStream) -> CUdeviceptr) -> View {
     let context = stream.context();
-    // A buffer that the call's gate will refuse is given no address, since taking it could spoil a capture.
+    // A buffer whose gate will refuse it or fail is given no address. Taking one could spoil a capture.
     let address = Device::get(context.ordinal()).and_then(|device| {
         let _visit = device.visit()?;
         let is_usable = device.context == context.cu_ctx() && !is_capturing(device, stream.cu_stream())?;

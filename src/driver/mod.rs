@@ -169,6 +169,16 @@ impl Driver {
         }
     }
 
+    /// For a caller that waits outside the engine: whether the group has failed, as an interruption makes it.
+    #[cfg(feature = "cuda-unversioned")]
+    pub fn has_failed(&self, last_look: &mut Instant) -> bool {
+        if last_look.elapsed() >= INTERRUPT_INTERVAL {
+            self.nap(None);
+            *last_look = Instant::now();
+        }
+        self.membership().fault().is_some()
+    }
+
     /// Whether this process is a fork of the one that made the group. There, no lock may be taken and nothing freed.
     #[inline]
     pub fn is_inherited(&self) -> bool {
@@ -198,7 +208,10 @@ impl Driver {
     /// Drops the buffers of the detached calls that have ended.
     fn bury_orphans(&self) {
         // They are dropped after the lock, since a buffer's owner may be another `Work`.
-        let _ended: Vec<_> = self.orphans.lock().extract_if(.., |(completion, _)| completion.is_done()).collect();
+        let ended: Vec<_> = self.orphans.lock().extract_if(.., |(completion, _)| completion.is_done()).collect();
+        if !ended.is_empty() {
+            device::drop_keeping_context(ended);
+        }
     }
 
     /// How long a waiting caller may sleep, unless `deadline` has come. If there is none and the user's hook asks for

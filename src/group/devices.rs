@@ -1,42 +1,71 @@
 //! Collectives in which a rank has a buffer on each of several devices.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Instant;
+
 use allhands_algorithms::Collective;
 
-use crate::cuda::List;
-use crate::{BufferMut, Error, Group, Reduction, Result};
+use crate::cuda::{Devices, List, Prepared};
+use crate::engine::panic_text;
+use crate::{BufferMut, Error, ErrorKind, Group, Op, Reduction, Result};
 
 /// Collectives for ranks that drive several devices. Each takes a list as [`cuda::Devices`](crate::cuda::Devices) does,
 /// and crosses the network once, with the first buffer. Other ranks may have lists of other lengths, or make the plain
-/// call.
+/// call, which counts as a list of one.
 impl Group {
     /// Replaces each of `buffers` on every rank with the reduction of all ranks' buffers.
     ///
-    /// A rank reduces its own first. An average is therefore that of the ranks' averages, and 16-bit floats are rounded
-    /// once more than in [`all_reduce`](Self::all_reduce).
+    /// A rank reduces its own first, so 16-bit floats are rounded once more than in [`all_reduce`](Self::all_reduce).
+    /// For the same reason [`Op::Avg`] needs lists of one length on all ranks, or fails with [`ErrorKind::Mismatch`].
     pub fn all_reduce_devices(&self, buffers: &mut [impl BufferMut], op: impl Into<Reduction>) -> Result<()> {
         self.driver.check_open()?;
-        let (buffers, reduction) = (List::writable("all_reduce_devices", buffers)?, op.into());
-        let devices = buffers.reduced_by(&reduction)?.devices()?.with_timeout(self.timeout);
+        let (length, reduction) = (buffers.len(), op.into());
+        let buffers = List::writable("all_reduce_devices", buffers)?.admitted()?;
+        let first = buffers.reduced_by(&reduction)?.first();
+        let mut call = self.caller().fold(Collective::AllReduce, first.clone(), first, reduction.clone())?;
+        if reduction.op() == Some(Op::Avg) {
+            call.signature = call.signature.over_lists_of(length);
+        }
+        let devices = self.devices(&buffers)?;
         let local = devices.prepare(&buffers, &buffers)?;
-        let call = self.caller().fold(Collective::AllReduce, buffers.first(), buffers.first(), reduction.clone())?;
-        local.reduce(&buffers, &reduction, 0).map_err(|error| self.fail_locally(&error))?;
+        self.run_locally(&buffers, &local, || local.reduce(&buffers, &reduction, 0))?;
         self.driver.run(&call, self.timeout)?;
-        local.broadcast(&buffers, 0).map_err(|error| self.fail_locally(&error))
+        self.run_locally(&buffers, &local, || local.broadcast(&buffers, 0))
     }
 
     /// Copies the first of the `buffers` of `root` to all the others, on every rank.
     pub fn broadcast_devices(&self, buffers: &mut [impl BufferMut], root: usize) -> Result<()> {
         self.driver.check_open()?;
-        let buffers = List::writable("broadcast_devices", buffers)?;
-        let devices = buffers.devices()?.with_timeout(self.timeout);
+        let buffers = List::writable("broadcast_devices", buffers)?.admitted()?;
+        let call = self.caller().broadcast(buffers.first(), root)?;
+        let devices = self.devices(&buffers)?;
         let local = devices.prepare(&buffers, &buffers)?;
-        self.driver.run(&self.caller().broadcast(buffers.first(), root)?, self.timeout)?;
-        local.broadcast(&buffers, 0).map_err(|error| self.fail_locally(&error))
+        self.driver.run(&call, self.timeout)?;
+        self.run_locally(&buffers, &local, || local.broadcast(&buffers, 0))
     }
 
-    /// Fails the group for an error among this rank's devices, so that its peers do not wait for it.
-    fn fail_locally(&self, error: &Error) -> Error {
-        self.driver.abort(error.kind(), &format!("failed in {error}"));
-        Error::new(error.kind(), [self.rank()], error.to_string())
+    fn devices(&self, buffers: &List) -> Result<Devices> {
+        let devices = buffers.devices().map_err(|error| self.fail_locally(buffers, &error))?;
+        Ok(devices.with_timeout(self.timeout))
+    }
+
+    /// Waits for the streams of `local` for as long as the group stands, and does `work` among this rank's devices.
+    fn run_locally(&self, buffers: &List, local: &Prepared, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        let mut last_look = Instant::now();
+        let waited = local.wait(|| self.driver.has_failed(&mut last_look));
+        let outcome = waited.map_err(|error| error.within(buffers.name)).and_then(|()| {
+            catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+                Err(Error::new(ErrorKind::Panicked, [], format!("a panic: {}", panic_text(&*panic)))
+                    .within(buffers.name))
+            })
+        });
+        outcome.map_err(|error| self.fail_locally(buffers, &error))
+    }
+
+    /// Fails the group for an error among this rank's devices, so that its peers do not wait for it. An earlier fault
+    /// stands, and is the one returned.
+    fn fail_locally(&self, buffers: &List, error: &Error) -> Error {
+        let reporter = &self.driver.reporter;
+        reporter.names.explain(buffers.name, &reporter.raise(error.kind(), &format!("failed in {error}")))
     }
 }

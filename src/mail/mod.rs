@@ -258,15 +258,32 @@ impl Mailroom {
             letters.into_iter().flatten().for_each(|letter| self.fail(letter, &fault));
         }
         let gives_up = self.is_closing && !self.is_sending();
-        if gives_up {
-            self.posted.append(&mut self.gated);
+        if self.is_closing {
+            self.part_with_strays(gives_up);
         }
         std::mem::take(&mut self.posted).into_iter().for_each(|letter| self.keep_posted(letter, gives_up));
-        if self.is_closing {
-            for (from, _, body) in std::mem::take(&mut self.unexpected) {
-                if let Body::Announced(id) = body {
-                    self.correspondent(from).decline(id);
+    }
+
+    /// Declines the messages that have no receive and, if this rank `gives_up`, stops waiting for the streams of the
+    /// receives that have no message. A gated receive whose message has come stays, and so does the message.
+    fn part_with_strays(&mut self, gives_up: bool) {
+        let mut claimed = vec![false; self.unexpected.len()];
+        for letter in std::mem::take(&mut self.gated) {
+            let mut free = self.unexpected.iter().zip(&mut claimed).filter(|(_, is_claimed)| !**is_claimed);
+            match free.find(|((from, envelope, _), _)| !letter.is_send && matches(&letter, *from, envelope)) {
+                Some((_, is_claimed)) => {
+                    *is_claimed = true;
+                    self.gated.push_back(letter);
                 }
+                None if gives_up => self.posted.push_back(letter),
+                None => self.gated.push_back(letter),
+            }
+        }
+        for (message, is_claimed) in std::mem::take(&mut self.unexpected).into_iter().zip(claimed) {
+            match message {
+                _ if is_claimed => self.unexpected.push_back(message),
+                (from, _, Body::Announced(id)) => self.correspondent(from).decline(id),
+                _ => {}
             }
         }
     }

@@ -64,7 +64,7 @@ impl OnDevice {
         let allocation = stream.alloc_zeros(bytes.max(1));
         let allocation = allocation.with_context(|| format!("cannot allocate {bytes} bytes on the device"))?;
         let address = allocation.device_ptr(&stream).0 as *mut u8;
-        let place = Place::Cuda { device: context.ordinal(), stream: stream.cu_stream() as usize };
+        let place = Place::cuda(context.ordinal(), stream.cu_stream() as usize);
         // SAFETY: the allocation outlives the buffer, and is reached only through `self`, which a call has borrowed.
         let buffer = unsafe { RawBuffer::new(&[(address, count)], dtype, place, ()) }?;
         Ok(Self { buffer, allocation, bytes })

@@ -51,6 +51,11 @@ impl Exchange {
         })
     }
 
+    /// Makes dropping it return without waiting for the devices.
+    pub fn unpin_in_background(&mut self) {
+        self.memory.unpins_in_background = true;
+    }
+
     /// Runs `work`, and waits for its copies even if it fails or a user's function panics.
     pub fn run(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         let outcome = catch_unwind(AssertUnwindSafe(|| work(self)));
@@ -90,8 +95,11 @@ impl Exchange {
         reduction: &Reduction,
         destinations: &[View],
     ) -> Result<()> {
+        if let [source] = sources {
+            return self.spread(source, destinations, 0);
+        }
         let element = sources[0].element;
-        let kernel = reduction.kernel(element.dtype, element.bytes, sources.len()).ok().filter(|_| sources.len() > 1);
+        let kernel = reduction.kernel(element.dtype, element.bytes, sources.len()).ok();
         let (sources, bytes) = (Ends { buffers: sources, offset }, destinations[0].bytes());
         self.pass(sources, kernel, Ends { buffers: destinations, offset: 0 }, bytes)
     }

@@ -3,12 +3,13 @@
 use super::Devices;
 use super::exchange::PINNED_BYTES_PER_SEGMENT;
 use crate::buffer::View;
+use crate::cuda::Gate;
 use crate::{Buffer, BufferMut, Error, Reduction, Result};
 
 /// One or more buffers of one type and length, each on a different device.
 pub(crate) struct List {
     /// The call that it is for.
-    pub(super) name: &'static str,
+    pub name: &'static str,
     pub(super) views: Vec<View>,
     pub(super) ordinals: Vec<usize>,
 }
@@ -50,7 +51,7 @@ impl List {
                     [times, _] => format!("an input must be {times} times as long as an output"),
                 };
                 format!("{rule}, but the inputs are {input} and the outputs are {output}")
-            } else if has_address(input) && input.clashes_with(output, Some(input_start - output_start)) {
+            } else if input.clashes_with(output, Some(input_start - output_start)) {
                 format!("input {index} and output {index} overlap, and not block for block")
             } else {
                 continue;
@@ -98,6 +99,12 @@ impl List {
         }
     }
 
+    /// The list itself, unless a gate would refuse one of its buffers.
+    pub fn admitted(self) -> Result<Self> {
+        Gate::check(self.views.iter().map(|view| view.place)).map_err(|error| error.within(self.name))?;
+        Ok(self)
+    }
+
     pub fn first(&self) -> View {
         self.views[0].clone()
     }
@@ -118,11 +125,4 @@ pub(super) fn check_devices(ordinals: &[usize]) -> Result<(), String> {
         None if ordinals.is_empty() => Err("the list of devices is empty".into()),
         None => Ok(()),
     }
-}
-
-/// A buffer whose stream is capturing has none, and its gate says so.
-fn has_address(view: &View) -> bool {
-    let mut found = false;
-    view.locate(0, view.bytes().min(1), |run| found = !run.data.is_null());
-    found
 }

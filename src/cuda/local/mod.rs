@@ -67,12 +67,11 @@ impl Devices {
         let mut cache = CACHE.lock();
         let devices = match cache.iter().position(|devices| *devices.ordinals == *ordinals) {
             Some(place) => cache.remove(place),
-            None => Self::new(ordinals)?,
+            // Whichever call evicts it, or uses it last after that, must not wait for these devices.
+            None => Self::new(ordinals).inspect(|devices| devices.exchange.lock().unpin_in_background())?,
         };
         cache.insert(0, devices.clone());
-        // Unpinning waits for the device, and must not hold up other lists meanwhile.
-        let _evicted = if cache.len() > CACHED_LISTS { cache.pop() } else { None };
-        drop(cache);
+        cache.truncate(CACHED_LISTS);
         Ok(devices)
     }
 
@@ -177,14 +176,20 @@ impl Prepared<'_> {
 
     /// Waits for the gate, and has `work` queue its copies. However that ends, none is running afterwards.
     fn run(&self, work: impl FnOnce(&mut Exchange) -> Result<()>) -> Result<()> {
-        self.wait().and_then(|()| self.devices.exchange.lock().run(work)).map_err(|error| error.within(self.name))
+        self.wait(|| false)
+            .and_then(|()| self.devices.exchange.lock().run(work))
+            .map_err(|error| error.within(self.name))
     }
 
-    fn wait(&self) -> Result<()> {
+    /// Waits for the gate, until the timeout or until the caller `gives_up`.
+    pub fn wait(&self, mut gives_up: impl FnMut() -> bool) -> Result<()> {
         let (start, timeout) = (Instant::now(), self.devices.timeout);
         while !self.gate.is_open()? {
             if start.elapsed() >= timeout {
                 return Err(Error::new(ErrorKind::Timeout, [], device::stuck(timeout)));
+            }
+            if gives_up() {
+                return Err(Error::new(ErrorKind::Aborted, [], "gave up waiting for earlier work on its CUDA stream"));
             }
             match device::poll_interval(start.elapsed()) {
                 Duration::ZERO => std::thread::yield_now(),
@@ -202,10 +207,9 @@ impl fmt::Debug for Devices {
 }
 
 /// Whether the functions of this module would take `buffers` as a list: one or more of one type and length, each on a
-/// different device that can be used.
+/// different device that exists, in its primary context, and on a stream that is not capturing a graph.
 pub fn is_available(buffers: &[impl Buffer]) -> bool {
-    let exist = |list: List| list.ordinals.iter().all(|&ordinal| ordinal < device::count());
-    List::readable("is_available", buffers).is_ok_and(exist)
+    List::readable("is_available", buffers).and_then(List::admitted).is_ok()
 }
 
 /// [`Devices::broadcast`] with cached state.

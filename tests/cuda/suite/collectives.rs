@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use allhands::cuda::cudarc::driver::{CudaSlice, CudaStream};
 use allhands::testing::{self, Harness};
-use allhands::{Algorithm, BufferMut, Group, Op, Reduction, bf16};
+use allhands::{Algorithm, BufferMut, Builder, Group, Op, Reduction, bf16};
 
 use crate::rig::{self, cramped, download, stream, sums, upload, values};
 
@@ -218,5 +218,35 @@ fn started_calls_finish_in_the_background() {
                 assert!(download(&work.wait().unwrap()) == sums(2, count));
             }
         });
+    }
+}
+
+#[test]
+fn settings_that_change_the_path_hold_for_devices() {
+    let _turn = rig::begin();
+    const COUNT: usize = 700_001;
+    let settings: [fn(Builder) -> Builder; 4] = [
+        |builder| builder.threads(3),
+        |builder| builder.streams(4),
+        |builder| builder.bf16_between_hosts(true),
+        |builder| builder.reproducible(true),
+    ];
+    for (index, configure) in settings.into_iter().enumerate() {
+        let results = Harness::on_hosts(&[0, 0, 1]).configure(configure).run(|group| {
+            let mut buffer = upload(&stream(group.rank()), &sevenths(group.rank()));
+            group.all_reduce(&mut buffer, Op::Sum).unwrap();
+            download(&buffer)
+        });
+        assert!(results.iter().all(|result| *result == results[0]), "setting {index}");
+        let [first, second, third] = [0, 1, 2].map(sevenths);
+        let tolerance = [1e-6, 1e-6, 2e-2, 0.0][index];
+        for (at, found) in results[0].iter().enumerate() {
+            let serial = first[at] + second[at] + third[at];
+            assert!((found - serial).abs() <= tolerance * serial, "setting {index}: {found} for {serial} at {at}");
+        }
+    }
+
+    fn sevenths(rank: usize) -> Vec<f32> {
+        values(rank, COUNT).into_iter().map(|value| value as f32 / 7.0).collect()
     }
 }

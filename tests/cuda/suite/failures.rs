@@ -1,6 +1,7 @@
 //! Whatever goes wrong gives a clear error, and leaves no copy running.
 
 use std::process::{Command, Output};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use allhands::store::FileStore;
@@ -24,7 +25,7 @@ fn assert_no_copy_is_queued() {
 
 fn assert_device_is_refused(device: usize, words: &'static str) {
     testing::run(2, move |group| {
-        let place = Place::Cuda { device, stream: 0 };
+        let place = Place::cuda(device, 0);
         // SAFETY: the buffer is refused before its memory is used.
         let mut buffer = unsafe { RawBuffer::new(&[(std::ptr::dangling_mut(), 1)], DType::U8, place, ()) }.unwrap();
         if group.rank() == 0 {
@@ -117,16 +118,64 @@ fn a_cuda_error_fails_every_rank() {
 }
 
 #[test]
+fn a_cuda_error_before_the_first_copy_fails_every_rank() {
+    let _turn = rig::begin();
+    let Some(driver) = rig::stand_in_for("an error on demand") else { return };
+    for (function, call) in
+        [c"cuStreamQuery", c"cuStreamIsCapturing"].into_iter().flat_map(|f| [0, 1, 2, 3].map(|c| (f, c)))
+    {
+        driver.fail(function, 1, 0, usize::MAX);
+        testing::run(2, move |group| {
+            let (stream, peer) = (stream(group.rank()), 1 - group.rank());
+            let [mut one, mut other] = [1, 2].map(|blocks| upload(&stream, &vec![1; blocks * 100]));
+            let outcome = match call {
+                0 => group.all_gather(&one, &mut other),
+                1 => group.all_reduce_coalesced(&mut [one, other], Op::Sum),
+                2 => group.send_recv(&one, peer, &mut other, peer, 0).map(drop),
+                _ => group.all_reduce_devices(&mut [&mut one], Op::Sum),
+            };
+            let error = outcome.unwrap_err();
+            assert_says(&error, ErrorKind::Device, "querying the buffer's stream");
+            assert_eq!(error.ranks(), [1]);
+        });
+    }
+}
+
+#[test]
+fn an_abort_ends_a_staged_call_and_its_copies() {
+    let _turn = rig::begin();
+    for job in rig::transports(2, cramped) {
+        job.run(|group| {
+            let mut buffer = upload(&stream(group.rank()), &values(group.rank(), 1 << 20));
+            let (handle, folds) = (group.clone(), AtomicUsize::new(0));
+            let aborting = Reduction::custom::<i32>(move |_, _| {
+                if handle.rank() == 1 && folds.fetch_add(1, Ordering::Relaxed) == 3 {
+                    handle.abort("as planned");
+                }
+            });
+            assert_says(&group.all_reduce(&mut buffer, aborting).unwrap_err(), ErrorKind::Aborted, "as planned");
+            testing::barrier();
+            assert_no_copy_is_queued();
+        });
+    }
+}
+
+#[test]
 fn shared_memory_that_cannot_be_pinned_is_done_without() {
     let _turn = rig::begin();
     let Some(driver) = rig::stand_in_for("an error on demand") else { return };
-    // The first chunk is of the rank's own windows, and the fifth is of its peer's.
-    for grace in [0, 4] {
+    // The first chunk is of the rank's own windows, and the fifth and sixth are of its peer's.
+    for grace in [0, 4, 5] {
         driver.fail(c"cuMemHostRegister_v2", 1, grace, 1);
-        testing::run(2, |group| {
+        testing::run(2, move |group| {
             let mut buffer = upload(&stream(group.rank()), &values(group.rank(), 1 << 20));
+            testing::barrier();
+            let unpinned = driver.count(c"cuMemHostUnregister");
             group.all_reduce(&mut buffer, Op::Sum).unwrap();
             assert!(download(&buffer) == sums(2, 1 << 20));
+            let unpinned = driver.count(c"cuMemHostUnregister") - unpinned;
+            testing::barrier();
+            assert_eq!(unpinned, 0);
         });
     }
 }

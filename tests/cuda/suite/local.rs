@@ -1,10 +1,12 @@
 //! Collectives among the devices of one process. On a machine of one GPU, a list has one buffer.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use allhands::cuda::cudarc::driver::{CudaSlice, CudaStream};
 use allhands::cuda::{self, Devices, Source};
-use allhands::{DType, ErrorKind, Op, Place, RawBuffer, Reduction, testing};
+use allhands::testing::{self, Harness};
+use allhands::{DType, ErrorKind, Op, Place, RawBuffer, Reduction};
 
 use crate::rig::{self, Hold, MOMENT, assert_says, download, stream, sums, upload, values};
 
@@ -145,7 +147,7 @@ fn each_fault_in_a_list_has_its_own_error() {
         return;
     }
     let on = |device, count, dtype| {
-        let place = if device == 9 { Place::Host } else { Place::Cuda { device, stream: 0 } };
+        let place = if device == 9 { Place::Host } else { Place::cuda(device, 0) };
         // SAFETY: every call here is refused before it uses the memory.
         unsafe { RawBuffer::new(&[(0x1000 as *mut u8, count)], dtype, place, ()) }.unwrap()
     };
@@ -213,4 +215,94 @@ fn a_list_is_one_ranks_part_in_a_groups_call() {
         group.broadcast_devices(&mut buffers, 1).unwrap();
         assert!(contents(&buffers) == vec![values(size, 5000); size]);
     });
+}
+
+#[test]
+fn an_average_needs_lists_of_one_length() {
+    let _turn = rig::begin();
+    if rig::stand_in_for("its four devices").is_none() {
+        return;
+    }
+    testing::run(2, |group| {
+        let own = |device| upload(&stream(device), &[(group.rank() * 2 + device) as f32]);
+        let mut buffers = [own(0), own(1)];
+        group.all_reduce_devices(&mut buffers, Op::Avg).unwrap();
+        assert_eq!(buffers.each_ref().map(download), [[1.5], [1.5]]);
+        testing::barrier();
+        let error = group.all_reduce_devices(&mut buffers[group.rank()..], Op::Avg).unwrap_err();
+        assert_says(&error, ErrorKind::Mismatch, "on each of 2 devices");
+    });
+}
+
+#[test]
+fn a_panic_in_a_lists_reduction_fails_the_group() {
+    let _turn = rig::begin();
+    if rig::stand_in_for("its four devices").is_none() {
+        return;
+    }
+    testing::run(2, |group| {
+        let mut buffers = list(&streams()[..=group.rank()], 0, 10);
+        let error = group.all_reduce_devices(&mut buffers, Reduction::custom::<i32>(|_, _| panic!("as planned")));
+        let error = error.unwrap_err();
+        assert_says(&error, ErrorKind::Panicked, "as planned");
+        assert_eq!(error.ranks(), [1]);
+    });
+}
+
+#[test]
+fn an_abort_or_an_interruption_ends_the_wait_for_a_lists_streams() {
+    static IS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
+    let _turn = rig::begin();
+    for (interrupts, words) in [(false, "as planned"), (true, "was interrupted")] {
+        let job = Harness::new(2).configure(|builder| builder.interrupt(|| IS_INTERRUPTED.load(Ordering::SeqCst)));
+        job.run(move |group| {
+            if group.rank() == 0 {
+                testing::barrier();
+                std::thread::sleep(MOMENT);
+                IS_INTERRUPTED.store(interrupts, Ordering::SeqCst);
+                if !interrupts {
+                    group.abort(words);
+                }
+            } else {
+                let streams = streams();
+                let (mut buffers, _hold) = (list(&streams, 0, 10), Hold::new(&streams[0]));
+                testing::barrier();
+                assert_says(&group.all_reduce_devices(&mut buffers, Op::Sum).unwrap_err(), ErrorKind::Aborted, words);
+            }
+            testing::barrier();
+        });
+    }
+}
+
+#[test]
+fn a_list_of_one_is_reduced_without_the_host() {
+    let _turn = rig::begin();
+    let Some(driver) = rig::stand_in_for("its counts") else { return };
+    let [mut inputs, mut outputs] = [0, 1].map(|first| list(&streams()[..1], first, 100));
+    let fetches = driver.count(c"cuMemcpyDtoHAsync_v2");
+    cuda::all_reduce(&mut inputs, Op::Sum).unwrap();
+    cuda::all_reduce_into(&inputs, &mut outputs, Op::Sum).unwrap();
+    assert_eq!(driver.count(c"cuMemcpyDtoHAsync_v2"), fetches);
+    assert_eq!(contents(&outputs), [values(0, 100)]);
+}
+
+#[test]
+fn evicting_a_list_does_not_wait_for_its_devices() {
+    let _turn = rig::begin();
+    let Some(driver) = rig::stand_in_for("its four devices") else { return };
+    let streams = streams();
+    cuda::all_reduce(&mut list(&streams[..2], 0, 10), Op::Sum).unwrap();
+    let (hold, (done, is_done)) = (Hold::new(&streams[0]), std::sync::mpsc::channel());
+    std::thread::spawn(move || {
+        let others = [[1, 0], [1, 2], [1, 3], [2, 0], [2, 1], [2, 3], [3, 1], [3, 2]];
+        done.send(others.iter().all(|ordinals| Devices::cached(ordinals).is_ok()))
+    });
+    assert_eq!(is_done.recv_timeout(100 * MOMENT), Ok(true));
+    drop(hold);
+    // Only the pages of holds stay pinned.
+    let is_unpinned = |_| {
+        std::thread::sleep(MOMENT / 10);
+        driver.count(c"pinned bytes") < 1 << 20
+    };
+    assert!((0..1000).any(is_unpinned));
 }

@@ -83,3 +83,27 @@ fn a_receive_lands_after_the_streams_earlier_work() {
         assert_eq!(download(&buffer), [5]);
     });
 }
+
+#[test]
+fn closing_finishes_a_gated_receive_whose_message_has_come() {
+    let _turn = rig::begin();
+    for count in [1, 100_000] {
+        testing::run(2, move |group| {
+            if group.rank() == 0 {
+                let work = group.start_send(values(0, count), 1, 0).unwrap();
+                group.send(&[0], 1, 1).unwrap();
+                work.wait().unwrap();
+                return;
+            }
+            let stream = stream(1);
+            let buffers = [0, 1].map(|_| upload(&stream, &vec![-1; count]));
+            let hold = Hold::new(&stream);
+            let [matched, unmatched] = buffers.map(|buffer| group.start_receive(buffer, 0, 0).unwrap());
+            group.receive(&mut [0], 0, 1).unwrap();
+            hold.release_soon();
+            group.close().unwrap();
+            assert!(download(&matched.wait().unwrap().0) == values(0, count));
+            assert!(unmatched.wait().is_err());
+        });
+    }
+}

@@ -102,7 +102,7 @@ pub fn download<T: DeviceRepr>(buffer: &CudaSlice<T>) -> Vec<T> {
 pub fn raw(buffer: &CudaSlice<i32>, parts: &[(usize, usize)]) -> RawBuffer {
     let (stream, address) = (buffer.stream(), address(buffer));
     let regions: Vec<_> = parts.iter().map(|&(start, count)| ((address + 4 * start) as *mut u8, count)).collect();
-    let place = Place::Cuda { device: buffer.ordinal(), stream: stream.cu_stream() as usize };
+    let place = Place::cuda(buffer.ordinal(), stream.cu_stream() as usize);
     // SAFETY: the tests keep the buffer and leave it alone during calls.
     unsafe { RawBuffer::new(&regions, DType::I32, place, ()) }.unwrap()
 }

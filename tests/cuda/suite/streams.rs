@@ -93,6 +93,24 @@ fn the_current_context_stays_as_it_was() {
 }
 
 #[test]
+fn dropping_a_detached_calls_buffer_leaves_the_current_context() {
+    let _turn = rig::begin();
+    testing::run(1, |group| {
+        let stream = stream(0);
+        let (buffer, hold) = (upload(&stream, &[1]), Hold::new(&stream));
+        drop(group.start_all_reduce(buffer, Op::Sum).unwrap());
+        drop(hold);
+        group.barrier().unwrap();
+        // SAFETY: a thread may have no context.
+        unsafe { result::ctx::set_current(std::ptr::null_mut()) }.unwrap();
+        let owners = Arc::strong_count(&stream);
+        group.start_barrier().unwrap().wait().unwrap();
+        assert!(Arc::strong_count(&stream) < owners);
+        assert_eq!(result::ctx::get_current(), Ok(None));
+    });
+}
+
+#[test]
 fn a_capturing_stream_is_refused_and_no_capture_is_spoiled() {
     let _turn = rig::begin();
     testing::run(1, |group| {
@@ -105,6 +123,7 @@ fn a_capturing_stream_is_refused_and_no_capture_is_spoiled() {
         assert_says(&group.all_gather(&inside, &mut output).unwrap_err(), ErrorKind::Device, "capturing a graph");
         let error = allhands::cuda::all_gather(&[&inside], &mut [&mut output]).unwrap_err();
         assert_says(&error, ErrorKind::Device, "capturing a graph");
+        assert!(!allhands::cuda::is_available(&[&inside]) && allhands::cuda::is_available(&[&outside]));
         group.all_reduce(&mut tensor, Op::Sum).unwrap();
         group.all_reduce(&mut outside, Op::Sum).unwrap();
         // SAFETY: the stream is live. The empty graph is leaked.
