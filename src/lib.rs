@@ -80,3 +80,7 @@ pub mod store {
         FileStore, MAX_KEY_BYTES, MAX_VALUE_BYTES, MemoryStore, PrefixStore, Store, TcpStore, TcpStoreServer,
     };
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
