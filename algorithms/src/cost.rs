@@ -56,7 +56,7 @@ impl Default for CostModel {
             shared_memory: LinkCost {
                 latency_seconds: 0.35e-6,
                 message_seconds: 0.17e-6,
-                bytes_per_second: 4e9,
+                bytes_per_second: 8e9,
                 contention: 0.0,
                 exchange_bytes: 128 << 10,
             },

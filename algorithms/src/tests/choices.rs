@@ -202,3 +202,12 @@ fn any_request() -> impl Strategy<Value = Request> {
 fn loopback(ranks: usize, crowded: bool) -> Topology {
     Topology::new(&vec![0; ranks], false, crowded)
 }
+
+#[test]
+fn a_crowded_pair_of_hosts_still_crosses_the_wire_only_once() {
+    let topology = Topology::new(&[0, 0, 1, 1], true, true);
+    for collective in [Collective::AllReduce, Collective::ReduceScatter, Collective::AllGather, Collective::Broadcast] {
+        let plan = CostModel::default().choose(&Request::new(collective, 16 << 20), &topology);
+        assert_eq!(plan.algorithm(), Algorithm::Hierarchical, "{collective}");
+    }
+}
