@@ -137,7 +137,9 @@ impl Group {
 #[pyfunction]
 pub fn close_all(py: Python<'_>, is_patient: bool) -> Vec<String> {
     let mut complaints = Vec::new();
-    for (_, group) in std::mem::take(&mut OPEN.lock().1).into_iter().rev() {
+    // The lock must be gone before a close waits, since other threads take it while they hold the interpreter's.
+    let open = std::mem::take(&mut OPEN.lock().1);
+    for (_, group) in open.into_iter().rev() {
         if signals::take_raised().is_err() || !is_patient {
             signals::give_up();
         }

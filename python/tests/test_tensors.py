@@ -211,3 +211,15 @@ def test_calls_follow_the_current_stream(async_op):
                 assert work.get_future().wait()[0].unique().tolist() == [3]
 
     with_torch(body, 2)
+
+
+def test_calls_on_a_view_take_effect_in_order_with_no_wait_between(base, device):
+    def body(rank):
+        for _ in range(20):
+            view = noise(rank).to(device)[:, 1]
+            works = [dist.all_reduce(view, async_op=True) for _ in range(3)]
+            dist.barrier(async_op=True).wait()
+            assert_close(view.cpu(), 4 * (noise(0) + noise(1))[:, 1])
+            assert all(work.is_completed() for work in works)
+
+    with_torch(body, 2)

@@ -60,7 +60,8 @@ class ProcessGroup(Collectives, c10d.ProcessGroup):
         work = Collectives.allreduce(self, tensors, opts)
         # DDP's `join` counts the ranks in one element, and gives the `Work` to C++ with no reference to its Python
         # half. Were that freed, the backward pass would wait for ever.
-        if work is not None and tensors[0].numel() == 1:
+        # A loss or a view would keep its graph or its storage alive, and is never that count.
+        if work is not None and tensors[0].numel() == 1 and not (tensors[0].requires_grad or tensors[0]._is_view()):
             self._kept.append(work)
         return work
 

@@ -166,9 +166,12 @@ class Collectives:
         calls, record = self._begin("barrier", [], opts)
         work = self._end([calls.barrier()], [], [], record)
         # Programs take a barrier to mean that the calls before it have written their outputs.
+        if work is not None:
+            work.follow(list(self._copying))
+            return work
         for earlier in list(self._copying):
-            earlier.is_completed()
-        return work
+            earlier.finish()
+        return None
 
     def send(self, tensors: Tensors, destination: int, tag: int = 0) -> Work:
         record = _record("send", tensors)
@@ -221,11 +224,19 @@ class Collectives:
     def _begin(self, name: str, inputs: Tensors, opts: Any) -> tuple[Calls[Any, Any], Any]:
         """The calls that `opts` asks for, blocking or not, and the profiler's record if it is on."""
         self._call_count += 1
+        if self._copying:
+            self._await_copies_to(inputs)
         record = _record(name, inputs)
         if (timeout := opts.timeout) <= _NO_TIME:
             return self._start if opts.asyncOp else self._group, record
         group = self._group.with_timeout(timeout.total_seconds())
         return group.start if opts.asyncOp else group, record
+
+    def _await_copies_to(self, tensors: Tensors) -> None:
+        """Calls on one tensor take effect in order, even when an earlier one works on a stand-in for it."""
+        for earlier in list(self._copying):
+            if earlier.will_copy_to(tensors):
+                earlier.finish()
 
     def _end(self, started: Sequence[Call | None], outputs: Tensors, copies: Copies, record: Any) -> Work | None:
         """`started` has what the library's calls returned, which is None for a blocking one."""
@@ -254,6 +265,7 @@ class Collectives:
     ) -> Work | None:
         """Makes a call from `inputs` to `outputs`. With `blocks` they form pairs, cut as `memory` says."""
         calls, record = self._begin(name, inputs, opts)
+        self._await_copies_to(outputs)
         copies: Copies = []
         sources, targets = readable(inputs, factor), writable(outputs, copies)
         source_blocks, target_blocks = blocks or (1, 1)

@@ -50,6 +50,7 @@ class Work(dist.Work):
         self._lock = threading.Lock()
         self._is_settled = False
         self._is_watched = False
+        self._earlier: Sequence[Work] = ()
         self._future: Future[list[Tensor]] | None = None
         self._gate: Future[Any] | None = None
         self._ended: Future[None] | None = None
@@ -99,7 +100,7 @@ class Work(dist.Work):
 
     def get_future(self) -> Future[list[Tensor]]:
         if self._is_ordered and self._calls:
-            self._calls[-1].wait_for(float("inf"))
+            self.finish()
         with self._lock:
             if self._future is not None:
                 return self._future
@@ -113,6 +114,26 @@ class Work(dist.Work):
             self._watch()
         return future
 
+    def finish(self) -> None:
+        """Waits until the outputs are written. An error is kept for `wait`."""
+        if self._calls and not self._is_settled:
+            self._calls[-1].wait_for(float("inf"))
+        self._settle()
+
+    def follow(self, earlier: Sequence["Work"]) -> None:
+        """Makes this end only once the outputs of `earlier` calls are written too."""
+        with self._lock:
+            self._earlier = earlier
+            # The completer may have been quicker.
+            if self._is_settled:
+                for work in earlier:
+                    work.finish()
+
+    def will_copy_to(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether a result has yet to be copied into memory that one of `tensors` may share."""
+        strided = [tensor for tensor in tensors if tensor.layout is torch.strided]
+        return any(torch._C._is_alias_of(output, tensor) for output, _ in self._copies for tensor in strided)
+
     def _watch(self) -> None:
         with self._lock:
             was_watched, self._is_watched = self._is_watched, True
@@ -124,7 +145,9 @@ class Work(dist.Work):
         self._settle()
         if self._ended is not None:
             self._ended.set_result(None)
-        self._open_gate()
+        # An ordered future is completed by the thread that asks for it.
+        if not self._is_ordered:
+            self._open_gate()
 
     def _settle(self) -> None:
         """Only for calls that have ended."""
@@ -132,6 +155,8 @@ class Work(dist.Work):
             if self._is_settled:
                 return
             try:
+                for work in self._earlier:
+                    work.finish()
                 for call in self._calls:
                     if (received := call.wait()) is not None:
                         self._check(received)
