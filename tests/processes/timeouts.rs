@@ -23,7 +23,7 @@ fn a_timeout_lists_the_absent_and_what_they_last_did() {
         job.fail([0, 1, 3, 4], Timeout, &[2, 5], &[text]);
 
         job.tell([2, 5], |rank| rank.all_reduce(&mut [0f32; 4], Op::Sum));
-        job.fail([2, 5], Timeout, &[2, 5], &["call #2 timed out"]);
+        job.fail([2, 5], Timeout, &[2, 5], &["#2 timed out after 0.5 s"]);
     });
 }
 

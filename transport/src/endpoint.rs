@@ -22,6 +22,8 @@ const WAKER: Token = Token(usize::MAX);
 const SWITCHBOARD: Token = Token(usize::MAX - 1);
 /// How long a goodbye may take to reach the neighbours' hosts.
 const GOODBYE_PATIENCE: Duration = Duration::from_secs(2);
+/// How long a rank may be unable to accept a link before its stalled calls fail.
+const LOCKOUT_PATIENCE: Duration = Duration::from_secs(3);
 /// How many links may wait for groups that this rank has not entered yet, for each rank of the roster.
 const EARLY_LINKS_PER_RANK: usize = 64;
 
@@ -132,7 +134,15 @@ impl Endpoint {
                 control.switchboard.forget_group(group.id);
                 group.clear();
             }
-            control.watch.report(group, report, Instant::now());
+            let now = Instant::now();
+            // The ranks that a call waits for may themselves be waiting for a link that this one cannot accept.
+            let report = match (&report, control.switchboard.lockout(LOCKOUT_PATIENCE, now)) {
+                (Report::Stalled(ranks), Some(reason)) if !ranks.is_empty() => {
+                    Report::Failed(Fault::Exhausted { rank: group.rank(), reason: reason.to_owned() })
+                }
+                _ => report,
+            };
+            control.watch.report(group, report, now);
         });
     }
 

@@ -132,7 +132,8 @@ class Work(dist.Work):
     def will_copy_to(self, tensors: Sequence[Tensor]) -> bool:
         """Whether a result has yet to be copied into memory that one of `tensors` may share."""
         strided = [tensor for tensor in tensors if tensor.layout is torch.strided]
-        return any(torch._C._is_alias_of(output, tensor) for output, _ in self._copies for tensor in strided)
+        is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+        return any(is_alias(output, tensor) for output, _ in self._copies for tensor in strided)
 
     def _watch(self) -> None:
         with self._lock:

@@ -93,6 +93,12 @@ impl Listener {
         self.socket.local_addr()?.as_socket().ok_or_else(|| ErrorKind::Unsupported.into())
     }
 
+    /// Whether a connection is waiting to be accepted. A full descriptor table fails `accept` either way.
+    pub fn has_caller(&self) -> bool {
+        use rustix::event::{PollFd, PollFlags, Timespec, poll};
+        poll(&mut [PollFd::new(&*self.socket, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+    }
+
     pub fn accept(&self) -> io::Result<Connection> {
         let (socket, _) = self.socket.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK)?;
         let connection = Connection::new(socket, self.local)?;

@@ -37,7 +37,8 @@ pub struct Lobby {
     guests: BTreeMap<Token, Guest>,
     /// Set while a backlog may hold connections that no event will announce again.
     accept_at: Option<Instant>,
-    accept_is_failing: bool,
+    /// Since when accepting has failed, and why.
+    accept_failure: Option<(Instant, String)>,
 }
 
 struct Guest {
@@ -50,6 +51,12 @@ struct Guest {
 pub type Proven = (Request, Negotiation);
 
 impl Lobby {
+    /// Why a caller cannot be accepted, if one is waiting and accepting has failed for `patience`.
+    pub fn lockout(&self, patience: std::time::Duration, now: Instant) -> Option<&str> {
+        let (since, reason) = self.accept_failure.as_ref()?;
+        (now >= *since + patience && self.listeners.iter().any(Listener::has_caller)).then_some(reason)
+    }
+
     pub fn new(
         listeners: Vec<Listener>,
         identity: Identity,
@@ -61,15 +68,7 @@ impl Lobby {
             poller.add(listener, listeners_token)?;
         }
         let guests = BTreeMap::new();
-        Ok(Self {
-            identity,
-            credentials,
-            listeners,
-            listeners_token,
-            guests,
-            accept_at: None,
-            accept_is_failing: false,
-        })
+        Ok(Self { identity, credentials, listeners, listeners_token, guests, accept_at: None, accept_failure: None })
     }
 
     /// Serves the sockets in `ready` that are the lobby's, then its timers.
@@ -112,16 +111,20 @@ impl Lobby {
             }
             match self.listeners[listener].accept().and_then(|connection| self.seat(connection, poller, now)) {
                 Ok(token) => {
-                    self.accept_is_failing = false;
+                    self.accept_failure = None;
                     if let Some((_, evicted)) = evicted {
                         self.guests.remove(&evicted);
                     }
                     proven.extend(self.serve(poller, token, now));
                 }
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return None,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    self.accept_failure = None;
+                    return None;
+                }
                 Err(error) if was_dropped(&error) || error.kind() == ErrorKind::Interrupted => {}
                 Err(error) => {
-                    if !std::mem::replace(&mut self.accept_is_failing, true) {
+                    if self.accept_failure.is_none() {
+                        self.accept_failure = Some((now, error.to_string()));
                         tracing::warn!(%error, "cannot accept a connection; will keep trying");
                     }
                     // Strangers must not hold the last descriptors either.

@@ -83,6 +83,11 @@ impl Switchboard {
         self.up.remove(&route);
     }
 
+    /// Why a caller cannot be accepted, if one is waiting and accepting has failed for `patience`.
+    pub fn lockout(&self, patience: Duration, now: Instant) -> Option<&str> {
+        self.lobby.lockout(patience, now)
+    }
+
     /// Hangs up every route of a group.
     pub fn forget_group(&mut self, group: u128) {
         self.dials.retain(|route, _| route.group != group);
