@@ -54,8 +54,8 @@ impl Default for CostModel {
     fn default() -> Self {
         Self {
             shared_memory: LinkCost {
-                latency_seconds: 0.35e-6,
-                message_seconds: 0.17e-6,
+                latency_seconds: 0.15e-6,
+                message_seconds: 0.05e-6,
                 bytes_per_second: 8e9,
                 contention: 0.0,
                 exchange_bytes: 128 << 10,
