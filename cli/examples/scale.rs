@@ -2,11 +2,12 @@
 //!
 //! `bench/scale` runs it at several sizes. All ranks must be on one host.
 
-use std::fs;
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
 use allhands::{Group, Op};
+use allhands_transport::os;
 use anyhow::{Result, ensure};
 
 const ATTEMPTS: usize = 5;
@@ -33,7 +34,7 @@ fn main() -> Result<()> {
         ensure!((1..).zip(values).all(|(factor, sum)| sum == triangle * factor), "the sum of {count} is wrong");
     }
 
-    let mut connections = [tcp_connections()?];
+    let mut connections = [tcp_connections()];
     group.all_reduce(&mut connections, Op::Max)?;
     group.all_reduce(&mut forming_ms, Op::Max)?;
     forming_ms.sort_by(f64::total_cmp);
@@ -53,12 +54,12 @@ fn free_address(group: &Group) -> Result<String> {
     Ok(format!("127.0.0.1:{}", port[0]))
 }
 
-/// How many of this process's descriptors are TCP sockets, less its listener.
-fn tcp_connections() -> Result<usize> {
-    let is_tcp = |entry: &fs::DirEntry| {
-        let mut protocol = [0; 32];
-        rustix::fs::getxattr(entry.path(), "system.sockprotoname", &mut protocol).is_ok()
-            && protocol.starts_with(b"TCP")
+/// How many of this process's descriptors are connected to a network address.
+fn tcp_connections() -> usize {
+    let peer = |descriptor| {
+        // SAFETY: the descriptor is only asked for an address, which is harmless even if it has just been closed.
+        let socket = unsafe { BorrowedFd::borrow_raw(descriptor) };
+        SocketAddr::try_from(rustix::net::getpeername(socket).ok()??).ok()
     };
-    Ok(fs::read_dir("/proc/self/fd")?.flatten().filter(is_tcp).count() - 1)
+    os::open_descriptors().into_iter().filter_map(peer).count()
 }

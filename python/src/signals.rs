@@ -29,7 +29,7 @@ pub fn is_interrupted() -> bool {
         return true;
     }
     // Other threads run no handlers, and must not stall a call while they wait for the interpreter's lock.
-    if rustix::thread::gettid() != rustix::process::getpid() || is_in_handler() {
+    if allhands_transport::os::is_main_thread() == Some(false) || is_in_handler() {
         return false;
     }
     IS_IN_HANDLER.set(true);

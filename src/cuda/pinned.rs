@@ -10,7 +10,7 @@ use std::{mem, thread};
 
 use allhands_transport::{Mesh, Run};
 use cudarc::driver::sys;
-use memmap2::{Advice, MmapMut, MmapRaw};
+use memmap2::{MmapMut, MmapRaw};
 
 use super::driver::Device;
 use super::gate::is_any_stream_stuck;
@@ -89,7 +89,7 @@ impl Pinned {
     pub fn private(bytes: usize, meter: Arc<AtomicU64>) -> Result<Self> {
         let mapping = MmapMut::map_anon(bytes).map_err(|error| Error::system("map memory for staging", &error))?;
         // Only a hint, which some kernels refuse.
-        let _ = mapping.advise(Advice::HugePage);
+        let _ = allhands_transport::os::prefer_huge_pages(&mapping);
         let mapping = MmapRaw::from(mapping);
         Ok(Self::new(Run { data: mapping.as_mut_ptr(), bytes }, Box::new(mapping), meter))
     }

@@ -129,12 +129,12 @@ extern "C" fn in_child() {
     // SAFETY: this is the child's only thread, and has held the lock since `before_fork`.
     let Some(mut marks) = (unsafe { (*HELD.0.get()).take() }) else { return };
     // SAFETY: the path is a C string, and the only descriptors touched are `null` and those that guards own, which
-    // are never closed again in this process. All three calls are async-signal-safe.
+    // are never closed again in this process. All four calls are async-signal-safe.
     unsafe {
         let null = libc::open(c"/dev/null".as_ptr(), libc::O_RDWR | libc::O_CLOEXEC);
         for descriptor in (0..).zip(marks.iter()).filter_map(|(number, &guarded)| guarded.then_some(number)) {
             // With a full table or no /dev/null, letting go of the socket matters more than keeping its number.
-            if libc::dup3(null, descriptor, libc::O_CLOEXEC) < 0 {
+            if libc::dup2(null, descriptor) < 0 || libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC) < 0 {
                 libc::close(descriptor);
             }
         }

@@ -10,6 +10,7 @@ mod journal;
 mod membership;
 mod mesh;
 pub mod net;
+pub mod os;
 pub mod rendezvous;
 pub mod roster;
 mod sleeper;

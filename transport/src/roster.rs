@@ -1,12 +1,12 @@
 //! Who is in a job and where each rank can be reached.
 
 use std::net::SocketAddr;
-use std::os::unix::fs::MetadataExt;
-use std::{fmt, fs, thread};
+use std::{fmt, thread};
 
-use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Deserializer, Serialize};
 use sha2::{Digest, Sha256};
+
+use crate::os;
 
 /// The most bytes that [`plain_text`] keeps, before the mark that shows a cut.
 pub const MAX_TEXT_BYTES: usize = 2048;
@@ -58,10 +58,9 @@ impl Member {
     /// The record of this process, listening at the given places.
     pub fn of_this_process(addresses: Vec<SocketAddr>, local_name: Option<String>) -> Self {
         let host_name = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        // Without /proc, the host name is the best evidence left.
-        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| host_name.clone());
-        let network = fs::metadata("/proc/thread-self/ns/net").or_else(|_| fs::metadata("/proc/self/ns/net"));
-        let network = network.map_or(0, |namespace| namespace.ino());
+        // Without a boot id, the host name is the best evidence left.
+        let boot = os::boot_id().unwrap_or_else(|| host_name.clone());
+        let network = os::network_namespace().unwrap_or(0);
         Self {
             host_name: escape(&host_name, MAX_HOST_NAME_BYTES),
             pid: std::process::id(),
@@ -125,9 +124,8 @@ fn deserialize_host_name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<S
 }
 
 fn affinity_mask() -> Vec<u64> {
-    let Ok(allowed) = sched_getaffinity(None) else { return Vec::new() };
     let mut mask = Vec::new();
-    for core in (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)) {
+    for core in os::allowed_cpus() {
         mask.resize(core / 64 + 1, 0);
         mask[core / 64] |= 1 << (core % 64);
     }

@@ -1,6 +1,5 @@
 //! The buffers that are measured, on the host or on a device.
 
-use std::fs;
 use std::sync::Arc;
 
 use allhands::cuda::cudarc::driver::{CudaContext, CudaSlice, DevicePtr};
@@ -93,11 +92,4 @@ impl Memory for OnDevice {
         read(&copy[..self.bytes]);
         Ok(())
     }
-}
-
-/// How much memory this host can give without swapping.
-pub fn available_bytes() -> Option<u64> {
-    let text = fs::read_to_string("/proc/meminfo").ok()?;
-    let kibibytes = text.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?.split_whitespace().next()?;
-    kibibytes.parse::<u64>().ok()?.checked_mul(1024)
 }

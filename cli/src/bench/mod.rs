@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 use allhands::cuda::{self, cudarc::driver::CudaContext};
 use allhands::{Builder, DType, Group, bf16, f16};
+use allhands_transport::os::available_memory_bytes;
 use anyhow::{Context, Result, bail, ensure};
 
 use self::case::{Case, Measurement};
@@ -65,7 +66,7 @@ fn cases(options: &Options, ranks: usize, local_ranks: usize) -> Result<Vec<Case
     ensure!(options.root < ranks, "the root is {}, but the last rank is {}", options.root, ranks - 1);
     ensure!(ranks > 1 || options.operation.collective().is_some(), "{} needs two ranks", options.operation);
     let cases: Vec<_> = options.sizes().into_iter().map(|bytes| Case::new(options, bytes, ranks)).collect();
-    if let (Some(case), Some(available)) = (cases.iter().max_by_key(|case| case.count), memory::available_bytes()) {
+    if let (Some(case), Some(available)) = (cases.iter().max_by_key(|case| case.count), available_memory_bytes()) {
         let needed = case.memory_bytes(local_ranks);
         ensure!(
             needed <= u128::from(available),

@@ -1,11 +1,11 @@
 //! Measures a link between every two hosts, and from each host's first rank to its others.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 
 use allhands::{Builder, Group, LinkKind, Transport};
+use allhands_transport::os;
 use anyhow::Result;
 use rustix::net::{getpeername, getsockname};
 use serde::{Deserialize, Serialize};
@@ -96,12 +96,12 @@ fn ends(pair: &Group, earlier: &BTreeSet<[SocketAddr; 2]>) -> allhands::Result<O
 
 /// The near and far address of each of this process's network connections.
 fn connections() -> BTreeSet<[SocketAddr; 2]> {
-    let ends = |entry: fs::DirEntry| {
+    let ends = |descriptor| {
         // SAFETY: the descriptor is only asked for its addresses, which is harmless even if it has just been closed.
-        let socket = unsafe { BorrowedFd::borrow_raw(entry.file_name().to_str()?.parse().ok()?) };
+        let socket = unsafe { BorrowedFd::borrow_raw(descriptor) };
         Some([getsockname(socket).ok()?.try_into().ok()?, getpeername(socket).ok()??.try_into().ok()?])
     };
-    fs::read_dir("/proc/self/fd").into_iter().flatten().flatten().filter_map(ends).collect()
+    os::open_descriptors().into_iter().filter_map(ends).collect()
 }
 
 #[cfg(test)]

@@ -4,8 +4,7 @@ mod findings;
 mod links;
 mod report;
 
-use std::fs;
-
+use allhands_transport::os;
 use anyhow::Result;
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
@@ -78,9 +77,6 @@ impl Host {
     fn inspect(survey: &Survey, ranks: &[usize]) -> Self {
         let (member, able) = (&survey.members()[survey.rank()], allhands::capabilities());
         let (cores, ranks_on_cores) = survey.cores_and_ranks(survey.rank());
-        let largest_buffer = |name| {
-            fs::read_to_string(format!("/proc/sys/net/ipv4/{name}")).ok()?.split_whitespace().last()?.parse().ok()
-        };
         Self {
             name: member.host_name.clone(),
             ranks: ranks.into(),
@@ -91,7 +87,7 @@ impl Host {
             shared_memory: able.shared_memory,
             cuda_devices: able.cuda_devices,
             descriptor_limit: getrlimit(Resource::Nofile).maximum,
-            tcp_buffer_bytes: ["tcp_rmem", "tcp_wmem"].into_iter().filter_map(largest_buffer).min(),
+            tcp_buffer_bytes: os::tcp_buffer_limit_bytes(),
         }
     }
 }

@@ -1,23 +1,16 @@
 //! Shares out the cores that this process may use.
 
 use std::collections::BTreeMap;
-use std::fs;
 
-use rustix::thread::{CpuSet, sched_getaffinity};
+use allhands_transport::os;
 
-/// An equal share of the cores for each of `ranks`, or nothing if there are too few.
-pub fn shares(ranks: usize) -> Vec<CpuSet> {
-    let Ok(allowed) = sched_getaffinity(None) else { return Vec::new() };
+/// An equal share of the hardware threads for each of `ranks`, or nothing if there are too few.
+pub fn shares(ranks: usize) -> Vec<Vec<usize>> {
     let mut cores = BTreeMap::<_, Vec<usize>>::new();
-    for cpu in (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)) {
-        cores.entry(first_sibling(cpu).unwrap_or(cpu)).or_default().push(cpu);
+    for cpu in os::allowed_cpus() {
+        cores.entry(os::first_sibling(cpu).unwrap_or(cpu)).or_default().push(cpu);
     }
-    let set = |cpus: Vec<usize>| {
-        let mut set = CpuSet::new();
-        cpus.into_iter().for_each(|cpu| set.set(cpu));
-        set
-    };
-    divide(cores.into_values().collect(), ranks).into_iter().map(set).collect()
+    divide(cores.into_values().collect(), ranks)
 }
 
 /// Divides `cores`, each a list of hardware threads. A core is split between ranks only if it must be.
@@ -29,12 +22,6 @@ fn divide(mut cores: Vec<Vec<usize>>, ranks: usize) -> Vec<Vec<usize>> {
         0 => Vec::new(),
         share => cores.chunks(share).take(ranks).map(<[_]>::concat).collect(),
     }
-}
-
-/// The lowest hardware thread of the core that `cpu` belongs to.
-fn first_sibling(cpu: usize) -> Option<usize> {
-    let list = fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")).ok()?;
-    list.trim().split([',', '-']).next()?.parse().ok()
 }
 
 #[cfg(test)]

@@ -5,8 +5,9 @@ use std::io::{self, PipeWriter};
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
-use std::{fs, ptr};
+use std::ptr;
 
+use allhands_transport::os;
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
 /// A process group. Dropping it kills every process in it, and every descendant that has left it.
@@ -22,9 +23,9 @@ pub struct Family {
 
 impl Family {
     pub fn new() -> io::Result<Self> {
-        let strangers = children();
+        let strangers = os::children();
         // Orphaned descendants become children of this process, where they can be found.
-        process::set_child_subreaper(Some(process::getpid()))?;
+        os::adopt_orphans()?;
         let (watched, lifeline) = io::pipe()?;
         // SAFETY: the child runs only `guard`, which is fit to follow a fork.
         let pid = match unsafe { libc::fork() } {
@@ -37,11 +38,8 @@ impl Family {
 
     /// Starts a member and returns its process id.
     pub fn spawn(&self, command: &mut Command) -> io::Result<u32> {
-        // SAFETY: the closure makes one system call, and neither allocates nor locks.
-        unsafe {
-            // This covers a rank that leaves the group, and a guard that is killed along with the launcher.
-            command.pre_exec(|| Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?));
-        }
+        // This covers a rank that leaves the group, and a guard that is killed along with the launcher.
+        os::end_with_parent(command);
         Ok(command.process_group(self.guard.as_raw_pid()).spawn()?.id())
     }
 
@@ -66,7 +64,7 @@ impl Family {
     }
 
     fn members(&self) -> Vec<Pid> {
-        children().into_iter().filter(|child| !self.strangers.contains(child)).collect()
+        os::children().into_iter().filter(|child| !self.strangers.contains(child)).collect()
     }
 }
 
@@ -97,20 +95,4 @@ fn guard(watched: RawFd, lifeline: RawFd) -> ! {
         libc::kill(-libc::getpid(), libc::SIGKILL);
         libc::_exit(0)
     }
-}
-
-/// This process's children. Not every kernel lists them, so this asks each process for its parent.
-fn children() -> Vec<Pid> {
-    let own = std::process::id().to_string();
-    let child = |entry: fs::DirEntry| {
-        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
-        let stat = fs::read(entry.path().join("stat")).ok()?;
-        // The name, in parentheses, may hold anything. The state and the parent follow it.
-        (String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.split(' ').nth(1)? == own).then_some(pid)
-    };
-    // In a PID namespace that has not mounted a /proc of its own, the numbers there are of other processes.
-    if !fs::read_link("/proc/self").is_ok_and(|link| link.as_os_str() == own.as_str()) {
-        return Vec::new();
-    }
-    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(child).collect()
 }

@@ -7,7 +7,7 @@ mod relay;
 use std::ffi::{OsString, c_int};
 use std::io::{self, IsTerminal, PipeWriter, Write};
 use std::net::{Ipv4Addr, TcpListener};
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
@@ -102,9 +102,8 @@ impl Launch {
             if rank != 0 || io::stdin().is_terminal() {
                 command.stdin(Stdio::null());
             }
-            if let Some(&share) = shares.get(rank) {
-                // SAFETY: the closure makes one system call, and neither allocates nor locks.
-                unsafe { command.pre_exec(move || Ok(rustix::thread::sched_setaffinity(None, &share)?)) };
+            if let Some(share) = shares.get(rank) {
+                allhands_transport::os::bind_to_cpus(&mut command, share);
             }
             command
         };

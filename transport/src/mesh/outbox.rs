@@ -15,10 +15,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use memmap2::{Advice, MmapOptions, MmapRaw};
-use rustix::fs::{self, MemfdFlags, SealFlags};
+use memmap2::{MmapOptions, MmapRaw};
+use rustix::fs;
 
 use crate::frame::{MAX_FRAME_BYTES, Run};
+use crate::os;
 
 /// Processors fetch cache lines in pairs, so words with different writers are kept this far apart.
 pub(super) const LINE_BYTES: usize = 128;
@@ -89,14 +90,7 @@ pub(super) struct Outbox {
 impl Outbox {
     /// Makes an outbox, with the descriptor that lets readers map it.
     pub fn create(layout: Layout) -> io::Result<(Self, OwnedFd)> {
-        let file = fs::memfd_create("allhands", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        let bytes = layout.windows().end as u64;
-        // Growing a file past this limit raises SIGXFSZ.
-        if rustix::process::getrlimit(rustix::process::Resource::Fsize).current.is_some_and(|limit| limit < bytes) {
-            return Err(io::ErrorKind::FileTooLarge.into());
-        }
-        fs::ftruncate(&file, bytes)?;
-        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        let file = os::create_sealed_memory(layout.windows().end as u64)?;
         let outbox = Self::open(&file, layout)?;
         let front = outbox.front();
         front.secret.store(getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?, Relaxed);
@@ -107,11 +101,11 @@ impl Outbox {
     /// Maps an outbox. One that could shrink is refused, since touching a lost page raises SIGBUS.
     pub fn open(file: &OwnedFd, layout: Layout) -> io::Result<Self> {
         let bytes = layout.windows().end;
-        if !fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK) || fs::fstat(file)?.st_size != bytes as i64 {
+        if !os::is_sealed(file)? || fs::fstat(file)?.st_size != bytes as i64 {
             return Err(io::Error::new(io::ErrorKind::InvalidData, "the shared memory is unsealed or of another size"));
         }
         let map = MmapOptions::new().len(bytes).map_raw(file.as_raw_fd())?;
-        map.advise(Advice::DontFork)?;
+        os::keep_from_children(&map)?;
         Ok(Self { map, layout })
     }
 

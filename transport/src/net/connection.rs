@@ -11,13 +11,13 @@ use mio::{Interest, Registry, Token};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{
-    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
-    SendFlags, SocketFlags, SocketType,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
 };
-use socket2::{Socket, TcpKeepalive};
+use socket2::{Domain, Socket, TcpKeepalive, Type};
 
 use super::tls;
 use crate::fork::Guarded;
+use crate::os;
 
 /// The most that one of several streams holds and has not yet sent.
 const UNSENT_BYTES: u32 = 128 << 10;
@@ -38,20 +38,19 @@ pub struct Connection {
 impl Connection {
     /// Two ends of a Unix stream within this process, with no handshake.
     pub fn local_pair() -> io::Result<(Self, Self)> {
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let (one, other) = rustix::net::socketpair(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
-        Ok((Self::new(one.into(), true)?, Self::new(other.into(), true)?))
+        let (one, other) = Socket::pair(Domain::UNIX, Type::STREAM, None)?;
+        Ok((Self::new(one, true)?, Self::new(other, true)?))
     }
 
     /// Wraps a TCP stream as it is, with no handshake.
     pub fn from_tcp(stream: std::net::TcpStream) -> io::Result<Self> {
-        stream.set_nonblocking(true)?;
         Self::new(stream.into(), false)
     }
 
-    /// Wraps a socket that is already non-blocking and close-on-exec.
+    /// Wraps a socket that is already close-on-exec.
     pub(super) fn new(socket: Socket, local: bool) -> io::Result<Self> {
         let wire = Wire(Guarded::new(socket));
+        wire.0.set_nonblocking(true)?;
         if !local {
             wire.0.set_tcp_nodelay(true)?;
         }
@@ -73,10 +72,10 @@ impl Connection {
     /// system refuses costs only speed.
     pub fn tune_for_data(&self, streams: usize) {
         match self.local_address() {
-            // BBR would pace a link that has no wire. Every process may choose Reno.
-            Ok(address) if address.ip().is_loopback() => _ = self.socket().set_tcp_congestion(b"reno"),
+            // BBR would pace a link that has no wire.
+            Ok(address) if address.ip().is_loopback() => _ = os::use_reno(self.socket()),
             // A stream that queued far ahead would take the wire from the one whose stripe is awaited.
-            Ok(_) if streams > 1 => _ = self.socket().set_tcp_notsent_lowat(UNSENT_BYTES),
+            Ok(_) if streams > 1 => _ = os::limit_unsent_bytes(self.socket(), UNSENT_BYTES),
             _ => {}
         }
     }
@@ -89,12 +88,7 @@ impl Connection {
     /// How much the socket holds that the peer's kernel has not acknowledged. On a Unix socket it is the memory
     /// taken by what the peer has not read.
     pub fn unacknowledged_bytes(&self) -> io::Result<usize> {
-        let mut bytes: libc::c_int = 0;
-        // SAFETY: SIOCOUTQ, which Linux defines as TIOCOUTQ, writes one int.
-        if unsafe { libc::ioctl(self.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) } < 0 {
-            return Err(io::Error::last_os_error());
-        }
-        Ok(usize::try_from(bytes).unwrap_or(0))
+        os::unacknowledged_bytes(self.socket())
     }
 
     /// Makes the connection fail once the peer's host has not answered for `limit`, or two seconds if that is more.
@@ -110,19 +104,12 @@ impl Connection {
         let part = |divisor: u64| Duration::from_secs((limit.as_secs() / divisor).clamp(1, 32767));
         self.socket().set_tcp_keepalive(&TcpKeepalive::new().with_time(part(3)).with_interval(part(10)))?;
         let limit = limit.clamp(Duration::from_secs(2), Duration::from_millis(i32::MAX as u64));
-        self.socket().set_tcp_user_timeout(Some(limit))
+        os::set_user_timeout(self.socket(), Some(limit))
     }
 
     /// How long ago the peer's host last sent or acknowledged anything, a keep-alive included. TCP only.
     pub fn silent_for(&self) -> io::Result<Duration> {
-        // SAFETY: the struct is all integers.
-        let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
-        let (place, mut bytes) = ((&raw mut info).cast(), size_of::<libc::tcp_info>() as libc::socklen_t);
-        // SAFETY: the kernel writes at most `bytes`.
-        if unsafe { libc::getsockopt(self.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, place, &raw mut bytes) } < 0 {
-            return Err(io::Error::last_os_error());
-        }
-        Ok(Duration::from_millis(info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv).into()))
+        os::silent_for(self.socket())
     }
 
     /// Undoes [`watch_for_silence`](Self::watch_for_silence).
@@ -131,7 +118,7 @@ impl Connection {
             return Ok(());
         }
         self.socket().set_keepalive(false)?;
-        self.socket().set_tcp_user_timeout(None)
+        os::set_user_timeout(self.socket(), None)
     }
 
     /// Blocks until the socket is ready for `interest` or has failed. Returns `TimedOut` at `deadline`.
@@ -154,7 +141,7 @@ impl Connection {
         if descriptor.is_some() {
             control.push(SendAncillaryMessage::ScmRights(descriptor.as_slice()));
         }
-        retry_on_intr(|| rustix::net::sendmsg(self, &[IoSlice::new(&[byte])], &mut control, SendFlags::NOSIGNAL))?;
+        retry_on_intr(|| rustix::net::sendmsg(self, &[IoSlice::new(&[byte])], &mut control, NO_SIGNAL))?;
         Ok(())
     }
 
@@ -166,7 +153,7 @@ impl Connection {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let received = retry_on_intr(|| {
-            rustix::net::recvmsg(self, &mut [IoSliceMut::new(&mut byte)], &mut control, RecvFlags::CMSG_CLOEXEC)
+            rustix::net::recvmsg(self, &mut [IoSliceMut::new(&mut byte)], &mut control, os::RECEIVE_CLOSE_ON_EXEC)
         })?;
         if received.bytes == 0 {
             return Err(io::ErrorKind::UnexpectedEof.into());
@@ -274,8 +261,11 @@ impl mio::event::Source for Connection {
 #[derive(Debug)]
 struct Wire(Guarded<Socket>);
 
-/// Linux refuses a vectored call with more slices than this.
-const MAX_SLICES: usize = libc::UIO_MAXIOV as usize;
+/// A vectored call with more slices than this, `IOV_MAX`, is refused.
+const MAX_SLICES: usize = 1024;
+
+/// POSIX has this flag, but rustix does not name it on every system.
+const NO_SIGNAL: SendFlags = SendFlags::from_bits_retain(libc::MSG_NOSIGNAL as u32);
 
 impl Read for Wire {
     #[inline]
@@ -295,14 +285,14 @@ impl Read for Wire {
 impl Write for Wire {
     #[inline]
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        Ok(retry_on_intr(|| rustix::net::send(&self.0, bytes, SendFlags::NOSIGNAL))?)
+        Ok(retry_on_intr(|| rustix::net::send(&self.0, bytes, NO_SIGNAL))?)
     }
 
     #[inline]
     fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
         let slices = &slices[..slices.len().min(MAX_SLICES)];
         let mut control = SendAncillaryBuffer::default();
-        Ok(retry_on_intr(|| rustix::net::sendmsg(&self.0, slices, &mut control, SendFlags::NOSIGNAL))?)
+        Ok(retry_on_intr(|| rustix::net::sendmsg(&self.0, slices, &mut control, NO_SIGNAL))?)
     }
 
     fn flush(&mut self) -> io::Result<()> {

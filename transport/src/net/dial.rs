@@ -12,7 +12,6 @@ use mio::Token;
 use super::addresses::MAX_ADDRESSES;
 use super::dial_error::{describe, interface_advice};
 use super::handshake::{Request, Step};
-use super::listeners::abstract_address;
 use super::negotiation::{Negotiation, is_exhaustion, was_dropped};
 use super::poller::Poller;
 use super::{Connection, Credentials, DialError, DialFailure};
@@ -285,7 +284,7 @@ impl Target {
         token: Token,
     ) -> io::Result<Box<Negotiation>> {
         let address = match self {
-            Self::Unix(name) => abstract_address(name)?,
+            Self::Unix(name) => crate::os::abstract_address(name)?,
             Self::Known(address) | Self::Offered(address) | Self::Ambiguous(address) => (*address).into(),
         };
         let negotiation = Negotiation::dial(&address, request, credentials)?;

@@ -5,11 +5,12 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::os::fd::{AsRawFd, RawFd};
 
-use socket2::{Domain, SockAddr, Socket, Type};
+use socket2::{Domain, Socket, Type};
 
 use super::negotiation::{is_exhaustion, nonce};
 use super::{Connection, NetOptions, addresses};
 use crate::fork::Guarded;
+use crate::os;
 use crate::roster::Member;
 
 /// The kernel lowers this to `net.core.somaxconn`.
@@ -54,6 +55,7 @@ impl Listeners {
         let unix = match Listener::unix(&name) {
             Ok(listener) => Some(listener),
             Err(error) if is_exhaustion(&error) => return Err(error),
+            Err(error) if error.kind() == ErrorKind::Unsupported => None,
             Err(error) => {
                 tracing::warn!(%error, "cannot listen on a Unix socket; ranks of this host will use TCP");
                 None
@@ -100,7 +102,7 @@ impl Listener {
     }
 
     pub fn accept(&self) -> io::Result<Connection> {
-        let (socket, _) = self.socket.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK)?;
+        let (socket, _) = self.socket.accept()?;
         let connection = Connection::new(socket, self.local)?;
         if let Some(allowed) = &self.only_at {
             let dialled = connection.local_address()?.ip();
@@ -130,7 +132,7 @@ impl Listener {
     }
 
     fn at(address: SocketAddr, share_port: bool) -> io::Result<Self> {
-        let socket = Guarded::new(Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?);
+        let socket = Guarded::new(Socket::new(Domain::for_address(address), Type::STREAM, None)?);
         if address.is_ipv6() {
             socket.set_only_v6(false)?;
         }
@@ -140,13 +142,15 @@ impl Listener {
             socket.set_reuse_port(true)?;
         }
         socket.bind(&address.into())?;
+        socket.set_nonblocking(true)?;
         socket.listen(BACKLOG)?;
         Ok(Self { socket, local: false, only_at: None })
     }
 
     fn unix(name: &str) -> io::Result<Self> {
-        let socket = Guarded::new(Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?);
-        socket.bind(&abstract_address(name)?)?;
+        let socket = Guarded::new(Socket::new(Domain::UNIX, Type::STREAM, None)?);
+        socket.bind(&os::abstract_address(name)?)?;
+        socket.set_nonblocking(true)?;
         socket.listen(BACKLOG)?;
         Ok(Self { socket, local: true, only_at: None })
     }
@@ -173,11 +177,6 @@ impl AsRawFd for Listener {
     fn as_raw_fd(&self) -> RawFd {
         self.socket.as_raw_fd()
     }
-}
-
-/// An address in Linux's abstract namespace, which leaves no file behind.
-pub fn abstract_address(name: &str) -> io::Result<SockAddr> {
-    SockAddr::unix(format!("\0{name}"))
 }
 
 fn bind_in_range(ports: RangeInclusive<u16>, bind: fn(u16) -> io::Result<Listener>) -> io::Result<Listener> {

@@ -21,8 +21,7 @@ pub struct Negotiation {
 impl Negotiation {
     /// Starts to connect.
     pub fn dial(address: &SockAddr, request: Request, credentials: &Credentials) -> io::Result<Self> {
-        let connection =
-            Connection::new(Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?, address.is_unix())?;
+        let connection = Connection::new(Socket::new(address.domain(), Type::STREAM, None)?, address.is_unix())?;
         match connection.socket().connect(address) {
             Err(error) if Errno::from_io_error(&error) != Some(Errno::INPROGRESS) => return Err(error),
             _ => {}

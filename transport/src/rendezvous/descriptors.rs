@@ -11,7 +11,7 @@ const FIXED_DESCRIPTORS: u64 = 16;
 pub(super) fn reserve(size: usize, serves_store: bool) -> Result<(), JoinError> {
     let size = size as u64;
     let Rlimit { current: Some(soft), maximum: hard } = getrlimit(Resource::Nofile) else { return Ok(()) };
-    let open = std::fs::read_dir("/proc/self/fd").map_or(0, Iterator::count) as u64;
+    let open = crate::os::open_descriptors().len() as u64;
     // The watch and the logarithmic algorithms each link a rank to those at ±2^k.
     let neighbours = (2 * u64::from(size.next_power_of_two().ilog2())).min(size - 1);
     let needed = open + FIXED_DESCRIPTORS + 2 * neighbours + if serves_store { size } else { 0 };

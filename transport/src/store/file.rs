@@ -6,7 +6,6 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use rustix::fs::{CWD, RenameFlags};
 use sha2::{Digest, Sha256};
 
 use super::{MAX_VALUE_BYTES, Store, check_entry, check_key, poll};
@@ -92,9 +91,7 @@ impl Store for FileStore {
 /// NFS has hard links but no exclusive rename, and some other file systems have only the rename.
 fn link_unless_present(draft: &Path, path: &Path) -> io::Result<()> {
     fs::hard_link(draft, path).or_else(|error| match error.kind() {
-        ErrorKind::PermissionDenied | ErrorKind::Unsupported => {
-            Ok(rustix::fs::renameat_with(CWD, draft, CWD, path, RenameFlags::NOREPLACE)?)
-        }
+        ErrorKind::PermissionDenied | ErrorKind::Unsupported => crate::os::rename_unless_present(draft, path),
         _ => Err(error),
     })
 }

@@ -1,0 +1,51 @@
+//! Memory that processes share, or read from each other.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use memmap2::{Advice, MmapMut, MmapRaw};
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::process::{Pid, Resource, getrlimit};
+
+use crate::frame::Run;
+
+/// A sparse file in memory, with no name and a size that can never change.
+pub fn create_sealed_memory(bytes: u64) -> io::Result<OwnedFd> {
+    let file = fs::memfd_create("allhands", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    // Growing a file past this limit raises SIGXFSZ.
+    if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < bytes) {
+        return Err(io::ErrorKind::FileTooLarge.into());
+    }
+    fs::ftruncate(&file, bytes)?;
+    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file)
+}
+
+/// Whether `file` can never shrink.
+pub fn is_sealed(file: &OwnedFd) -> io::Result<bool> {
+    Ok(fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK))
+}
+
+/// Leaves `mapping` out of forked children.
+pub fn keep_from_children(mapping: &MmapRaw) -> io::Result<()> {
+    mapping.advise(Advice::DontFork)
+}
+
+/// Asks for `mapping` to be backed by huge pages.
+pub fn prefer_huge_pages(mapping: &MmapMut) -> io::Result<()> {
+    mapping.advise(Advice::HugePage)
+}
+
+/// Copies into each run from the address in `process` that is paired with it, and says how many bytes came.
+///
+/// # Safety
+/// The runs are writable.
+pub unsafe fn read_process_memory<const N: usize>(process: Pid, parts: [(usize, Run); N]) -> io::Result<usize> {
+    let vector = |start: *mut u8, iov_len| libc::iovec { iov_base: start.cast(), iov_len };
+    let ours = parts.map(|(_, run)| vector(run.data, run.bytes));
+    let theirs = parts.map(|(address, run)| vector(std::ptr::without_provenance_mut(address), run.bytes));
+    // SAFETY: only `ours` is written, and the kernel checks `theirs`.
+    let read =
+        unsafe { libc::process_vm_readv(process.as_raw_pid(), ours.as_ptr(), N as _, theirs.as_ptr(), N as _, 0) };
+    usize::try_from(read).map_err(|_| io::Error::last_os_error())
+}

@@ -1,0 +1,72 @@
+//! Abstract Unix sockets, and TCP's options and counters.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::time::Duration;
+
+use libc::c_int;
+use rustix::net::RecvFlags;
+use rustix::process::Pid;
+use socket2::{SockAddr, Socket};
+
+/// Makes the descriptors that come with a message close-on-exec.
+pub const RECEIVE_CLOSE_ON_EXEC: RecvFlags = RecvFlags::CMSG_CLOEXEC;
+
+/// The address of a Unix socket that leaves no file behind.
+pub fn abstract_address(name: &str) -> io::Result<SockAddr> {
+    SockAddr::unix(format!("\0{name}"))
+}
+
+/// The process at the other end of a Unix socket, unless it is in a PID namespace that this one cannot see.
+pub fn peer_process(socket: BorrowedFd<'_>) -> Option<Pid> {
+    // SAFETY: the struct is all integers.
+    let peer: libc::ucred = unsafe { option(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED) }.ok()?;
+    Pid::from_raw(peer.pid)
+}
+
+/// Chooses Reno's congestion control, as every process may.
+pub fn use_reno(socket: &Socket) -> io::Result<()> {
+    socket.set_tcp_congestion(b"reno")
+}
+
+/// Makes writes wait while the socket holds `bytes` that it has not yet sent.
+pub fn limit_unsent_bytes(socket: &Socket, bytes: u32) -> io::Result<()> {
+    socket.set_tcp_notsent_lowat(bytes)
+}
+
+/// Makes the connection fail once data or a keep-alive has gone unacknowledged for `limit`.
+pub fn set_user_timeout(socket: &Socket, limit: Option<Duration>) -> io::Result<()> {
+    socket.set_tcp_user_timeout(limit)
+}
+
+/// How much the socket holds that the peer's kernel has not acknowledged.
+pub fn unacknowledged_bytes(socket: &Socket) -> io::Result<usize> {
+    let mut bytes: c_int = 0;
+    // SAFETY: SIOCOUTQ, which Linux defines as TIOCOUTQ, writes one int.
+    if unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) } < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(usize::try_from(bytes).unwrap_or(0))
+}
+
+/// How long ago the peer's host last sent or acknowledged anything.
+pub fn silent_for(socket: &Socket) -> io::Result<Duration> {
+    // SAFETY: the struct is all integers.
+    let info: libc::tcp_info = unsafe { option(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO) }?;
+    Ok(Duration::from_millis(info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv).into()))
+}
+
+/// Reads a socket option. What an older kernel does not write is zero.
+///
+/// # Safety
+/// Any bits are a valid `T`.
+unsafe fn option<T>(socket: c_int, level: c_int, name: c_int) -> io::Result<T> {
+    // SAFETY: the caller's promise.
+    let mut value: T = unsafe { std::mem::zeroed() };
+    let mut bytes = size_of::<T>() as libc::socklen_t;
+    // SAFETY: the kernel writes at most `bytes`.
+    if unsafe { libc::getsockopt(socket, level, name, (&raw mut value).cast(), &raw mut bytes) } < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(value)
+}
