@@ -5,14 +5,14 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use allhands_transport::net;
+use allhands_transport::{Fault, net};
 
 use super::runtime::Need;
 use super::{Driver, INTERRUPT_INTERVAL};
+use crate::Result;
 use crate::engine::{CALLER_SPIN, Pace};
 use crate::mail::{Letter, Mailroom};
 use crate::work::Completion;
-use crate::{Error, Result};
 
 impl Driver {
     /// Posts sends and receives that end as one call. Their buffers must be left alone until the completion is done.
@@ -23,7 +23,8 @@ impl Driver {
         let completion = Arc::new(Completion::new(N));
         let mut guard = self.mailroom.lock();
         self.check_open()?;
-        let mailroom = self.open_mailroom(&mut guard)?;
+        let mailroom =
+            self.open_mailroom(&mut guard).map_err(|fault| self.reporter.names.explain(&letters[0], &fault))?;
         letters.into_iter().for_each(|letter| mailroom.post(letter.ending_in(completion.clone())));
         if !will_wait {
             self.leave_mailroom(mailroom);
@@ -60,13 +61,7 @@ impl Driver {
         if guard.is_none() && !is_wanted() {
             return Need::Nothing;
         }
-        let mailroom = match self.open_mailroom(&mut guard) {
-            Ok(mailroom) => mailroom,
-            Err(error) => {
-                self.reporter.raise(error.kind(), &format!("met {error}"));
-                return Need::Nothing;
-            }
-        };
+        let Ok(mailroom) = self.open_mailroom(&mut guard) else { return Need::Nothing };
         if drowsy {
             mailroom.mesh.sleep(Duration::ZERO);
             mailroom.mesh.arm();
@@ -90,13 +85,15 @@ impl Driver {
         }
     }
 
-    fn open_mailroom<'a>(&self, slot: &'a mut Option<Mailroom>) -> Result<&'a mut Mailroom> {
+    /// A mailroom that cannot be made fails the group, since peers may be waiting for this rank's messages.
+    fn open_mailroom<'a>(&self, slot: &'a mut Option<Mailroom>) -> Result<&'a mut Mailroom, Fault> {
         if let Some(mailroom) = slot {
             return Ok(mailroom);
         }
         let mesh = self.runtime.mesh(self.membership(), net::Lane::Message, 0);
         let mesh = mesh.and_then(|mesh| self.runtime.worker.alarm.watch(&mesh).map(|()| mesh));
-        let mesh = mesh.map_err(|error| Error::system("set up the links for messages", &error))?;
+        let fail = |error| self.reporter.fail(Fault::exhausted(self.caller.rank, "setting up for messages", &error));
+        let mesh = mesh.map_err(fail)?;
         let mailroom = slot.insert(Mailroom::new(mesh, self.reporter.clone()));
         mailroom.staging = crate::device::Options::new(&self.settings, &self.cache_counters);
         Ok(mailroom)

@@ -18,7 +18,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use allhands_algorithms::Topology;
-use allhands_transport::{Membership, fork, net};
+use allhands_transport::{Fault, Membership, fork, net};
 use crossbeam::queue::SegQueue;
 use parking_lot::Mutex;
 
@@ -101,10 +101,9 @@ impl Driver {
         };
         let mesh = runtime.mesh(&membership, net::Lane::Collective, settings.pinned_bytes.min(WINDOWS * window_bytes));
         let mesh = mesh.map_err(|error| {
-            let error = Error::system("set up a group", &error);
-            reporter.raise(error.kind(), &format!("met {error}"));
+            reporter.fail(Fault::exhausted(rank, "setting up the group", &error));
             (reporter.report)(allhands_transport::watch::Report::Closed);
-            error
+            Error::system("set up a group", &error)
         })?;
         let mut engine = Engine::new(mesh, planner, settings.cache_entries, reporter.clone());
         engine.staging = device::Options::new(&settings, &engine.cache.counters());

@@ -155,7 +155,7 @@ impl Mailroom {
             if waited >= letter.timeout {
                 overdue = Some((letter.peer, format!("{letter} timed out after {} s", letter.timeout.as_secs_f64())));
             }
-            awaited.extend(letter.peer.filter(|_| waited >= STALL_INTERVAL));
+            awaited.extend((waited >= STALL_INTERVAL).then_some(letter.peer));
         }
         for letter in &mut self.gated {
             let waited = now - *letter.waiting_since.get_or_insert(now);
@@ -167,8 +167,9 @@ impl Mailroom {
         if let Some((peer, text)) = overdue {
             let text = format!("rank {}'s {text}", self.reporter.names.membership.rank());
             self.reporter.fail(raised(ErrorKind::Timeout, peer.into_iter().collect(), text));
-        } else if self.last_report.is_none_or(|last| now - last >= STALL_INTERVAL) {
+        } else if !awaited.is_empty() && self.last_report.is_none_or(|last| now - last >= STALL_INTERVAL) {
             self.last_report = Some(now);
+            let mut awaited: Vec<_> = awaited.into_iter().flatten().collect();
             awaited.sort_unstable();
             awaited.dedup();
             for (&peer, reason) in self.broken.iter().filter(|(peer, _)| awaited.contains(peer)) {

@@ -12,7 +12,7 @@ use allhands::Group;
 use crate::job::{GENEROUS, Job, MOMENT, TRANSPORTS, on_each_transport, side_by_side};
 use crate::rank::{Rank, Step};
 use crate::recovery::regroup;
-use crate::workload::{checked_call, every_call};
+use crate::workload::{KINDS, checked_call, every_call};
 
 /// The share of a core that the busiest rank uses over `period`, in a group that has been used and is now idle.
 pub fn idle_load(job: &mut Job, period: Duration) -> f64 {
@@ -139,23 +139,65 @@ fn a_descriptor_table_that_is_full_for_a_while_is_waited_for() {
 }
 
 #[test]
-#[ignore = "known fault: with a nearly full descriptor table, the ranks sometimes wait until the timeout"]
+fn a_rank_that_cannot_accept_a_link_fails_whatever_it_waits_in() {
+    let waits: [Step; 3] = [
+        |rank| rank.receive(&mut [0u8], 0, 0).map(drop),
+        |rank| rank.receive(&mut [0u8], None, 0).map(drop),
+        |rank| rank.barrier(),
+    ];
+    side_by_side(waits.into_iter().zip(TRANSPORTS.into_iter().cycle()), |(wait, transport)| {
+        let mut job = Job::new(3, transport);
+        job.run([1, 2], |rank| rank.send_recv(&[0u8], 3 - rank.rank(), &mut [0u8], None, 1).map(drop));
+        job.run([1], FILL_THE_TABLE);
+        job.tell([0], |rank| rank.send(&[0u8], 1, 0));
+        job.tell([1], wait);
+        job.fail([0, 1], System, &[1], &["accepting failed", "ulimit -n"]);
+    });
+}
+
+#[test]
+fn a_first_message_that_finds_no_descriptor_fails_its_receiver_too() {
+    on_each_transport(2, |job| {
+        job.run([1], FILL_THE_TABLE);
+        job.tell([0], |rank| rank.receive(&mut [0u8], 1, 0).map(drop));
+        job.tell([1], |rank| rank.send(&[0u8], 0, 0));
+        job.fail([0, 1], System, &[1], &["ulimit -n"]);
+    });
+}
+
+#[test]
+fn a_member_that_comes_late_hears_why_a_subgroup_could_not_form() {
+    on_each_transport(2, |job| {
+        job.run([1], FILL_THE_TABLE);
+        job.tell([1], |rank| rank.subgroup(&[0, 1]).map(drop));
+        assert!(job.hear(1).failure.is_some());
+        sleep(MOMENT);
+        job.tell([0], |rank| rank.subgroup(&[0, 1]).map(drop));
+        job.fail([0], System, &[1], &["ulimit -n"]);
+        job.run([1], MAKE_ROOM);
+        job.run([0, 1], |rank| rank.subgroup(&[0, 1]).map(drop));
+    });
+}
+
+#[test]
 fn any_shortage_of_descriptors_gives_the_right_result_or_blames_its_rank() {
-    let outcomes = side_by_side(0..12, |room| {
-        let mut job = Job::new(3, "auto");
+    const ENOUGH: usize = 15;
+    let cases = TRANSPORTS.into_iter().flat_map(|transport| (0..=ENOUGH).map(move |room| (transport, room)));
+    side_by_side(cases, |(transport, room)| {
+        let mut job = Job::new(3, transport);
         job.tell_with([1], room, FILL_THE_TABLE);
         job.succeed([1]);
         job.tell(job.all(), |rank| {
             let group = rank.subgroup(&[0, 1, 2])?;
-            (0..9).try_for_each(|kind| checked_call(&group, kind, 1000, 0)).and_then(|()| group.barrier())
+            (0..KINDS).try_for_each(|kind| checked_call(&group, kind, 1000, 0))
         });
         let failures = [0, 1, 2].map(|rank| job.hear(rank).failure);
         let blames_itself =
             |failure: &crate::rank::Failure| failure.kind == "System" && failure.ranks.iter().all(|&rank| rank == 1);
         assert!(failures.iter().flatten().all(blames_itself), "with room for {room}: {failures:#?}");
-        failures.iter().all(Option::is_none)
+        let has_succeeded = failures.iter().all(Option::is_none);
+        assert!(if has_succeeded { room > 0 } else { room < ENOUGH }, "with room for {room}: {failures:#?}");
     });
-    assert!(!outcomes[0] && outcomes[11], "{outcomes:?}");
 }
 
 #[test]

@@ -22,7 +22,7 @@ const WAKER: Token = Token(usize::MAX);
 const SWITCHBOARD: Token = Token(usize::MAX - 1);
 /// How long a goodbye may take to reach the neighbours' hosts.
 const GOODBYE_PATIENCE: Duration = Duration::from_secs(2);
-/// How long a rank may be unable to accept a link before its stalled calls fail.
+/// How long a rank may be unable to accept a link before its waiting calls fail.
 const LOCKOUT_PATIENCE: Duration = Duration::from_secs(3);
 /// How many links may wait for groups that this rank has not entered yet, for each rank of the roster.
 const EARLY_LINKS_PER_RANK: usize = 64;
@@ -91,7 +91,7 @@ impl Endpoint {
 
     /// Enters a child of `parent` with these `members`, numbered as in the roster, unless this rank is not among them.
     /// `attempts` counts the children of `parent` that had the same members. An attempt that others are known to have
-    /// given up is skipped, so a rank that missed it meets them in the next.
+    /// [given up](Watch::was_given_up) is skipped, so a rank that missed it meets them in the next.
     pub fn enter(
         &self,
         parent: &Membership,
@@ -100,7 +100,7 @@ impl Endpoint {
         notify: Box<dyn Fn() + Send + Sync>,
     ) -> Option<Arc<Membership>> {
         self.shared.with(|control| {
-            while control.watch.has_ended(Membership::derive_id(parent.id, &members, *attempts)) {
+            while control.watch.was_given_up(Membership::derive_id(parent.id, &members, *attempts)) {
                 *attempts += 1;
             }
             let group = Arc::new(Membership::new(parent.id, members, *attempts, control.rank, notify)?);
@@ -135,13 +135,13 @@ impl Endpoint {
                 group.clear();
             }
             let now = Instant::now();
-            // The ranks that a call waits for may themselves be waiting for a link that this one cannot accept.
-            let report = match (&report, control.switchboard.lockout(LOCKOUT_PATIENCE, now)) {
-                (Report::Stalled(ranks), Some(reason)) if !ranks.is_empty() => {
-                    Report::Failed(Fault::Exhausted { rank: group.rank(), reason: reason.to_owned() })
-                }
-                _ => report,
-            };
+            // Only a message's sender dials. If this rank cannot accept that link, nobody else can tell.
+            if report.is_of_a_wait()
+                && let Some(error) = control.switchboard.lockout(LOCKOUT_PATIENCE, now)
+            {
+                let fault = Fault::exhausted(group.rank(), "accepting", error);
+                control.watch.report(group, Report::Failed(fault), now);
+            }
             control.watch.report(group, report, now);
         });
     }

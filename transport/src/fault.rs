@@ -1,10 +1,12 @@
 //! Why a group cannot go on.
 
+use std::io;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::frame::Stamp;
+use crate::net::{SHORTAGE_ADVICE, describe};
 
 /// The cause of a group's failure, as its members tell it to each other. Ranks are numbered within the group, and may
 /// be out of range in a fault that came from a peer.
@@ -99,6 +101,12 @@ pub enum Whereabouts {
 }
 
 impl Fault {
+    /// The fault of a `rank` whose `attempt`, such as "accepting", met `error`.
+    pub fn exhausted(rank: usize, attempt: &str, error: &io::Error) -> Self {
+        let advice = if error.raw_os_error() == Some(libc::EMFILE) { SHORTAGE_ADVICE } else { "" };
+        Self::Exhausted { rank, reason: format!("{attempt} failed ({}){advice}", describe(error)) }
+    }
+
     /// The number of the first call that this fault fails. Earlier calls may still finish on slower ranks.
     pub fn first_failed_call(&self) -> u64 {
         match *self {

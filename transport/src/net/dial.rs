@@ -10,7 +10,7 @@ use std::{fmt, io, mem};
 use mio::Token;
 
 use super::addresses::MAX_ADDRESSES;
-use super::dial_error::{describe, interface_advice};
+use super::dial_error::{SHORTAGE_ADVICE, describe, interface_advice};
 use super::handshake::{Request, Step};
 use super::negotiation::{Negotiation, is_exhaustion, was_dropped};
 use super::poller::Poller;
@@ -150,7 +150,7 @@ impl Dial {
         let places = if places.is_empty() { "as it offers no address".into() } else { places.join(" or ") };
         let only_loopback = |attempt: &Attempt| attempt.target.address().is_some_and(|to| to.ip().is_loopback());
         let advice: String = match kind {
-            DialFailure::Local => "; raise the limit on open files with `ulimit -n`".into(),
+            DialFailure::Local => SHORTAGE_ADVICE.into(),
             // A peer that was found needs no other address, and the handshake's error has its own advice.
             DialFailure::Rejected if self.attempts.iter().any(Attempt::was_denied) => String::new(),
             _ if !self.between_hosts => String::new(),

@@ -5,6 +5,9 @@ use std::io::{self, ErrorKind};
 use super::addresses;
 use super::negotiation::{is_exhaustion, was_dropped};
 
+/// What to do about a lack of descriptors, to follow an error's text.
+pub const SHORTAGE_ADVICE: &str = "; raise the limit on open files with `ulimit -n`";
+
 /// A dial that has been given up. Its text gives each address tried, what happened there, and the setting to change.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("rank {from} cannot reach rank {to} {detail}")]

@@ -38,7 +38,7 @@ pub struct Lobby {
     /// Set while a backlog may hold connections that no event will announce again.
     accept_at: Option<Instant>,
     /// Since when accepting has failed, and why.
-    accept_failure: Option<(Instant, String)>,
+    accept_failure: Option<(Instant, io::Error)>,
 }
 
 struct Guest {
@@ -51,12 +51,6 @@ struct Guest {
 pub type Proven = (Request, Negotiation);
 
 impl Lobby {
-    /// Why a caller cannot be accepted, if one is waiting and accepting has failed for `patience`.
-    pub fn lockout(&self, patience: std::time::Duration, now: Instant) -> Option<&str> {
-        let (since, reason) = self.accept_failure.as_ref()?;
-        (now >= *since + patience && self.listeners.iter().any(Listener::has_caller)).then_some(reason)
-    }
-
     pub fn new(
         listeners: Vec<Listener>,
         identity: Identity,
@@ -95,6 +89,12 @@ impl Lobby {
         expiry.into_iter().chain(self.accept_at).min()
     }
 
+    /// Why a caller cannot be accepted, if one is waiting and accepting has failed for `patience`.
+    pub fn lockout(&self, patience: Duration, now: Instant) -> Option<&io::Error> {
+        let (since, error) = self.accept_failure.as_ref()?;
+        (now >= *since + patience && self.listeners.iter().any(Listener::has_caller)).then_some(error)
+    }
+
     /// Takes connections from one backlog. Says when to come back, unless it was emptied.
     fn accept(
         &mut self,
@@ -123,15 +123,14 @@ impl Lobby {
                 }
                 Err(error) if was_dropped(&error) || error.kind() == ErrorKind::Interrupted => {}
                 Err(error) => {
+                    let is_shortage = is_exhaustion(&error);
                     if self.accept_failure.is_none() {
-                        self.accept_failure = Some((now, error.to_string()));
                         tracing::warn!(%error, "cannot accept a connection; will keep trying");
+                        self.accept_failure = Some((now, error));
                     }
                     // Strangers must not hold the last descriptors either.
                     match next_out {
-                        Some((safe_until, token)) if safe_until <= now && is_exhaustion(&error) => {
-                            self.guests.remove(&token)
-                        }
+                        Some((safe_until, token)) if safe_until <= now && is_shortage => self.guests.remove(&token),
                         _ => return Some(now + ACCEPT_PAUSE),
                     };
                 }

@@ -26,6 +26,7 @@ pub use addresses::{Interface, interfaces};
 pub use connection::Connection;
 pub use credentials::Credentials;
 pub use dial_error::{DialError, DialFailure};
+pub(crate) use dial_error::{SHORTAGE_ADVICE, describe};
 pub use listeners::Listeners;
 pub use options::{NetOptions, TlsFiles};
 pub use store_door::{Acceptor, dial_store};

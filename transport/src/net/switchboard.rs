@@ -84,7 +84,7 @@ impl Switchboard {
     }
 
     /// Why a caller cannot be accepted, if one is waiting and accepting has failed for `patience`.
-    pub fn lockout(&self, patience: Duration, now: Instant) -> Option<&str> {
+    pub fn lockout(&self, patience: Duration, now: Instant) -> Option<&io::Error> {
         self.lobby.lockout(patience, now)
     }
 

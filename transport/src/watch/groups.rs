@@ -23,7 +23,7 @@ const KEPT_RECORDS: usize = 4096;
 pub enum Report {
     /// The latest call is waiting for these ranks. Repeat it while that lasts.
     Stalled(Vec<usize>),
-    /// A send or receive is waiting for these ranks. Repeat it while that lasts.
+    /// A send or receive is waiting for these ranks, or for any if none is listed. Repeat it while that lasts.
     Expecting(Vec<usize>),
     /// The link to this rank broke or could not be made, for this reason.
     Broken(usize, String),
@@ -33,6 +33,13 @@ pub enum Report {
     Failed(Fault),
     /// This rank is done with the group.
     Closed,
+}
+
+impl Report {
+    /// Whether it says that a call has been waiting for a while.
+    pub(crate) fn is_of_a_wait(&self) -> bool {
+        matches!(self, Self::Stalled(ranks) if !ranks.is_empty()) || matches!(self, Self::Expecting(_))
+    }
 }
 
 #[derive(Default)]
@@ -129,9 +136,13 @@ impl Watch {
         self.groups.records.contains_key(&id)
     }
 
-    /// Whether this rank has closed the group of this identity.
-    pub fn has_closed(&self, id: u128) -> bool {
-        self.groups.last_call(id, self.rank).is_some()
+    /// Whether the group of this identity has ended in a way that a member who comes late need not hear of.
+    ///
+    /// After a timeout or an abort, that member's call is taken for the others' next try. But a link that could not be
+    /// made would have failed it too had it come in time, and the others may never try again.
+    pub fn was_given_up(&self, id: u128) -> bool {
+        let lacked_a_link = |fault: &Fault| matches!(fault, Fault::Exhausted { .. } | Fault::Unreachable { .. });
+        self.groups.records.get(&id).is_some_and(|record| !record.fault.as_ref().is_some_and(lacked_a_link))
     }
 
     /// Takes a report about `group`.

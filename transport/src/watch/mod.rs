@@ -164,7 +164,7 @@ impl Watch {
                 self.vanished.insert(peer);
                 self.set_timer(now + REDIAL_DELAY, Timer::Redial);
             }
-            Loss::Local => {}
+            Loss::Local => self.set_timer(now + REDIAL_DELAY, Timer::Redial),
         }
     }
 
