@@ -306,7 +306,9 @@ impl Call {
     #[inline]
     pub fn synchronises(&self) -> bool {
         use Collective::*;
+        // Only its receiver compares the size of a private block.
         matches!(self.collective, AllReduce | AllGather | ReduceScatter | AllToAll | Barrier)
+            && !matches!(self.division, Division::Private { .. })
     }
 }
 
