@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use allhands_transport::Membership;
+use allhands_transport::{Fault, Membership};
 use allhands_transport::watch::{Action, Loss, Message, Report, Watch};
 use arbitrary::Arbitrary;
 use bytes::BytesMut;
@@ -48,6 +48,7 @@ enum Deed {
     Expect(u8),
     Break(u8),
     TimeOut(u8),
+    Differ(u8),
     Close,
 }
 
@@ -137,7 +138,7 @@ impl Rank {
         while let Some(action) = self.watch.next_action() {
             match action {
                 Action::Dial(peer) => assert!(is_peer(&peer)),
-                Action::Send(peers, message) => {
+                Action::Send(peers, message) | Action::Offer(peers, message) => {
                     assert!(peers.iter().all(is_peer));
                     assert_eq!(Message::decode(&mut message.encode()).unwrap(), Some(message));
                 }
@@ -163,6 +164,10 @@ impl Deed {
             Self::Expect(places) => return Some(Report::Expecting(vec![member(places)])),
             Self::Break(places) => return Some(Report::Broken(member(places), "broken".into())),
             Self::TimeOut(places) => return Some(Report::TimedOut(Duration::from_secs(1), vec![member(places)])),
+            Self::Differ(places) => {
+                let sides = [(group.rank(), [0, 0]), (member(places), [1, 0])];
+                return Some(Report::Differs(member(places), Fault::Mismatch { number: 0, sides }));
+            }
             Self::Close => return Some(Report::Closed),
         }
         None

@@ -275,7 +275,7 @@ impl Engine {
     fn compare(&self, ours: Stamp, peer: usize, theirs: Stamp) -> bool {
         if ours != theirs {
             let sides = [(self.membership.rank(), ours.signature), (peer, theirs.signature)];
-            (self.reporter.report)(Report::Failed(Fault::Mismatch { number: ours.number, sides }));
+            (self.reporter.report)(Report::Differs(peer, Fault::Mismatch { number: ours.number, sides }));
         }
         ours != theirs
     }

@@ -233,8 +233,9 @@ impl Mailroom {
         let [sent, room] = [envelope, room].map(|envelope| describe_data(envelope.dtype_code, envelope.bytes));
         let text =
             format!("rank {from} sent {sent} with tag {}, but rank {rank} gave {room} to receive it", envelope.tag);
-        let fault = self.reporter.fail(raised(ErrorKind::Mismatch, vec![from, rank], text));
-        self.fail(letter, &fault);
+        let fault = raised(ErrorKind::Mismatch, vec![from, rank], text);
+        (self.reporter.report)(Report::Differs(from, fault.clone()));
+        self.fail(letter, &self.reporter.names.membership.fault().unwrap_or(fault));
     }
 
     /// Fails the letters that can no longer succeed.

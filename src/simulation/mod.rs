@@ -26,6 +26,8 @@ use self::world::History;
 use crate::{Algorithm, Error, ErrorKind};
 
 const DEFAULT_SEEDS: u64 = 1000;
+/// Seeds that once gave a wrong error.
+const PINNED_SEEDS: [u64; 3] = [19354, 25100, 38303];
 const SHOWN_FAILURES: usize = 20;
 
 #[test]
@@ -56,6 +58,14 @@ fn every_run_ends_in_the_reference_result_or_a_just_error() {
     if seeds.end - seeds.start >= DEFAULT_SEEDS {
         assert_eq!(endings.len(), 7, "some kind of ending never came up");
         assert_eq!(algorithms.len(), Algorithm::ALL.len(), "some algorithm never ran");
+    }
+}
+
+#[test]
+fn lost_goodbyes_and_early_silence_are_blamed_rightly() {
+    for seed in PINNED_SEEDS {
+        let (scenario, history) = simulate(seed);
+        assert_eq!(judge(&scenario, &history), Ok(()), "ALLHANDS_TEST_SEED={seed}");
     }
 }
 

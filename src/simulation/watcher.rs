@@ -114,7 +114,7 @@ impl Watcher {
             match action {
                 Action::Dial(peer) if self.links.contains_key(&peer) => {}
                 Action::Dial(peer) => self.dial(peer),
-                Action::Send(peers, message) => {
+                Action::Send(peers, message) | Action::Offer(peers, message) => {
                     let encoded = message.encode();
                     let links = self.links.iter_mut().filter(|(peer, link)| link.is_open && peers.contains(peer));
                     links.for_each(|(_, link)| link.send(&encoded));

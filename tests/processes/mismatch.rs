@@ -1,11 +1,12 @@
 //! Calls that differ fail on every rank, and show both sides.
 
+use std::thread::sleep;
 use std::time::Duration;
 
 use allhands::ErrorKind::Mismatch;
 use allhands::{Op, Result};
 
-use crate::job::{Job, on_each_transport};
+use crate::job::{Job, MOMENT, on_each_transport};
 use crate::rank::{Rank, Step};
 use crate::workload::LARGE;
 
@@ -75,14 +76,41 @@ fn every_difference_is_shown_to_every_rank() {
 }
 
 #[test]
-fn a_rank_that_only_sent_learns_at_its_next_call() {
+fn a_rank_that_only_sent_fails_its_next_call_once_the_receiver_has_failed() {
+    // Of six ranks, 0 and 3 are not neighbours in the watch.
+    on_each_transport(6, |job| {
+        job.run([0, 3], |world| {
+            let signal = world.subgroup(&[0, 3])?;
+            for round in 0..100 {
+                let group = world.subgroup(&[0, 3])?;
+                let send = || if round % 2 == 0 { group.broadcast(&mut [0f32], 0) } else { group.send(&[0f32], 1, 0) };
+                let receive = || match round % 2 {
+                    0 => group.broadcast(&mut [0i32], 0),
+                    _ => group.receive(&mut [0i32], 0, 0).map(drop),
+                };
+                let first = if group.rank() == 0 { send() } else { receive() };
+                signal.barrier()?;
+                let error = if group.rank() == 0 { send() } else { first }.unwrap_err();
+                assert_eq!(error.kind(), Mismatch, "{error}");
+            }
+            Ok(())
+        });
+    });
+}
+
+#[test]
+fn the_sender_of_an_uneven_block_learns_at_close() {
     on_each_transport(2, |job| {
-        job.run([0], |rank| rank.broadcast(&mut [0f32; 4], 0));
-        job.tell([1], |rank| rank.broadcast(&mut [0i32; 4], 0));
-        job.fail([1], Mismatch, &[0, 1], &["4 x f32", "4 x i32"]);
-        job.tell([0], |rank| rank.barrier());
-        job.fail([0], Mismatch, &[0, 1], &["call #1 differs", "4 x f32", "4 x i32"]);
-        job.run([0, 1], Rank::close);
+        // Rank 1 sends its block and is stopped, so rank 0 finishes before the difference is seen.
+        job.tell([1], |rank| rank.all_to_all_uneven(&[0u8; 4], &mut [0u8; 5], &[2, 2], &[3, 2]));
+        sleep(MOMENT);
+        job.signal(1, libc::SIGSTOP);
+        job.tell([0], |rank| {
+            rank.all_to_all_uneven(&[0u8; 4], &mut [0u8; 4], &[2, 2], &[2, 2]).and_then(|()| rank.close())
+        });
+        sleep(MOMENT);
+        job.signal(1, libc::SIGCONT);
+        job.fail([0, 1], Mismatch, &[0, 1], &["2 x u8 between these two", "3 x u8 between these two"]);
     });
 }
 
@@ -129,7 +157,7 @@ fn a_message_of_another_type_fails_its_receiver_and_its_sender() {
         job.run([1], Rank::close);
         job.tell([0], |rank| {
             while rank.survivors() != [0] {
-                std::thread::sleep(Duration::from_millis(1));
+                sleep(Duration::from_millis(1));
             }
             rank.close()
         });

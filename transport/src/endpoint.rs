@@ -24,6 +24,8 @@ const SWITCHBOARD: Token = Token(usize::MAX - 1);
 const GOODBYE_PATIENCE: Duration = Duration::from_secs(2);
 /// How long a rank may be unable to accept a link before its waiting calls fail.
 const LOCKOUT_PATIENCE: Duration = Duration::from_secs(3);
+/// How long a rank that found a mismatch waits for the other side to know of it.
+const TELLING_PATIENCE: Duration = Duration::from_millis(500);
 /// How many links may wait for groups that this rank has not entered yet, for each rank of the roster.
 const EARLY_LINKS_PER_RANK: usize = 64;
 
@@ -127,8 +129,10 @@ impl Endpoint {
         Mesh::new(group.clone(), lane, local, wiring, Box::new(dial))
     }
 
-    /// Tells the watch about `group`. A fault that follows at once has reached `group` when this returns.
+    /// Tells the watch about `group`. A fault that follows at once has reached `group` when this returns, and one
+    /// that [differs](Report::Differs) has reached the other rank too, unless that does not answer.
     pub fn report(&self, group: &Arc<Membership>, report: Report) {
+        let told = if let Report::Differs(rank, _) = report { Some(group.members()[rank]) } else { None };
         self.shared.with(|control| {
             if matches!(report, Report::Closed) {
                 control.switchboard.forget_group(group.id);
@@ -144,6 +148,10 @@ impl Endpoint {
             }
             control.watch.report(group, report, now);
         });
+        if let Some(peer) = told {
+            let is_untold = |control: &mut Control| control.watch.awaits_answer(peer, group.id);
+            drop(self.shared.changed.wait_timeout_while(lock(&self.shared.control), TELLING_PATIENCE, is_untold));
+        }
     }
 
     /// Whether the roster's `member` is known to have left or died.
@@ -283,6 +291,7 @@ impl Control {
             match action {
                 Action::Dial(peer) => self.switchboard.dial(route(peer), self.is_local(peer), SILENCE),
                 Action::Send(peers, message) => self.links.send(&peers, &message),
+                Action::Offer(peers, message) => self.links.offer(peers, &message),
                 Action::HangUp(peer) => {
                     self.links.close(peer);
                     self.switchboard.hang_up(route(peer));

@@ -1,20 +1,18 @@
-//! The watch's work for groups: which of them a departure ends, and why a call is stuck.
+//! The watch's work for groups: which of them a departure ends, and what is remembered of those that ended.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::origins::{Origin, Origins};
-use super::{Action, Answer, Departure, Message, RESET_GRACE, Timer, Watch};
-use crate::fault::{Fault, Whereabouts};
+use super::{Action, Departure, Message, RESET_GRACE, Timer, Watch};
+use crate::fault::Fault;
 use crate::frame::Stamp;
 use crate::membership::Membership;
 
 /// How long a broken link waits for a better explanation, so that nobody blames a neighbour that merely gave up.
 const BROKEN_LINK_GRACE: Duration = Duration::from_secs(2);
-/// How long a rank that timed out waits for the others to say where they are.
-const CENSUS_PATIENCE: Duration = Duration::from_millis(500);
 /// How many ended groups are remembered for members that come late, beyond those that this rank is in.
 const KEPT_RECORDS: usize = 4096;
 
@@ -31,6 +29,8 @@ pub enum Report {
     TimedOut(Duration, Vec<usize>),
     /// The group must fail on all ranks.
     Failed(Fault),
+    /// The same, because of what this rank sent. It may take its call for done, so it is asked until it knows.
+    Differs(usize, Fault),
     /// This rank is done with the group.
     Closed,
 }
@@ -48,12 +48,6 @@ pub(super) struct Groups {
     records: BTreeMap<u128, Record>,
     oldest_first: VecDeque<u128>,
     origins: Origins,
-    /// The peer and group of each unanswered probe. With one at most for each, a stopped peer's socket never fills.
-    probes: BTreeSet<(usize, u128)>,
-    censuses: BTreeMap<u128, Census>,
-    /// For each rank, the serial of its latest census and the neighbour by which that came.
-    routes: BTreeMap<usize, (u64, usize)>,
-    census_serial: u64,
 }
 
 /// What has been flooded about a group, whether or not this rank is in it.
@@ -64,20 +58,18 @@ struct Record {
     closed: BTreeMap<usize, Option<Stamp>>,
 }
 
-struct Census {
-    number: u64,
-    after: Duration,
-    awaited: Vec<usize>,
-    answers: BTreeMap<usize, Whereabouts>,
-}
-
 impl Groups {
     pub fn is_any_entered(&self) -> bool {
         !self.entered.is_empty()
     }
 
-    pub fn forget_probes(&mut self, peer: usize) {
-        self.probes.retain(|&(probed, _)| probed != peer);
+    pub fn entered(&self) -> impl Iterator<Item = &Arc<Membership>> {
+        self.entered.values()
+    }
+
+    /// Whether a fault of `group` has been flooded.
+    pub fn has_failed(&self, group: u128) -> bool {
+        self.records.get(&group).is_some_and(|record| record.fault.is_some())
     }
 
     fn record(&mut self, group: u128) -> &mut Record {
@@ -91,7 +83,7 @@ impl Groups {
         self.records.entry(group).or_default()
     }
 
-    fn last_call(&self, group: u128, rank: usize) -> Option<Option<Stamp>> {
+    pub fn last_call(&self, group: u128, rank: usize) -> Option<Option<Stamp>> {
         self.records.get(&group)?.closed.get(&rank).copied()
     }
 }
@@ -101,7 +93,7 @@ fn calls_through(last: Option<Stamp>) -> u64 {
 }
 
 /// A group's first call is the barrier in which it forms.
-fn is_forming(group: &Membership) -> bool {
+pub(super) fn is_forming(group: &Membership) -> bool {
     group.journal().finished() == 0 && group.obstacle(0).is_none()
 }
 
@@ -157,138 +149,26 @@ impl Watch {
             }
             Report::TimedOut(after, awaited) => self.start_census(group, after, awaited, now),
             Report::Failed(fault) => self.fail_groups(vec![group.id], fault),
+            Report::Differs(rank, fault) => {
+                self.fail_groups(vec![group.id], fault);
+                self.ask(group, group.members()[rank]);
+            }
             Report::Closed => {
                 let last = group.journal().finished().checked_sub(1).and_then(|number| group.journal().call(number));
-                self.groups.entered.remove(&group.id);
-                self.groups.censuses.remove(&group.id);
                 self.note_closed(group.id, self.rank, last);
+                self.groups.entered.remove(&group.id);
+                self.inquiries.forget_group(group.id);
             }
         }
     }
 
     /// Makes sure that the loss of `peer`, or of the way to it, will be noticed.
-    fn expect(&mut self, peer: usize, now: Instant) {
+    pub(super) fn expect(&mut self, peer: usize, now: Instant) {
         if self.vanished.contains(&peer) && !self.has_departed(peer) {
             self.suspect(peer, Departure::Died, now + RESET_GRACE);
         } else {
             self.dial(peer);
         }
-    }
-
-    fn probe(&mut self, group: &Arc<Membership>, rank: usize, now: Instant) {
-        let (peer, Some(stamp)) = (group.members()[rank], group.journal().latest()) else { return };
-        if let Some(last) = self.groups.last_call(group.id, peer) {
-            if let Some(last) = last.filter(|last| last.number == stamp.number && *last != stamp) {
-                self.fail_mismatch(group, stamp, rank, last);
-            }
-        } else if is_forming(group) && self.departed.get(&peer) == Some(&Departure::Left) {
-            // It never entered the group, so nobody else will say that it has left it.
-            self.note_closed(group.id, peer, None);
-        } else if !self.is_open(peer) {
-            self.expect(peer, now);
-        } else if self.groups.probes.insert((peer, group.id)) {
-            self.send(peer, Message::Probe { group: group.id, parent: group.parent, stamp });
-        }
-    }
-
-    pub(super) fn answer_probe(&mut self, peer: usize, id: u128, parent: u128, theirs: Stamp) {
-        self.repeat_record(peer, id, self.rank..=self.rank);
-        let mut answer = self.answer(peer, id);
-        match self.group(id).cloned() {
-            Some(group) => {
-                if let (Some(ours), Some(rank)) = (group.journal().call(theirs.number), group.rank_of(peer))
-                    && ours != theirs
-                {
-                    self.fail_mismatch(&group, ours, rank, theirs);
-                }
-            }
-            None => {
-                let mut siblings = self.groups.entered.values().filter(|group| group.parent == parent);
-                let instead = siblings.find(|group| is_forming(group) && group.rank_of(peer).is_some());
-                answer.forming = instead.map(|group| (group.id, group.members().to_vec()));
-            }
-        }
-        self.send(peer, Message::Answer(answer));
-    }
-
-    fn answer(&self, to: usize, group: u128) -> Answer {
-        let whereabouts = match (self.group(group), self.groups.last_call(group, self.rank)) {
-            (Some(group), _) => group.journal().whereabouts(),
-            (None, Some(Some(last))) => Whereabouts::After(last),
-            (None, _) => Whereabouts::Outside,
-        };
-        Answer { from: self.rank, to, hops_left: 64, group, whereabouts, forming: None }
-    }
-
-    pub(super) fn take_answer(&mut self, mut answer: Answer) {
-        if answer.to != self.rank {
-            if let (Some(&(_, via)), Some(hops_left)) =
-                (self.groups.routes.get(&answer.to), answer.hops_left.checked_sub(1))
-            {
-                answer.hops_left = hops_left;
-                self.send(via, Message::Answer(answer));
-            }
-            return;
-        }
-        self.groups.probes.remove(&(answer.from, answer.group));
-        let Some(group) = self.group(answer.group).cloned() else { return };
-        let Some(rank) = group.rank_of(answer.from) else { return };
-        group.note_progress(rank, answer.whereabouts.finished_calls());
-
-        // The peer may just be slow to finish a group that this rank is already in, or is about to give up on a dead one.
-        if let Some((other, members)) = answer.forming
-            && is_forming(&group)
-            && members != group.members()
-            && self.group(other).is_none()
-            && !self.has_ended(other)
-            && !members.iter().chain(group.members()).any(|&member| self.has_departed(member))
-        {
-            let sides = [(self.rank, group.members().to_vec()), (answer.from, members)];
-            self.fail_groups(vec![group.id, other], Fault::MembersDiffer { sides });
-        }
-        if let Some(census) = self.groups.censuses.get_mut(&group.id) {
-            census.answers.insert(rank, answer.whereabouts);
-            if census.answers.len() + 1 == group.members().len() {
-                self.end_census(group.id);
-            }
-        }
-    }
-
-    fn start_census(&mut self, group: &Membership, after: Duration, awaited: Vec<usize>, now: Instant) {
-        let number = group.journal().begun().saturating_sub(1);
-        if self.groups.censuses.get(&group.id).is_some_and(|census| census.number == number) {
-            return;
-        }
-        // One that is still open is about a call that has since finished.
-        self.end_census(group.id);
-        self.groups.censuses.insert(group.id, Census { number, after, awaited, answers: BTreeMap::new() });
-        self.groups.census_serial += 1;
-        self.flood(None, Message::Census { group: group.id, asker: self.rank, serial: self.groups.census_serial });
-        self.set_timer(now + CENSUS_PATIENCE, Timer::EndCensus(group.id));
-    }
-
-    pub(super) fn answer_census(&mut self, peer: usize, group: u128, asker: usize, serial: u64) {
-        let is_new = self.groups.routes.get(&asker).is_none_or(|&(latest, _)| latest < serial);
-        if is_new && asker != self.rank && asker < self.size {
-            self.groups.routes.insert(asker, (serial, peer));
-            self.flood(Some(peer), Message::Census { group, asker, serial });
-            self.send(peer, Message::Answer(self.answer(asker, group)));
-        }
-    }
-
-    pub(super) fn end_census(&mut self, id: u128) {
-        self.timers.retain(|(_, timer)| *timer != Timer::EndCensus(id));
-        let (Some(census), Some(group)) = (self.groups.censuses.remove(&id), self.group(id)) else { return };
-        let Census { number, after, awaited, answers } = census;
-        if group.journal().finished() > number {
-            return;
-        }
-        let absent = (0..group.members().len())
-            .filter(|&rank| rank != group.rank() && group.progress(rank) <= number)
-            .map(|rank| (rank, answers.get(&rank).copied().unwrap_or(Whereabouts::Unknown)))
-            .filter(|(_, whereabouts)| !whereabouts.has_begun(number))
-            .collect();
-        self.fail_groups(vec![id], Fault::Timeout { by: group.rank(), number, after, absent, awaited });
     }
 
     /// Blames the link to `peer`, unless a better cause has turned up or is about to.
@@ -315,11 +195,11 @@ impl Watch {
         true
     }
 
-    fn note_closed(&mut self, id: u128, member: usize, last: Option<Stamp>) {
+    pub(super) fn note_closed(&mut self, id: u128, member: usize, last: Option<Stamp>) {
         self.take_closed(None, Some(self.groups.origins.next(self.rank)), id, member, last);
     }
 
-    fn fail_groups(&mut self, ids: Vec<u128>, fault: Fault) {
+    pub(super) fn fail_groups(&mut self, ids: Vec<u128>, fault: Fault) {
         self.take_failed(None, Some(self.groups.origins.next(self.rank)), ids, fault);
     }
 
@@ -335,8 +215,8 @@ impl Watch {
         if !is_wanted || member >= self.size || self.groups.record(id).closed.insert(member, last).is_some() {
             return;
         }
-        self.flood(source, Message::Closed { origin, group: id, rank: member, last });
-        let Some(group) = self.group(id).cloned() else { return };
+        self.flood_about(&[id], source, Message::Closed { origin, group: id, rank: member, last });
+        let Some(group) = self.group(id).filter(|_| member != self.rank).cloned() else { return };
         let Some(rank) = group.rank_of(member) else { return };
         if let Some(last) = last
             && let Some(ours) = group.journal().call(last.number).filter(|ours| *ours != last)
@@ -364,13 +244,21 @@ impl Watch {
             is_news.then(|| *known = Some(fault.clone())).is_some()
         });
         if !news.is_empty() {
-            self.flood(source, Message::Failed { origin, groups: ids, fault: fault.clone() });
+            self.flood_about(&news, source, Message::Failed { origin, groups: ids, fault: fault.clone() });
         }
         for id in news {
             if let Some(group) = self.group(id).cloned() {
                 self.fail(&group, fault.clone());
             }
         }
+    }
+
+    /// Floods news of these groups. A neighbour that is not known to be in one is only offered it, so that a stopped
+    /// rank's backlog does not grow with all that the rest of the job does.
+    pub(super) fn flood_about(&mut self, ids: &[u128], source: Option<usize>, message: Message) {
+        let is_member = |&peer: &usize| ids.iter().filter_map(|&id| self.group(id)?.rank_of(peer)).next().is_some();
+        let (members, others) = self.neighbours(source).partition(is_member);
+        self.actions.extend([Action::Send(members, message.clone()), Action::Offer(others, message)]);
     }
 
     /// Whether a flood is passing for the first time. Anything else matters only to the members of its group.
@@ -387,7 +275,7 @@ impl Watch {
     }
 
     /// Tells `peer` of a group's fault, and which of these `members` have closed it.
-    fn repeat_record(&mut self, peer: usize, id: u128, members: RangeInclusive<usize>) {
+    pub(super) fn repeat_record(&mut self, peer: usize, id: u128, members: RangeInclusive<usize>) {
         let Some(record) = self.groups.records.get(&id) else { return };
         let failed = record.fault.clone().map(|fault| Message::Failed { origin: None, groups: vec![id], fault });
         let closed =
@@ -397,7 +285,7 @@ impl Watch {
         }
     }
 
-    fn fail_mismatch(&mut self, group: &Membership, ours: Stamp, rank: usize, theirs: Stamp) {
+    pub(super) fn fail_mismatch(&mut self, group: &Membership, ours: Stamp, rank: usize, theirs: Stamp) {
         let sides = [(group.rank(), ours.signature), (rank, theirs.signature)];
         self.fail_groups(vec![group.id], Fault::Mismatch { number: ours.number, sides });
     }
@@ -434,25 +322,5 @@ impl Watch {
 
     fn fail(&mut self, group: &Arc<Membership>, fault: Fault) {
         self.actions.push_back(Action::Fail(group.clone(), fault));
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_call_can_time_out_while_the_census_of_the_one_before_is_open() {
-        let group = Arc::new(Membership::new(0, vec![0, 1], 0, 0, Box::new(|| {})).unwrap());
-        let (mut watch, now) = (Watch::new(0, 2), Instant::now());
-        watch.enter(group.clone());
-        for _ in 0..2 {
-            group.journal().finish();
-            group.journal().begin([0; 2]);
-            watch.report(&group, Report::TimedOut(Duration::ZERO, vec![1]), now);
-        }
-        watch.tick(now + CENSUS_PATIENCE);
-        let mut actions = std::iter::from_fn(|| watch.next_action());
-        assert!(actions.any(|action| matches!(action, Action::Fail(_, Fault::Timeout { number: 1, .. }))));
     }
 }

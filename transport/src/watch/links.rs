@@ -23,6 +23,8 @@ use crate::net::Connection;
 /// No new message is begun while this much is unread.
 const WINDOW_BYTES: u64 = 16 << 10;
 const CREDIT_EVERY_BYTES: u64 = WINDOW_BYTES / 4;
+/// A peer with this much waiting for it gets only the messages that it must have.
+const BACKLOG_BYTES: usize = 1 << 20;
 const AUDIT_INTERVAL: Duration = Duration::from_millis(250);
 
 /// The open links, by peer. A link's token is its peer.
@@ -36,6 +38,7 @@ struct Link {
     connection: Connection,
     /// Messages that the window holds back.
     waiting: VecDeque<Bytes>,
+    waiting_bytes: usize,
     outgoing: BytesMut,
     incoming: BytesMut,
     admitted_bytes: u64,
@@ -54,6 +57,7 @@ impl Links {
         let link = Link {
             connection,
             waiting: VecDeque::new(),
+            waiting_bytes: 0,
             outgoing: BytesMut::new(),
             incoming: BytesMut::new(),
             admitted_bytes: 0,
@@ -74,15 +78,25 @@ impl Links {
 
     /// Queues a message for [`flush`](Self::flush).
     pub fn send(&mut self, peers: &[usize], message: &Message) {
+        if peers.is_empty() {
+            return;
+        }
         let encoded = message.encode().freeze();
         for peer in peers {
             if let Some(link) = self.open.get_mut(peer) {
                 link.waiting.push_back(encoded.clone());
+                link.waiting_bytes += encoded.len();
                 if !link.connection.is_local() {
                     self.next_audit.get_or_insert_with(|| Instant::now() + AUDIT_INTERVAL);
                 }
             }
         }
+    }
+
+    /// As [`send`](Self::send), to those of `peers` that are not far behind.
+    pub fn offer(&mut self, mut peers: Vec<usize>, message: &Message) {
+        peers.retain(|peer| self.open.get(peer).is_some_and(|link| link.waiting_bytes < BACKLOG_BYTES));
+        self.send(&peers, message);
     }
 
     pub fn flush(&mut self) {
@@ -141,6 +155,7 @@ impl Link {
     fn flush(&mut self, window_bytes: u64) {
         while self.admitted_bytes.saturating_sub(self.credited_bytes) < window_bytes {
             let Some(message) = self.waiting.pop_front() else { break };
+            self.waiting_bytes -= message.len();
             self.admit(&message);
         }
         while !self.outgoing.is_empty() {
@@ -187,5 +202,50 @@ impl Link {
             self.admit(&Message::Credit(self.read_bytes).encode());
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::membership::Membership;
+    use crate::watch::{Action, Report, Watch};
+
+    #[test]
+    fn a_stopped_peer_has_a_bounded_backlog_that_holds_the_news_of_its_own_groups() {
+        let (poll, now) = (mio::Poll::new().unwrap(), Instant::now());
+        let (ours, theirs) = Connection::local_pair().unwrap();
+        let (mut watch, mut links, mut stopped) = (Watch::new(0, 2), Links::default(), Links::default());
+        links.open(1, ours, poll.registry()).unwrap();
+        stopped.open(0, theirs, poll.registry()).unwrap();
+        watch.link_opened(1);
+
+        let mut use_group = |members, attempt| {
+            let group = Arc::new(Membership::new(0, members, attempt, 0, Box::new(|| {})).unwrap());
+            watch.enter(group.clone());
+            watch.report(&group, Report::Closed, now);
+            while let Some(action) = watch.next_action() {
+                match action {
+                    Action::Send(peers, message) => links.send(&peers, &message),
+                    Action::Offer(peers, message) => links.offer(peers, &message),
+                    _ => {}
+                }
+            }
+            group.id
+        };
+        (0..50_000).for_each(|attempt| _ = use_group(vec![0], attempt));
+        let shared = use_group(vec![0, 1], 0);
+        assert!((BACKLOG_BYTES..BACKLOG_BYTES + 200).contains(&links.open[&1].waiting_bytes));
+
+        let mut messages = Vec::new();
+        while links.open[&1].waiting_bytes > 0 {
+            links.receive(1, &mut Vec::new()).unwrap();
+            links.flush();
+            stopped.receive(0, &mut messages).unwrap();
+            stopped.flush();
+        }
+        assert!(matches!(messages.last(), Some(&Message::Closed { group, .. }) if group == shared));
     }
 }

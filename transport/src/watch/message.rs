@@ -43,6 +43,8 @@ pub struct Answer {
     pub(super) hops_left: u8,
     pub(super) group: u128,
     pub(super) whereabouts: Whereabouts,
+    /// Whether `from` is in the group, and its callers have been told of no fault.
+    pub(super) is_sound: bool,
     /// The identity and members of a sibling of `group` in which `from` is waiting for `to` instead.
     pub(super) forming: Option<(u128, Vec<usize>)>,
 }

@@ -2,12 +2,15 @@
 //!
 //! Each rank keeps links to ranks r ± 2^k, and to any other that it has had to wait for. [`Watch`] is the protocol
 //! alone: events and the time come in as arguments, and [`Action`]s go out. This file follows ranks; `groups` follows
-//! calls; `links` is the sockets.
+//! groups and `inquiries` their calls; `links` is the sockets.
 
 mod groups;
+mod inquiries;
 pub(crate) mod links;
 mod message;
 mod origins;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -15,6 +18,7 @@ use std::time::{Duration, Instant};
 
 use self::groups::Groups;
 pub use self::groups::Report;
+use self::inquiries::Inquiries;
 pub use self::message::{Answer, Departure, MAX_MESSAGE_BYTES, Malformed, Message};
 pub use self::origins::Origin;
 use crate::fault::Fault;
@@ -43,6 +47,7 @@ pub struct Watch {
     suspicions: BTreeSet<(usize, usize)>,
     cuts: BTreeSet<[usize; 2]>,
     groups: Groups,
+    inquiries: Inquiries,
     timers: Vec<(Instant, Timer)>,
     actions: VecDeque<Action>,
 }
@@ -60,6 +65,8 @@ enum Timer {
     Redial,
     Convict(usize, Departure),
     Unreachable { group: u128, peer: usize, reason: String },
+    Excuse { group: u128, rank: usize },
+    Canvass(u128),
     EndCensus(u128),
 }
 
@@ -69,6 +76,8 @@ pub enum Action {
     Dial(usize),
     /// Send a message on the links to these ranks.
     Send(Vec<usize>, Message),
+    /// The same, but leave out any rank that is far behind with its reading.
+    Offer(Vec<usize>, Message),
     /// Drop the link to this rank, after one try at sending what is queued for it.
     HangUp(usize),
     /// Call [`Membership::fail`], but only after the messages so far are out. A process may exit as soon as its call
@@ -101,6 +110,7 @@ impl Watch {
             suspicions: BTreeSet::new(),
             cuts: BTreeSet::new(),
             groups: Groups::default(),
+            inquiries: Inquiries::default(),
             timers: Vec::new(),
             actions: VecDeque::new(),
         };
@@ -143,6 +153,7 @@ impl Watch {
             self.send(peer, Message::Cut(cut));
         }
         self.repeat_records(peer);
+        self.send_probes(peer);
     }
 
     /// The link to `peer` has ended, after all its messages were passed on, or could not be made.
@@ -153,7 +164,9 @@ impl Watch {
             return;
         }
         let greeted = state == Some(LinkState::Greeted);
-        if !greeted && self.fail_start(peer, reason, now) {
+        // Silence on a link that was made is no matter of settings.
+        let has_worked = greeted || state == Some(LinkState::Open) && loss == Loss::Silent;
+        if !has_worked && self.fail_start(peer, reason, now) {
             return;
         }
         match loss {
@@ -199,6 +212,8 @@ impl Watch {
                 Timer::Convict(rank, how) if !self.is_cut_from(rank) => self.depart(None, vec![(rank, how)], now),
                 Timer::Convict(..) => {}
                 Timer::Unreachable { group, peer, reason } => self.give_up_link(group, peer, reason, now),
+                Timer::Excuse { group, rank } => self.excuse(group, rank),
+                Timer::Canvass(group) => self.canvass(group),
                 Timer::EndCensus(group) => self.end_census(group),
             }
         }
@@ -271,6 +286,10 @@ impl Watch {
         !(lost || self.has_departed(rank) || self.is_cut_from(rank))
     }
 
+    fn has_died(&self, rank: usize) -> bool {
+        self.departed.get(&rank).is_some_and(|&how| how != Departure::Left)
+    }
+
     fn is_cut_from(&self, rank: usize) -> bool {
         self.cuts.contains(&[rank.min(self.rank), rank.max(self.rank)])
     }
@@ -288,7 +307,7 @@ impl Watch {
 
     fn hang_up(&mut self, peer: usize) {
         self.links.remove(&peer);
-        self.groups.forget_probes(peer);
+        self.inquiries.forget_peer(peer);
         self.actions.push_back(Action::HangUp(peer));
     }
 
@@ -297,8 +316,12 @@ impl Watch {
     }
 
     fn flood(&mut self, source: Option<usize>, message: Message) {
-        let peers = self.links.keys().copied().filter(|&peer| Some(peer) != source && self.is_open(peer));
-        self.actions.push_back(Action::Send(peers.collect(), message));
+        self.actions.push_back(Action::Send(self.neighbours(source).collect(), message));
+    }
+
+    /// The ranks with an open link, except `source`.
+    fn neighbours(&self, source: Option<usize>) -> impl Iterator<Item = usize> {
+        self.links.keys().copied().filter(move |&peer| Some(peer) != source && self.is_open(peer))
     }
 
     /// Sets a timer, unless an equal one is already running.
