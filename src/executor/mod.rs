@@ -125,7 +125,7 @@ impl Executor {
         let mut peers = Vec::new();
         if self.sending.base < job.geometry.segments && self.sending.place < self.stepping.place + self.width {
             let sends = self.sending.pending(&job.program.rounds[self.sending.round].sends);
-            peers.extend(sends.flat_map(|send| &send.peers).filter(|&&peer| !mesh.has_sent(peer)));
+            peers.extend(sends.flat_map(|send| mesh.blockers(&send.peers)));
         }
         if self.stepping.base < job.geometry.segments && self.stepping.place < self.sending.place + self.width {
             let steps = self.stepping.pending(&job.program.rounds[self.stepping.round].steps);

@@ -45,6 +45,11 @@ impl Arena {
         (used + bytes <= BUDGET_BYTES && start + bytes <= ARENA_BYTES).then_some(start)
     }
 
+    /// The reader and turn of each frame that may still take up room.
+    pub fn frames(&self) -> impl Iterator<Item = (usize, u32)> {
+        self.0.iter().map(|extent| (extent.reader, extent.turn))
+    }
+
     /// Keeps a gap that [`find`](Self::find) gave until `reader` has released its frame of this `turn`.
     #[inline]
     pub fn occupy(&mut self, start: usize, bytes: usize, reader: usize, turn: u32) {

@@ -114,9 +114,19 @@ impl Mesh {
         self.moved = true;
     }
 
-    /// Whether an unfinished [`send`](Self::send) has gone to `peer`, and waits only for others.
-    pub fn has_sent(&self, peer: usize) -> bool {
-        matches!(&self.links[peer], Link::Stream(link) if link.is_sent)
+    /// The ranks that hold up an unfinished [`send`](Self::send) to `peers`: those whose links have no room or, if all
+    /// have, the readers whose frames fill the arena.
+    pub fn blockers(&self, peers: &[usize]) -> Vec<usize> {
+        let lacks_room = |&peer: &usize| match &self.links[peer] {
+            Link::Shared(link) => link.is_full(),
+            Link::Stream(link) => !link.is_sent,
+            _ => true,
+        };
+        if peers.iter().any(lacks_room) {
+            return peers.iter().copied().filter(lacks_room).collect();
+        }
+        let unread = self.host.arena.frames().filter(|&(reader, turn)| !self.links[reader].is_released(turn));
+        unread.map(|(reader, _)| reader).collect()
     }
 
     /// Whether a whole frame from `peer` is here and not yet released.

@@ -84,6 +84,29 @@ mod tests {
     }
 
     #[test]
+    fn a_full_arena_is_blamed_on_the_reader_that_fills_it() {
+        let mut meshes = [0, 1, 2].map(|rank| {
+            let group = Arc::new(Membership::new(0, vec![0, 1, 2], 0, rank, Box::new(|| {})).unwrap());
+            let wiring = Wiring { window_bytes: 0, crew: Arc::new(Crew::new(1)), streams: vec![1; 3] };
+            Mesh::new(group, Lane::Collective, vec![0, 1, 2], wiring, Box::new(|_, _, _| {})).unwrap()
+        });
+        for peer in [1, 2] {
+            let (ours, theirs) = Connection::local_pair().unwrap();
+            meshes[0].membership.deliver(Lane::Collective, peer, ours);
+            meshes[peer].membership.deliver(Lane::Collective, 0, theirs);
+            while meshes[0].is_shared(peer).is_none() {
+                [(0, peer), (peer, 0)].into_iter().for_each(|(rank, other)| _ = meshes[rank].header(other).unwrap());
+            }
+        }
+        let mut payload = vec![0; MAX_FRAME_BYTES];
+        while send(&mut meshes[0], 0, &payload).unwrap() {}
+        let run = Run { data: payload.as_mut_ptr(), bytes: payload.len() };
+        // SAFETY: the run is the vector.
+        assert!(!unsafe { meshes[0].send(&[2], stamp(0), &[run], Lend::Never) }.unwrap());
+        assert_eq!(meshes[0].blockers(&[2]), [1, 1], "once for each unread frame");
+    }
+
+    #[test]
     fn no_old_slot_passes_for_new_as_the_counts_wrap() {
         let [mut sender, mut reader] = Mesh::sharing_pair(u32::MAX - SLOTS);
         for number in 0..u64::from(3 * SLOTS) {

@@ -98,6 +98,11 @@ impl Shared {
         }
     }
 
+    /// Whether every slot holds a frame that the peer has not released.
+    pub fn is_full(&self) -> bool {
+        self.sent.wrapping_sub(self.outgoing.outbox.cursor(self.outgoing.reader).load(Acquire)) >= SLOTS
+    }
+
     /// Whether the peer has released the frame of this turn, or gone. A turn long past counts as released.
     pub fn is_released(&self, turn: u32) -> bool {
         let released = self.outgoing.outbox.cursor(self.outgoing.reader).load(Acquire);
