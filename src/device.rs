@@ -63,7 +63,7 @@ pub(crate) fn poll_interval(waited: Duration) -> Duration {
 
 /// What a rank did whose stream is stuck.
 pub(crate) fn stuck(timeout: Duration) -> String {
-    format!("timed out after {} s waiting for earlier work on its CUDA stream", timeout.as_secs_f64())
+    format!("timed out after {} waiting for earlier work on its CUDA stream", crate::error::seconds(timeout))
 }
 
 /// A peer's timeout as it reads on the `rank` whose stream is the cause.

@@ -11,7 +11,7 @@ use allhands_transport::{Fault, Mesh, fork};
 
 use super::Driver;
 use crate::engine::{Engine, STALL_INTERVAL};
-use crate::error::raised;
+use crate::error::{list, raised, seconds};
 use crate::mail::Mailroom;
 use crate::{Error, ErrorKind, Result};
 
@@ -103,8 +103,8 @@ impl Driver {
     }
 
     fn give_up(&self, ranks: Vec<usize>, patience: Duration, to: &str) {
-        let (rank, seconds, awaited) = (self.caller.rank, patience.as_secs_f64(), crate::error::list(&ranks));
-        let text = format!("rank {rank} timed out after {seconds} s while closing, waiting for {awaited} {to}");
+        let (rank, waited, awaited) = (self.caller.rank, seconds(patience), list(&ranks));
+        let text = format!("rank {rank} timed out after {waited} while closing, waiting for {awaited} {to}");
         self.reporter.fail(raised(ErrorKind::Timeout, ranks, text));
     }
 

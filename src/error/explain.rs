@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::sync::Arc;
+use std::time::Duration;
 
 use allhands_transport::roster::{Roster, plain_text};
 use allhands_transport::{Fault, Membership, Stamp, Whereabouts};
@@ -134,7 +135,7 @@ impl Names {
                 } else {
                     (absent.iter().map(|&(rank, _)| rank).collect(), describe_absent(absent))
                 };
-                (ErrorKind::Timeout, ranks, format!("timed out after {} s: {detail}", after.as_secs_f64()))
+                (ErrorKind::Timeout, ranks, format!("timed out after {}: {detail}", seconds(after)))
             }
             Fault::Raised { code, ref ranks, ref text } => {
                 let kind = RAISED_KINDS.get(usize::from(code)).copied().unwrap_or(ErrorKind::System);
@@ -173,5 +174,23 @@ pub(crate) fn list(ranks: &[usize]) -> String {
         1 => format!("rank {shown}"),
         2..=LISTED_RANKS => format!("ranks {shown}"),
         count => format!("ranks {shown} and {} more", count - LISTED_RANKS),
+    }
+}
+
+/// "3.504 s": to the millisecond, unless it is less than one.
+pub(crate) fn seconds(time: Duration) -> String {
+    let milliseconds = time.as_nanos() as f64 / 1e6;
+    format!("{} s", if milliseconds < 1.0 { time.as_secs_f64() } else { milliseconds.round() / 1e3 })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_are_short_decimals() {
+        let times = [3_503_830_682, 1_800_000_000_000, 1_100_000_000, 300_000_012, 250_000, 0];
+        let texts = ["3.504 s", "1800 s", "1.1 s", "0.3 s", "0.00025 s", "0 s"];
+        assert_eq!(times.map(|nanoseconds| seconds(Duration::from_nanos(nanoseconds))), texts);
     }
 }

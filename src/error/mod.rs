@@ -5,7 +5,7 @@ mod explain;
 use std::fmt;
 use std::sync::Arc;
 
-pub(crate) use self::explain::{Names, list, raised};
+pub(crate) use self::explain::{Names, list, raised, seconds};
 
 /// The result of a call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -24,7 +24,7 @@ use self::staging::Staging;
 use crate::call::describe_data;
 use crate::device;
 use crate::engine::{Reporter, STALL_INTERVAL};
-use crate::error::raised;
+use crate::error::{raised, seconds};
 use crate::{Error, ErrorKind};
 
 /// How many frames one link may move each way before the others have their turn.
@@ -153,7 +153,7 @@ impl Mailroom {
             let waited = now - *letter.waiting_since.get_or_insert(now);
             nap = nap.min(letter.timeout.saturating_sub(waited));
             if waited >= letter.timeout {
-                overdue = Some((letter.peer, format!("{letter} timed out after {} s", letter.timeout.as_secs_f64())));
+                overdue = Some((letter.peer, format!("{letter} timed out after {}", seconds(letter.timeout))));
             }
             awaited.extend((waited >= STALL_INTERVAL).then_some(letter.peer));
         }
