@@ -66,6 +66,9 @@ fn bad_settings_are_refused_at_once() {
     let alone = || Group::builder(0, 1);
     assert_fails(Group::builder(2, 2).connect(), ErrorKind::InvalidArgument, &["rank 2", "2 ranks"]);
     assert_fails(Group::builder(0, 0).connect(), ErrorKind::InvalidArgument, &["not 0"]);
+    for size in [65_537, usize::MAX] {
+        assert_fails(Group::builder(0, size).connect(), ErrorKind::InvalidArgument, &["1 to 65536 ranks"]);
+    }
     assert_fails(Group::builder(0, 2).connect(), ErrorKind::Settings, &["address or a store"]);
     assert_fails(alone().address("localhost:http").connect(), ErrorKind::Settings, &["localhost:http"]);
     assert_fails(alone().pinned_memory(5).connect(), ErrorKind::Settings, &["pinned_memory", "not 5"]);

@@ -174,3 +174,19 @@ fn count(result: io::Result<usize>, moved: &mut bool) -> Result<usize, Trouble> 
         Err(error) => Err(error.into()),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{MAX_FRAME_BYTES, Stamp};
+
+    #[test]
+    fn a_frame_beyond_the_limit_is_refused_from_its_header_alone() {
+        for (bytes, is_refused) in [(MAX_FRAME_BYTES, false), (MAX_FRAME_BYTES + 1, true), (usize::MAX, true)] {
+            let (mut peer, ours) = Connection::local_pair().unwrap();
+            peer.write_all(&Header { stamp: Stamp::default(), bytes }.encode()).unwrap();
+            let header = Stream::new(Box::new(ours)).header(&mut false);
+            assert_eq!(matches!(header, Err(Trouble::Corrupt(_))), is_refused, "{bytes}: {header:?}");
+        }
+    }
+}
