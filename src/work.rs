@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::driver::{Driver, Lane};
+use crate::driver::{Driver, Lane, Source};
 use crate::{Failed, Received, Result};
 
 /// A non-blocking call. It owns its buffers `B` until the call ends, and then gives `T`: the buffers, and for a receive
@@ -40,7 +40,8 @@ impl<B: Send + 'static, T> Work<B, T> {
     /// Waits for the call to end. While it waits, this thread does the work itself.
     ///
     /// # Panics
-    /// If the result was already taken by polling this as a future.
+    /// If the result was already taken by polling this as a future, or if the call has not ended and this is one of its
+    /// group's custom reductions, wakers or interrupt hooks, which the group would be waiting for.
     pub fn wait(mut self) -> Result<T, Failed<B>> {
         self.driver.wait(&self.completion, self.lane, None);
         self.take()
@@ -83,7 +84,7 @@ impl<B: Send + 'static, T> Future for Work<B, T> {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         if !self.is_done() {
-            let _previous = self.completion.state.lock().waker.replace(context.waker().clone());
+            let _previous = self.completion.state.lock().waker.replace((context.waker().clone(), self.driver.source()));
         }
         if self.is_done() { Poll::Ready(self.take()) } else { Poll::Pending }
     }
@@ -143,7 +144,7 @@ struct State {
     parts_left: usize,
     /// The first error of any part, or else what was received, if anything was.
     result: Result<Received>,
-    waker: Option<Waker>,
+    waker: Option<(Waker, Source)>,
 }
 
 impl Completion {
@@ -167,8 +168,11 @@ impl Completion {
         let waker = state.waker.take();
         drop(state);
         self.changed.notify_all();
-        // A waker's panic must not unwind through calls that still use their callers' memory.
-        let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| waker.map(Waker::wake)));
+        if let Some((waker, source)) = waker {
+            let _callback = source.enter();
+            // A waker's panic must not unwind through calls that still use their callers' memory.
+            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| waker.wake()));
+        }
     }
 
     #[inline]

@@ -22,13 +22,14 @@ impl Driver {
     /// Finishes the started calls, waits up to `patience` for peers to take what was sent, and says goodbye.
     pub fn close(&self, patience: Duration) -> Result<()> {
         self.check_process()?;
+        self.check_not_calling_back("close it")?;
         if self.closed.swap(true, SeqCst) {
             return Ok(());
         }
         self.mailroom.lock().iter_mut().for_each(Mailroom::begin_closing);
         self.runtime.wake();
 
-        let mut turn = self.take_turn();
+        let mut turn = self.await_turn();
         while let Some(seat) = turn.seat().filter(|_| self.outstanding.load(SeqCst) > 0) {
             self.finish_next(seat, None);
         }

@@ -1,17 +1,20 @@
 //! Who runs a group's collectives: its callers, or the progress thread while no caller wants to.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
+use allhands_transport::Fault;
 use parking_lot::MutexGuard;
 
+use super::callback::Callback;
 use super::runtime::Need;
 use super::{Driver, INTERRUPT_INTERVAL};
-use crate::Result;
 use crate::call::Call;
-use crate::engine::{CALLER_SPIN, Engine, Pace, Status, Task};
+use crate::engine::{CALLER_SPIN, Engine, Pace, Status, Task, panic_text};
 use crate::work::Completion;
+use crate::{ErrorKind, Result};
 
 /// How long a caller that waits for a started call tries to take over from whoever is running it.
 const TAKE_OVER_PATIENCE: Duration = Duration::from_millis(1);
@@ -51,7 +54,7 @@ impl Driver {
     /// Runs `call` to its end on this thread.
     pub fn run(&self, call: &Call, timeout: Duration) -> Result<()> {
         self.check_open()?;
-        let mut turn = self.take_turn();
+        let mut turn = self.take_turn()?;
         let Some(seat) = turn.seat() else { return Err(self.closed_error()) };
         for _ in 0..self.outstanding.load(SeqCst) {
             self.finish_next(seat, None);
@@ -106,11 +109,12 @@ impl Driver {
             engine.mesh.sleep(Duration::ZERO);
             engine.mesh.arm();
         }
+        let _callback = self.mark_custom(&queued.call);
         match engine.step(task, &queued.call) {
             Ok(Status::Moved) => pace.reset(),
             Ok(Status::Idle) if !drowsy => return Need::Within(Duration::ZERO),
             Ok(Status::Idle) => {
-                let nap = engine.tend(task, &queued.call, pace.waited());
+                let nap = self.tend(engine, task, &queued.call, pace);
                 return Need::Within(if seat.is_watched { nap } else { Duration::ZERO });
             }
             outcome => self.complete(seat, outcome.map(drop)),
@@ -119,18 +123,23 @@ impl Driver {
     }
 
     #[inline]
-    pub(super) fn take_turn(&self) -> Turn<'_> {
+    fn take_turn(&self) -> Result<Turn<'_>> {
         match self.seat.try_lock() {
-            Some(guard) => Turn { driver: self, guard: Some(guard) },
-            None => self.contend(|| {
-                loop {
-                    if let Some(guard) = self.seat.try_lock_for(INTERRUPT_INTERVAL) {
-                        return Some(guard);
-                    }
-                    self.nap(None);
-                }
-            }),
+            Some(guard) => Ok(Turn { driver: self, guard: Some(guard) }),
+            None => self.check_not_calling_back("make a blocking call").map(|()| self.await_turn()),
         }
+    }
+
+    #[cold]
+    pub(super) fn await_turn(&self) -> Turn<'_> {
+        self.contend(|| {
+            loop {
+                if let Some(guard) = self.seat.try_lock_for(INTERRUPT_INTERVAL) {
+                    return Some(guard);
+                }
+                self.nap(None);
+            }
+        })
     }
 
     #[cold]
@@ -158,7 +167,8 @@ impl Driver {
     fn load_next(&self, seat: &mut Seat) {
         while seat.current.is_none() {
             let Some(queued) = self.queue.pop() else { return };
-            match self.begin(&mut seat.engine, &queued.call, queued.timeout) {
+            let begun = self.contain(|| self.begin(&mut seat.engine, &queued.call, queued.timeout));
+            match begun.unwrap_or_else(|fault| Err(self.reporter.names.explain(queued.call.signature.name(), &fault))) {
                 Ok(task) => seat.current = Some((queued, task, Pace::new(self.runtime.crowded))),
                 Err(error) => self.conclude(queued, Err(error)),
             }
@@ -168,6 +178,24 @@ impl Driver {
     #[inline(always)]
     fn begin(&self, engine: &mut Engine, call: &Call, timeout: Duration) -> Result<Task> {
         engine.begin(call, timeout).inspect(|_| self.last_algorithm.store(engine.algorithm() as u8, Relaxed))
+    }
+
+    /// After a panic, the task's next step ends it.
+    fn tend(&self, engine: &mut Engine, task: &mut Task, call: &Call, pace: &mut Pace) -> Duration {
+        self.contain(|| engine.tend(task, call, pace.waited())).unwrap_or(Duration::ZERO)
+    }
+
+    /// Turns a panic into the group's fault. Unwinding would end a thread that serves other groups too, and leave
+    /// started calls that nobody completes.
+    fn contain<T>(&self, work: impl FnOnce() -> T) -> Result<T, Fault> {
+        catch_unwind(AssertUnwindSafe(work))
+            .map_err(|panic| self.reporter.raise(ErrorKind::Panicked, &format!("met a panic: {}", panic_text(&*panic))))
+    }
+
+    /// Marks this thread for as long as it may run a user's function for `call`.
+    #[inline(always)]
+    fn mark_custom(&self, call: &Call) -> Option<Callback> {
+        call.reduction.as_ref().is_some_and(|reduction| reduction.op().is_none()).then(|| self.source().enter())
     }
 
     fn complete(&self, seat: &mut Seat, outcome: Result<()>) {
@@ -206,6 +234,7 @@ impl Driver {
         pace: &mut Pace,
         deadline: Option<Instant>,
     ) -> Result<bool> {
+        let _callback = self.mark_custom(call);
         let (mut moves, mut last_look) = (0u32, None);
         engine.mesh.allow_spins(if self.runtime.crowded { 0 } else { EAGER_SPINS });
         loop {
@@ -215,7 +244,7 @@ impl Driver {
                 engine.mesh.arm();
                 status = engine.step(task, call)?;
                 if status == Status::Idle {
-                    let nap = nap.min(engine.tend(task, call, pace.waited()));
+                    let nap = nap.min(self.tend(engine, task, call, pace));
                     engine.mesh.sleep(nap);
                 }
                 engine.mesh.disarm();

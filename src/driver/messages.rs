@@ -19,6 +19,7 @@ impl Driver {
     /// With `will_wait`, the caller promises to wait for it next.
     pub fn post<const N: usize>(&self, letters: [Letter; N], will_wait: bool) -> Result<Arc<Completion>> {
         self.check_process()?;
+        self.check_not_calling_back("send or receive")?;
         self.bury_orphans();
         let completion = Arc::new(Completion::new(N));
         let mut guard = self.mailroom.lock();

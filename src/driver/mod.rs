@@ -4,10 +4,13 @@
 //! call waits in a queue for the progress thread, or for any caller that comes to wait, who then takes over in
 //! mid-call. Calls are numbered as they begin, under the engine's lock, which is therefore the order they were made in.
 
+mod callback;
 mod closing;
 mod collectives;
 mod messages;
 mod runtime;
+#[cfg(test)]
+mod tests;
 
 use std::any::Any;
 use std::collections::HashMap;
@@ -22,6 +25,7 @@ use allhands_transport::{Fault, Membership, fork, net};
 use crossbeam::queue::SegQueue;
 use parking_lot::Mutex;
 
+pub(crate) use self::callback::Source;
 use self::collectives::{Queued, Seat};
 pub(crate) use self::runtime::{Interrupt, Runtime};
 use crate::cache::Counters;
@@ -143,6 +147,10 @@ impl Driver {
         if completion.is_done() || self.is_inherited() {
             return;
         }
+        if let Err(error) = self.check_not_calling_back("wait for a call") {
+            // No error can be returned while the call has its buffers.
+            return assert!(deadline.is_some(), "{error}");
+        }
         match lane {
             Lane::Collective => self.help_collectives(completion, deadline),
             Lane::Message => self.help_messages(completion, deadline),
@@ -219,6 +227,7 @@ impl Driver {
         if let Some(deadline) = deadline {
             return deadline.checked_duration_since(Instant::now()).filter(|left| !left.is_zero());
         }
+        let _callback = self.source().enter();
         // A panic must not unwind through a call that still uses its caller's memory.
         if catch_unwind(AssertUnwindSafe(&*self.runtime.interrupt)).unwrap_or(true) {
             self.reporter.raise(ErrorKind::Aborted, "was interrupted");

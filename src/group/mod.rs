@@ -26,7 +26,7 @@ use crate::{Algorithm, Builder, CacheStats, ErrorKind, Result, Transport};
 /// that is dropped by a panic fails the group on all ranks.
 #[derive(Clone)]
 pub struct Group {
-    driver: Arc<Driver>,
+    pub(crate) driver: Arc<Driver>,
     timeout: Duration,
     /// Whether a panic that drops this handle fails the group.
     minds_panics: bool,

@@ -3,6 +3,7 @@
 mod arguments;
 mod buffers;
 mod cache;
+mod callbacks;
 mod collectives;
 mod harness;
 mod huge;

@@ -1,0 +1,117 @@
+//! A user's code that a group runs is refused, rather than left waiting, when it calls that group.
+
+use std::pin::pin;
+use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Wake};
+
+use allhands::testing::Harness;
+use allhands::{ErrorKind, Group, Reduction};
+
+use crate::support::*;
+
+/// Keeps a group for a callback, and passes on what its calls gave. A panic in a callback may go unseen.
+struct Intruder {
+    group: Mutex<Option<Group>>,
+    outcomes: Sender<allhands::Result<()>>,
+}
+
+impl Intruder {
+    fn new(group: &Group) -> (Arc<Self>, impl FnOnce(usize) + use<>) {
+        let (outcomes, heard) = mpsc::channel();
+        let check = move |count| {
+            for _ in 0..count {
+                assert_fails(heard.recv_timeout(GENEROUS).unwrap(), ErrorKind::InvalidArgument, &["waker"]);
+            }
+        };
+        (Arc::new(Self { group: Mutex::new(Some(group.clone())), outcomes }), check)
+    }
+
+    /// Makes three calls, the first time.
+    fn intrude(&self) {
+        if let Some(group) = self.group.lock().unwrap().take() {
+            let outcomes = [group.send(&[0u8], 1 - group.rank(), 0), group.clone().close(), group.barrier()];
+            outcomes.into_iter().for_each(|outcome| _ = self.outcomes.send(outcome));
+        }
+    }
+}
+
+impl Wake for Intruder {
+    fn wake(self: Arc<Self>) {
+        self.intrude();
+    }
+}
+
+#[test]
+fn a_custom_reduction_cannot_call_its_group() {
+    on_each_transport(2, |group| {
+        for is_started in [false, true] {
+            let (intruder, check) = Intruder::new(&group);
+            let reduction = Reduction::custom::<u8>(move |_, _| intruder.intrude());
+            if is_started {
+                let work = group.start_all_reduce(vec![0u8], reduction).unwrap();
+                eventually(|| work.is_done());
+            } else {
+                group.all_reduce(&mut [0u8], reduction).unwrap();
+            }
+            check(3);
+            assert_usable(&group);
+        }
+    });
+}
+
+#[test]
+fn a_custom_reduction_can_call_another_group() {
+    on_each_transport(2, |group| {
+        let other = group.subgroup(&[group.rank()]).unwrap();
+        group.all_reduce(&mut [0u8], Reduction::custom::<u8>(move |_, _| assert_usable(&other))).unwrap();
+    });
+}
+
+#[test]
+fn a_custom_reduction_that_waits_for_a_later_call_panics() {
+    on_each_transport(2, |group| {
+        let inner = group.clone();
+        let reduction = Reduction::custom::<u8>(move |_, _| {
+            let work = inner.start_barrier().unwrap();
+            assert!(!work.wait_for(GENEROUS * 10));
+            drop(work.wait());
+        });
+        assert_fails(group.all_reduce(&mut [0u8], reduction), ErrorKind::Panicked, &["panic"]);
+    });
+}
+
+#[test]
+fn a_waker_cannot_call_its_group() {
+    on_each_transport(2, |group| {
+        let signal = group.subgroup(&[0, 1]).unwrap();
+        if group.rank() == 1 {
+            signal.barrier().and_then(|()| group.barrier()).unwrap();
+        } else {
+            let (intruder, check) = Intruder::new(&group);
+            let work = pin!(group.start_barrier().unwrap());
+            assert!(work.poll(&mut Context::from_waker(&intruder.into())).is_pending());
+            signal.barrier().unwrap();
+            check(3);
+        }
+        assert_usable(&group);
+    });
+}
+
+#[test]
+fn the_interrupt_hook_cannot_call_its_group() {
+    thread_local! {
+        static INTRUDER: std::cell::Cell<Option<Arc<Intruder>>> = const { std::cell::Cell::new(None) };
+    }
+    let hook = || INTRUDER.take().map(|intruder| intruder.intrude()).is_some();
+    Harness::new(2).configure(move |builder| builder.interrupt(hook)).run(|group| {
+        if group.rank() == 1 {
+            assert_fails(group.receive(&mut [0u8], 0, 0), ErrorKind::Aborted, &["interrupted"]);
+            return;
+        }
+        let (intruder, check) = Intruder::new(&group);
+        INTRUDER.set(Some(intruder));
+        assert_fails(group.barrier(), ErrorKind::Aborted, &["interrupted"]);
+        check(3);
+    });
+}
