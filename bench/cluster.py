@@ -1,14 +1,11 @@
 #!/usr/bin/env python3
 """Times allhands and Gloo between pretend hosts with slow links, beside what the wire allows. It needs root."""
 
-import argparse
 import json
-import sys
-import tempfile
-from pathlib import Path
 
 import contenders
-from contenders import Cell, Contenders, RunError
+import flags
+from contenders import Cell
 
 LAYOUTS = [(4, 1), (2, 2)]
 COLLECTIVES = ["all_reduce", "reduce_scatter", "all_gather", "broadcast"]
@@ -17,10 +14,9 @@ FRAMING = 1514 / 1448
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    contenders.add_program_flag(parser)
-    parser.add_argument("--size", type=contenders.size, default=16 << 20, help="default: 16M")
-    parser.add_argument("--megabits", type=contenders.count, default=1000, help="each link's rate; default: 1000")
+    parser = flags.parser(__doc__)
+    parser.add_argument("--size", type=flags.size, default=16 << 20, help="default: 16M")
+    parser.add_argument("--megabits", type=flags.count, default=1000, help="each link's rate; default: 1000")
     parser.add_argument("--no-gloo", action="store_true", help="leave Gloo out")
     parser.add_argument("--json", action="store_true", help="print one JSON object a line")
     options = parser.parse_args()
@@ -28,8 +24,7 @@ def main() -> None:
         parser.error("the size must be a multiple of 16 bytes")
     cells = [Cell(collective, options.size) for collective in COLLECTIVES]
 
-    with tempfile.TemporaryDirectory() as folder:
-        field = Contenders(contenders.find_program(options.allhands), Path(folder))
+    with contenders.field(options.allhands) as field:
         if not options.json:
             print("hosts x ranks  collective      allhands ms  limit ms   ratio   gloo ms  algorithm")
         for hosts, ranks in LAYOUTS:
@@ -57,7 +52,4 @@ def wire_limit_ms(cell: Cell, hosts: int, megabits: int) -> float:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except RunError as failure:
-        sys.exit(str(failure))
+    contenders.run(main)

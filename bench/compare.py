@@ -7,26 +7,23 @@ Every contender runs once a round, in turn, and its best round counts. A peer th
 import argparse
 import importlib.util
 import json
-import os
 import platform
 import re
 import sys
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import contenders
-from contenders import COLLECTIVES, ELEMENT_BYTES, Cell, Contenders, RunError, Times, count, format_size, note, size
+import flags
+from contenders import Cell, Contenders, RunError, Times, note
+from flags import format_size
 
 PEERS = ["openmpi", "gloo", "floor"]
-TRANSPORTS = ["shm", "tcp"]
-SIZES = [8, 1 << 10, 64 << 10, 1 << 20, 16 << 20, 128 << 20]
 
 Row = dict[str, Any]
-T = TypeVar("T")
 
 
 def main() -> None:
@@ -34,8 +31,7 @@ def main() -> None:
     options.output.mkdir(parents=True, exist_ok=True)
     results_path = options.output / "results.json"
     rows: list[Row] = []
-    with tempfile.TemporaryDirectory() as folder:
-        field = Contenders(contenders.find_program(options.allhands), Path(folder), options.device)
+    with contenders.field(options.allhands, options.device, not options.torch_gloo) as field:
         machine = describe_machine(field, options.peers)
         for ranks in options.ranks:
             new_rows = compare(field, ranks, options)
@@ -52,40 +48,24 @@ def main() -> None:
 
 
 def parse_options() -> argparse.Namespace:
-    cores = len(os.sched_getaffinity(0))
-    parser = argparse.ArgumentParser(description=__doc__)
-    contenders.add_program_flag(parser)
-    ranks = [ranks for ranks in (2, 4, 8) if ranks <= max(cores, 2)]
-    parser.add_argument("--ranks", type=listed(count), default=ranks, help="default: 2,4,8, as far as there are cores")
-    parser.add_argument("--sizes", type=listed(size), help="default: 8,1K,64K,1M,16M,128M")
-    for name, choices in [("collectives", COLLECTIVES), ("transports", TRANSPORTS), ("peers", PEERS)]:
-        parser.add_argument(f"--{name}", type=among(choices), default=choices, help=f"default: {','.join(choices)}")
+    parser = flags.parser(__doc__)
+    flags.add_sweep(parser)
+    flags.add_subset(parser, "--collectives", flags.COLLECTIVES)
+    flags.add_subset(parser, "--transports", flags.TRANSPORTS)
+    flags.add_subset(parser, "--peers", PEERS)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cuda's only peer is torch's Gloo")
-    parser.add_argument("--rounds", type=count, help="default: 3")
+    parser.add_argument("--torch-gloo", action="store_true", help="measure Gloo through torch even if there is libgloo")
     parser.add_argument("--quick", action="store_true", help="one round, and sizes up to 16M")
     results = contenders.HERE.parent / "target/compare"
     parser.add_argument("--output", type=Path, default=results, metavar="FOLDER", help="default: target/compare")
     options = parser.parse_args()
-    options.sizes = options.sizes or (SIZES[:-1] if options.quick else SIZES)
-    options.rounds = options.rounds or (1 if options.quick else 3)
+    if options.quick:
+        options.rounds, options.sizes = 1, [size for size in options.sizes if size <= 16 << 20]
     return options
 
 
-def listed(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
-    return lambda text: list(dict.fromkeys(parse(item.strip()) for item in text.split(",") if item.strip()))
-
-
-def among(choices: Sequence[str]) -> Callable[[str], list[str]]:
-    def choose(text: str) -> str:
-        if text not in choices:
-            raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(choices)}")
-        return text
-
-    return listed(choose)
-
-
 def compare(field: Contenders, ranks: int, options: argparse.Namespace) -> list[Row]:
-    cells = list(dict.fromkeys(fit(name, size, ranks) for name in options.collectives for size in options.sizes))
+    cells = contenders.cells(options.collectives, options.sizes, ranks)
     rows: dict[tuple[str, Cell], Row] = {
         (transport, cell): {
             "collective": cell.collective,
@@ -111,19 +91,12 @@ def compare(field: Contenders, ranks: int, options: argparse.Namespace) -> list[
     return list(rows.values())
 
 
-def fit(collective: str, size: int, ranks: int) -> Cell:
-    """Rounds `size` down to whole elements in every block, but to no less than one."""
-    grain = ELEMENT_BYTES * (1 if collective in ("all_reduce", "broadcast") else ranks)
-    return Cell(collective, max(size // grain, 1) * grain)
-
-
 def turns(
     field: Contenders, cells: list[Cell], ranks: int, transports: list[str]
 ) -> Iterator[tuple[str, list[str], Callable[[], Times]]]:
     """Each run of a round: whose it is, and the transports that it counts for."""
     for transport in transports:
-        flags = ["--ranks", ranks, "--transport", "tcp" if transport == "tcp" else "auto"]
-        yield "allhands", [transport], partial(field.allhands, cells, flags)
+        yield "allhands", [transport], partial(field.allhands, cells, contenders.job_flags(ranks, transport))
         yield "openmpi", [transport], partial(field.open_mpi, cells, ranks, transport)
         yield "floor", [transport], partial(field.floor, cells, ranks, transport)
     yield "gloo", transports, partial(field.gloo, cells, field.local_launcher(ranks))
@@ -163,7 +136,7 @@ def describe_machine(field: Contenders, peers: list[str]) -> dict[str, object]:
     model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     return {
         "processor": model[1] if model else platform.machine(),
-        "cores": len(os.sched_getaffinity(0)),
+        "cores": flags.CORES,
         "kernel": platform.release(),
         "allhands": version(field.program),
         "openmpi": version(contenders.open_mpi_tool("mpirun")) if "openmpi" in peers else None,
@@ -172,7 +145,4 @@ def describe_machine(field: Contenders, peers: list[str]) -> dict[str, object]:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (RunError, OSError) as failure:
-        sys.exit(str(failure))
+    contenders.run(main)

@@ -4,15 +4,15 @@
 Every contender runs once a round, in turn, and its best round counts. The floor needs nvcc, and Gloo a torch with CUDA.
 """
 
-import argparse
 import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 import contenders
-from compare import SIZES, listed
-from contenders import Cell, Contenders, RunError, Times, count, format_size, note, size
+import flags
+from contenders import Cell, Contenders, RunError, Times, note
+from flags import format_size
 
 FLOOR_SEGMENT_BYTES = 2 << 20
 # The last column of a table is the time of the second over that of the first.
@@ -23,7 +23,9 @@ TABLES = {
 
 
 def main() -> None:
-    options = parse_options()
+    parser = flags.parser(__doc__)
+    flags.add_sweep(parser, ranks=(2, 4))
+    options = parser.parse_args()
     cells = [Cell("all_reduce", size) for size in options.sizes]
     program = contenders.find_program(options.allhands)
     with tempfile.TemporaryDirectory() as name:
@@ -38,35 +40,10 @@ def main() -> None:
             show(best, cells, ranks)
 
 
-def parse_options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    contenders.add_program_flag(parser)
-    parser.add_argument("--ranks", type=listed(count), default=[2, 4], help="default: 2,4")
-    parser.add_argument(
-        "--sizes",
-        type=listed(size),
-        default=SIZES,
-        help="default: 8,1K,64K,1M,16M,128M",
-    )
-    parser.add_argument("--rounds", type=count, default=3, help="default: 3")
-    return parser.parse_args()
-
-
 def build_floor(folder: Path) -> Path | None:
     source, program = contenders.HERE / "peers/floor_cuda.cc", folder / "floor_cuda"
     try:
-        contenders.output(
-            [
-                "nvcc",
-                "-O3",
-                "-std=c++17",
-                "-Xcompiler",
-                "-march=native",
-                source,
-                "-o",
-                program,
-            ]
-        )
+        contenders.output(["nvcc", "-O3", "-std=c++17", "-Xcompiler", "-march=native", source, "-o", program])
     except RunError as error:
         note(f"the floor is left out: {error}")
         return None
@@ -76,10 +53,7 @@ def build_floor(folder: Path) -> Path | None:
 def turns(
     program: Path, folder: Path, floor: Path | None, cells: list[Cell], ranks: int
 ) -> dict[str, Callable[[], Times]]:
-    device, host = (
-        Contenders(program, folder, "cuda"),
-        Contenders(program, folder, "cpu"),
-    )
+    device, host = (Contenders(program, folder, "cuda"), Contenders(program, folder, "cpu"))
 
     def run_floor() -> Times:
         sizes = ",".join(str(cell.size) for cell in cells)
@@ -98,23 +72,12 @@ def turns(
 def show(best: dict[tuple[str, Cell], float], cells: list[Cell], ranks: int) -> None:
     for title, names in TABLES.items():
         print(f"\n{ranks} ranks {title}, in microseconds")
-        print(
-            f"{'size':>9}",
-            *(f"{name:>11}" for name in names),
-            f" {names[1]} / {names[0]}",
-        )
+        print(f"{'size':>9}", *(f"{name:>11}" for name in names), f" {names[1]} / {names[0]}")
         for cell in cells:
             times = [best.get((name, cell), float("nan")) for name in names]
-            print(
-                f"{format_size(cell.size):>9}",
-                *(f"{time:11.1f}" for time in times),
-                f" {times[1] / times[0]:.2f}",
-            )
+            print(f"{format_size(cell.size):>9}", *(f"{time:11.1f}" for time in times), f" {times[1] / times[0]:.2f}")
     sys.stdout.flush()
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (RunError, OSError) as failure:
-        sys.exit(str(failure))
+    contenders.run(main)

@@ -1,6 +1,5 @@
 """Builds and runs allhands and its peers, for the scripts beside this file."""
 
-import argparse
 import importlib.util
 import json
 import os
@@ -9,13 +8,15 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from flags import CORES
+
 HERE = Path(__file__).resolve().parent
-COLLECTIVES = ["all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all"]
 ELEMENT_BYTES = 4
 PATIENCE_SECONDS = 900
 # Gloo's small calls take a hundred times as long as the others', so its batches are shorter.
@@ -44,10 +45,11 @@ class RunError(Exception):
 class Contenders:
     """Each method times some cells. A `launcher` is the words that start a program once for each rank."""
 
-    def __init__(self, program: Path, folder: Path, device: str = "cpu") -> None:
+    def __init__(self, program: Path, folder: Path, device: str = "cpu", has_libgloo: bool = True) -> None:
         self.program = program
         self.folder = folder
         self.device = device
+        self.has_libgloo = has_libgloo
 
     def local_launcher(self, ranks: int) -> Command:
         return [self.program, "run", "--ranks", ranks, "--"]
@@ -66,7 +68,7 @@ class Contenders:
             return {}
         flags = f"--mca pml ob1 --mca btl {'tcp' if transport == 'tcp' else 'vader'},self --mca btl_tcp_if_include lo"
         # Open MPI counts the machine's cores, and spins if it does not see that this process may use fewer.
-        flags += f" --mca mpi_yield_when_idle {int(ranks > len(os.sched_getaffinity(0)))}"
+        flags += f" --mca mpi_yield_when_idle {int(ranks > CORES)}"
         launcher = [open_mpi_tool("mpirun"), "-np", ranks, "--oversubscribe", *flags.split()]
         command = [*launcher, self._mpi_program, *words(cells)]
         return parse(output(command, OMPI_ALLOW_RUN_AS_ROOT="1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1"))
@@ -85,7 +87,7 @@ class Contenders:
         """Only for the allreduce of two ranks that each have a core."""
         # It halves the buffer.
         sizes = [size for collective, size in cells if collective == "all_reduce" and size % (2 * ELEMENT_BYTES) == 0]
-        if ranks != 2 or len(os.sched_getaffinity(0)) < 2 or not sizes or not self._floor_program:
+        if ranks != 2 or CORES < 2 or not sizes or not self._floor_program:
             return {}
         segment_bytes = 512 << 10 if transport == "tcp" else 128 << 10
         text = output([self._floor_program, transport, segment_bytes], SIZES=",".join(map(str, sizes)))
@@ -93,7 +95,7 @@ class Contenders:
 
     @cached_property
     def gloo_source(self) -> str | None:
-        if self._gloo_program:
+        if self.has_libgloo and self._gloo_program:
             return "libgloo"
         has_torch = importlib.util.find_spec("torch") is not None
         note("Gloo is measured through torch" if has_torch else "Gloo is left out: this Python has no torch either")
@@ -124,8 +126,32 @@ class Contenders:
         return program
 
 
-def add_program_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--allhands", metavar="PATH", help="the program to measure (default: build it with cargo)")
+def run(main: Callable[[], None]) -> None:
+    """Runs a script, which ends with a plain message if a program fails."""
+    try:
+        main()
+    except (RunError, OSError) as failure:
+        sys.exit(str(failure))
+
+
+@contextmanager
+def field(program: str | None, device: str = "cpu", has_libgloo: bool = True) -> Iterator[Contenders]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield Contenders(find_program(program), Path(folder), device, has_libgloo)
+
+
+def cells(collectives: Iterable[str], sizes: Sequence[int], ranks: int) -> list[Cell]:
+    """Each size is rounded down to whole elements in every block, but to no less than one."""
+
+    def fit(collective: str, size: int) -> Cell:
+        grain = ELEMENT_BYTES * (1 if collective in ("all_reduce", "broadcast") else ranks)
+        return Cell(collective, max(size // grain, 1) * grain)
+
+    return list(dict.fromkeys(fit(collective, size) for collective in collectives for size in sizes))
+
+
+def job_flags(ranks: int, transport: str) -> Command:
+    return ["--ranks", ranks, "--transport", "tcp" if transport == "tcp" else "auto"]
 
 
 def find_program(given: str | None) -> Path:
@@ -171,25 +197,6 @@ def words(cells: Iterable[Cell]) -> Command:
 def open_mpi_tool(name: str) -> str:
     """Debian gives the plain name to whichever MPI was installed last."""
     return shutil.which(f"{name}.openmpi") or name
-
-
-def size(text: str) -> int:
-    """Reads 8, 64K or 16MiB."""
-    match = re.fullmatch(r"([1-9]\d*) ?([KMG]?)I?B?", text.strip().upper())
-    if not match:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 8, 64K or 16M")
-    return int(match[1]) << {"": 0, "K": 10, "M": 20, "G": 30}[match[2]]
-
-
-def count(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1")
-    return int(text)
-
-
-def format_size(size: float) -> str:
-    shift, unit = next(pair for pair in [(30, "GiB"), (20, "MiB"), (10, "KiB"), (0, "B")] if size >= 1 << pair[0])
-    return f"{size / (1 << shift):.4g} {unit}"
 
 
 def note(text: str) -> None:

@@ -5,12 +5,12 @@ That counts the program itself, and every shared page that the rank has touched,
 the kernel's socket buffers.
 """
 
-import argparse
 import re
 import sys
 
 import contenders
-from contenders import RunError, count, format_size, size
+import flags
+from flags import count, format_size, listed, size
 
 # Runs a rank and prints its peak in KiB.
 METER = """
@@ -21,15 +21,9 @@ print("peak", resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    contenders.add_program_flag(parser)
+    parser = flags.parser(__doc__)
     parser.add_argument("--ranks", type=count, default=8, help="default: 8")
-    parser.add_argument(
-        "--sizes",
-        type=lambda text: [size(item) for item in text.split(",")],
-        default="100M,1G",
-        help="default: 100M,1G",
-    )
+    parser.add_argument("--sizes", type=listed(size), default="100M,1G", help="default: 100M,1G")
     options = parser.parse_args()
     program = contenders.find_program(options.allhands)
 
@@ -44,7 +38,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except RunError as failure:
-        sys.exit(str(failure))
+    contenders.run(main)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib
-from contenders import format_size
+from flags import format_size
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 

@@ -2,29 +2,26 @@
 
     python bench/pytorch.py [--ranks 2 4 8] [--devices cpu cuda]
 
-Both backends are timed in the same processes, one after the other at each size. A time is the median of nine batches
-on rank 0, after one that warms up. It prints a Markdown table.
+Both backends are timed in the same processes, one after the other at each size. It prints a Markdown table.
 """
 
 import argparse
 import functools
 import os
-import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch._dynamo  # DDP would import it in every rank.
 import torch.distributed as dist
+from peers.torch_backend import median_us
 from torch import nn
 
 import allhands  # noqa: F401
 
 BACKENDS = "gloo", "allhands"
 SIZES = {"8 B": 8, "1 KiB": 1 << 10, "64 KiB": 64 << 10, "1 MiB": 1 << 20, "16 MiB": 16 << 20, "128 MiB": 128 << 20}
-BATCHES = 9
 # Six square layers of this width have 25.2 million parameters.
 WIDTH = 2048
 
@@ -61,8 +58,8 @@ def measure(rank: int, size: int, store: str, device: str, most_calls: int) -> N
     for name, length in SIZES.items():
         data = torch.zeros(length // 4, device=device)
         calls = max(1, min(most_calls, (32 << 20) // length))
-        report(name, *(median_us(functools.partial(dist.all_reduce, data, group=g), calls, device) for g in groups))
-    report("DDP step", *(median_us(ddp_step(group, device), 1, device) for group in groups))
+        report(name, *(median_us(calls, device, functools.partial(dist.all_reduce, data, group=g)) for g in groups))
+    report("DDP step", *(median_us(1, device, ddp_step(group, device)) for group in groups))
     dist.destroy_process_group()
 
 
@@ -80,20 +77,6 @@ def ddp_step(group: Any, device: str) -> Callable[[], None]:
 
     step()  # After its first step DDP arranges its buckets anew.
     return step
-
-
-def median_us(call: Callable[[], object], calls: int, device: str) -> float:
-    synchronize = torch.cuda.synchronize if device == "cuda" else lambda: None
-    times = []
-    for _ in range(BATCHES + 1):
-        synchronize()
-        dist.barrier()
-        start = time.perf_counter()
-        for _ in range(calls):
-            call()
-        synchronize()
-        times.append((time.perf_counter() - start) / calls * 1e6)
-    return statistics.median(times[1:])
 
 
 if __name__ == "__main__":

@@ -1,14 +1,11 @@
 #!/usr/bin/env python3
 """Times what several streams, two interfaces and bf16 gain on slow links between two pretend hosts. It needs root."""
 
-import argparse
-import sys
-import tempfile
-from pathlib import Path
 from typing import NamedTuple
 
 import contenders
-from contenders import Cell, Contenders, RunError
+import flags
+from contenders import Cell
 
 
 class Trial(NamedTuple):
@@ -35,13 +32,11 @@ TRIALS = [
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    contenders.add_program_flag(parser)
-    parser.add_argument("--size", type=contenders.size, default=16 << 20, help="of the allreduce; default: 16M")
+    parser = flags.parser(__doc__)
+    parser.add_argument("--size", type=flags.size, default=16 << 20, help="of the allreduce; default: 16M")
     options = parser.parse_args()
     cell = Cell("all_reduce", options.size)
-    with tempfile.TemporaryDirectory() as folder:
-        field = Contenders(contenders.find_program(options.allhands), Path(folder))
+    with contenders.field(options.allhands) as field:
         print(f"{'':30}{'without ms':>12}{'with ms':>12}{'gain':>8}")
         for trial in TRIALS:
             lab = [*trial.lab, contenders.HERE / "netlab", "2", trial.rate]
@@ -53,7 +48,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except RunError as failure:
-        sys.exit(str(failure))
+    contenders.run(main)

@@ -21,7 +21,8 @@ def main(backend: str, device: str, *cells: str) -> None:
     torch.set_num_threads(1)
     dist.init_process_group(backend)
     for collective, size in zip(cells[::2], map(int, cells[1::2]), strict=True):
-        microseconds = median_us(size, device, prepare(collective, size // 4, device))
+        calls = max(1, min(int(os.environ.get("CALLS", "200")), (32 << 20) // size))
+        microseconds = median_us(calls, device, prepare(collective, size // 4, device))
         if dist.get_rank() == 0:
             print(collective, size, f"{microseconds:.3f}", flush=True)
     dist.destroy_process_group()
@@ -40,8 +41,8 @@ def prepare(collective: str, count: int, device: str) -> Callable[[], object]:
     return calls[collective]
 
 
-def median_us(size: int, device: str, call: Callable[[], object]) -> float:
-    calls = max(1, min(int(os.environ.get("CALLS", "200")), (32 << 20) // size))
+def median_us(calls: int, device: str, call: Callable[[], object]) -> float:
+    """The median of nine batches, each as long as on its slowest rank, after one that warms up."""
     synchronize = torch.cuda.synchronize if device == "cuda" else lambda: None
     batches = []
     for _ in range(10):
