@@ -267,10 +267,16 @@ impl View {
         }
     }
 
+    /// All of the memory, if it is contiguous.
+    #[inline(always)]
+    pub(crate) fn as_run(&self) -> Option<Run> {
+        if let Regions::One(run) = self.regions { Some(run) } else { None }
+    }
+
     /// The memory of the `bytes` at `offset`, if the buffer is contiguous.
     #[inline(always)]
     pub(crate) fn only_run(&self, offset: usize, bytes: usize) -> Option<Run> {
-        let Regions::One(run) = self.regions else { return None };
+        let run = self.as_run()?;
         assert!(offset + bytes <= run.bytes);
         Some(Run { data: run.data.wrapping_add(offset), bytes })
     }

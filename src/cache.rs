@@ -52,9 +52,9 @@ struct Slot {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Key {
     signature: Signature,
-    /// A signature has only a digest of uneven counts, and this is all else that a plan depends on.
+    /// A signature has only a digest of uneven counts, and this is all else that a program depends on.
     largest_bytes: usize,
-    devices: [Option<usize>; 2],
+    devices: (Option<usize>, Option<usize>),
 }
 
 /// An algorithm, its input and output buffers, and the mutex that guards them.
@@ -106,17 +106,25 @@ impl Cache {
     }
 
     /// The entry for `call`, made with `compile` if there is none.
-    #[inline]
+    #[inline(always)]
     pub fn find(&mut self, call: &Call, compile: impl FnOnce() -> Program) -> &Entry {
-        let devices = [call.input.place.device(), call.output.place.device()];
+        let devices = (call.input.place.device(), call.output.place.device());
         let key = Key { signature: call.signature, largest_bytes: call.division.largest_bytes(), devices };
-        let is_latest = self.slots.get(self.latest).is_some_and(|slot| slot.key == key);
-        let found = if is_latest { Some(self.latest) } else { self.places.get(&key).copied() };
+        if self.slots.get(self.latest).is_some_and(|slot| slot.key == key) {
+            // It is the most recently used already.
+            increment(&self.counters.hits);
+        } else {
+            self.turn_to(key, compile);
+        }
+        self.latest()
+    }
+
+    #[inline(never)]
+    fn turn_to(&mut self, key: Key, compile: impl FnOnce() -> Program) {
+        let found = self.places.get(&key).copied();
         increment(if found.is_some() { &self.counters.hits } else { &self.counters.misses });
         self.latest = found.unwrap_or_else(|| self.insert(key, compile()));
-        let slot = &mut self.slots[self.latest];
-        slot.last_use = self.counters.hits.load(Relaxed) + self.counters.misses.load(Relaxed);
-        &slot.entry
+        self.slots[self.latest].last_use = self.counters.hits.load(Relaxed) + self.counters.misses.load(Relaxed);
     }
 
     /// The entry that [`find`](Self::find) last returned.

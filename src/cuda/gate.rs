@@ -18,11 +18,15 @@ static ABANDONED: Mutex<Vec<Event>> = Mutex::new(Vec::new());
 
 /// Opens once the work that some streams had when it was made is done.
 #[derive(Default)]
-pub(crate) struct Gate {
+pub(crate) struct Gate(Option<Box<Obstacles>>);
+
+/// Most gates have none, and then cost nothing to make or drop.
+#[derive(Default)]
+struct Obstacles {
     latches: Vec<Latch>,
     /// An error of the driver's. It is kept until the call is under way, where it fails the group: a refusal would
     /// leave the peers waiting.
-    error: Option<Box<Error>>,
+    error: Option<Error>,
 }
 
 /// It holds its event until it is dropped.
@@ -38,8 +42,9 @@ impl Gate {
         for (index, place) in places.iter().enumerate() {
             let (&Place::Cuda { device, stream }, false) = (place, places[..index].contains(place)) else { continue };
             match admit(device, stream)?.and_then(|device| Latch::new(device, stream as sys::CUstream)) {
-                Ok(latch) => gate.latches.extend(latch),
-                Err(error) => _ = gate.error.get_or_insert(error.into()),
+                Ok(None) => {}
+                Ok(Some(latch)) => gate.0.get_or_insert_default().latches.push(latch),
+                Err(error) => _ = gate.0.get_or_insert_default().error.get_or_insert(error),
             }
         }
         Ok(gate)
@@ -55,10 +60,11 @@ impl Gate {
 
     #[inline]
     pub fn is_open(&self) -> Result<bool> {
-        if let Some(error) = &self.error {
-            return Err(Error::clone(error));
+        let Some(obstacles) = &self.0 else { return Ok(true) };
+        if let Some(error) = &obstacles.error {
+            return Err(error.clone());
         }
-        self.latches.iter().flat_map(|latch| &latch.0).try_fold(true, |open, event| Ok(open && event.has_fired()?))
+        obstacles.latches.iter().flat_map(|latch| &latch.0).try_fold(true, |open, event| Ok(open && event.has_fired()?))
     }
 }
 

@@ -106,7 +106,7 @@ impl Pipeline {
 
     /// Sets up for `job`, which keeps `buffers` locked until it is settled or has been [drained](Self::drain).
     pub fn begin(&mut self, job: Job, buffers: &mut Guard, scratch: Run, mesh: &mut Mesh) -> Result<()> {
-        let Job { call, program, geometry } = job;
+        let (Job { call, program }, geometry) = (job, &job.program.geometry);
         let devices = [&call.input, &call.output].map(|view| view.place.device().filter(|_| view.bytes() > 0));
         let window_bytes = geometry.window_bytes().next_multiple_of(WINDOW_ALIGNMENT);
         let limit = self.options.collective_bytes();
@@ -128,7 +128,7 @@ impl Pipeline {
         self.windows.clear();
         self.windows.resize(depth, Window::default());
         self.adopted.clear();
-        self.adopted.resize(depth * program.blocks, false);
+        self.adopted.resize(depth * program.geometry.blocks, false);
         self.call = Progress {
             input: devices[0].map(|device| Side { device, ring: buffers.input_buffer() }),
             output: devices[1].map(|device| Side {
@@ -198,7 +198,7 @@ impl Pipeline {
     fn fetch(&mut self, job: Job) -> Result<()> {
         let segment = self.call.fetched;
         let index = segment % self.windows.len();
-        self.adopted[index * job.program.blocks..][..job.program.blocks].fill(false);
+        self.adopted[index * job.program.geometry.blocks..][..job.program.geometry.blocks].fill(false);
         if let Some(side) = self.call.input {
             self.select(job, Buffer::Input, index);
             let (window, fetcher) = (self.window(side, segment), self.fetchers.on(side.device)?);
@@ -232,7 +232,7 @@ impl Pipeline {
 
     /// Selects the blocks that `buffer` holds and that were not adopted in the window of this `index`.
     fn select(&mut self, job: Job, buffer: Buffer, index: usize) {
-        let blocks = job.program.blocks;
+        let blocks = job.program.geometry.blocks;
         let held = if holds_only_own_block(job.call.collective, buffer) { self.rank..self.rank + 1 } else { 0..blocks };
         self.selection.buffer = buffer;
         self.selection.ranges.clear();
@@ -281,7 +281,7 @@ unsafe impl Memory for Pipeline {
         };
         let Some(side) = side else { return self.call.host.locate(job, blocks, segment, emit) };
         let window = self.window(side, segment);
-        job.geometry.pieces(job.call, blocks, segment, |piece| {
+        job.program.geometry.pieces(job.call, blocks, segment, |piece| {
             if piece.bytes > 0 {
                 emit(window.part(piece.window_offset, piece.bytes).run());
             }
@@ -304,7 +304,7 @@ unsafe impl Memory for Pipeline {
 
         let storer = self.storers.on(side.device).map_err(Halt::Local)?;
         let (mut start, mut outcome) = (0, Ok(()));
-        job.geometry.pieces(job.call, blocks, segment, |piece| {
+        job.program.geometry.pieces(job.call, blocks, segment, |piece| {
             if outcome.is_ok() {
                 // SAFETY: the frame is held until the copy has landed, and the segment's input has been fetched.
                 outcome = unsafe { storer.store(frame.part(start, piece.bytes), &job.call.output, piece.offset) };
@@ -313,7 +313,7 @@ unsafe impl Memory for Pipeline {
         });
         self.held.push_back((peer, outcome.and_then(|()| storer.ticket()).map_err(Halt::Local)?));
         mesh.hold(peer);
-        let adopted = &mut self.adopted[segment % self.windows.len() * job.program.blocks..];
+        let adopted = &mut self.adopted[segment % self.windows.len() * job.program.geometry.blocks..];
         blocks.ranges.iter().for_each(|range| adopted[range.clone()].fill(true));
         Ok(Some(true))
     }
@@ -357,7 +357,7 @@ fn each_stretch(
     mut copy: impl FnMut(Span, usize) -> Result<()>,
 ) -> Result<()> {
     let (mut offset, mut window_offset, mut bytes, mut outcome) = (0, 0, 0, Ok(()));
-    job.geometry.pieces(job.call, blocks, segment, |piece| {
+    job.program.geometry.pieces(job.call, blocks, segment, |piece| {
         if piece.bytes > 0 && (piece.offset, piece.window_offset) != (offset + bytes, window_offset + bytes) {
             if bytes > 0 && outcome.is_ok() {
                 outcome = copy(window.part(window_offset, bytes), offset);

@@ -21,7 +21,7 @@ use crate::cache::{Cache, Guard};
 use crate::call::Call;
 use crate::device::{self, Pipeline};
 use crate::error::{Names, raised};
-use crate::executor::{Executor, Geometry, Halt, InPlace, Job, Memory};
+use crate::executor::{Executor, Halt, InPlace, Job, Memory};
 use crate::{Error, ErrorKind, Result};
 
 /// How often a stalled call asks the ranks that it waits for whether they are in the same call, and still there.
@@ -52,7 +52,6 @@ pub(crate) struct Engine {
 /// A call that has begun. No other may begin until it has ended.
 pub(crate) struct Task {
     stamp: Stamp,
-    geometry: Geometry,
     memory: InPlace,
     /// Whether the data goes through the engine's pipeline instead.
     is_staged: bool,
@@ -100,19 +99,17 @@ impl Engine {
         let (program, is_staged) = (entry.algorithm(), call.is_on_device());
         // Contiguous host data needs none of the entry's buffers.
         let mut buffers = (program.uses_scratch || is_staged).then(|| entry.lock());
-        let geometry = Geometry::new(call, program, self.membership.rank());
-        self.executor.reset(Job { call, program, geometry: &geometry }, stamp);
+        self.executor.reset(Job { call, program }, stamp);
         let scratch = match buffers.as_mut().filter(|_| program.uses_scratch) {
-            Some(buffers) => buffers.scratch_buffer(geometry.window_bytes() * program.in_flight.min(geometry.segments)),
+            Some(buffers) => buffers.scratch_buffer(program.scratch_bytes()),
             None => Ok(Run { data: std::ptr::null_mut(), bytes: 0 }),
         };
         let memory = InPlace { scratch: scratch.map_err(|error| self.raise(stamp, &error))? };
         if let Some(buffers) = buffers.as_mut().filter(|_| is_staged) {
-            self.stage(call, &geometry, buffers, memory.scratch).map_err(|error| self.raise(stamp, &error))?;
+            self.stage(call, buffers, memory.scratch).map_err(|error| self.raise(stamp, &error))?;
         }
         Ok(Task {
             stamp,
-            geometry,
             memory,
             is_staged,
             timeout,
@@ -159,7 +156,7 @@ impl Engine {
     fn step_in(&mut self, memory: &mut impl Memory, task: &mut Task, call: &Call) -> Result<Status> {
         let mut moved = false;
         if task.broken.is_none() {
-            let job = Job { call, program: self.cache.latest().algorithm(), geometry: &task.geometry };
+            let job = Job { call, program: self.cache.latest().algorithm() };
             let (element, size) = (call.input.element, self.planner.caller.size);
             let kernel =
                 call.reduction.as_ref().and_then(|reduction| reduction.kernel(element.dtype, element.bytes, size).ok());
@@ -202,7 +199,7 @@ impl Engine {
         };
         // Loans that have come back are forgotten, so that their borrowers are not blamed.
         self.mesh.returned_loans();
-        let job = Job { call, program: self.cache.latest().algorithm(), geometry: &task.geometry };
+        let job = Job { call, program: self.cache.latest().algorithm() };
         let awaited = || match task.broken {
             Some(peer) => vec![peer],
             None => self.executor.awaited(job, &self.mesh).into_iter().chain(self.mesh.borrower()).collect(),
@@ -232,17 +229,12 @@ impl Engine {
     }
 
     #[inline(never)]
-    fn stage(&mut self, call: &Call, geometry: &Geometry, buffers: &mut Guard, scratch: Run) -> Result<()> {
+    fn stage(&mut self, call: &Call, buffers: &mut Guard, scratch: Run) -> Result<()> {
         let pipeline = match &mut self.pipeline {
             Some(pipeline) => pipeline,
             slot => slot.insert(Box::new(Pipeline::new(&self.staging, self.membership.rank())?)),
         };
-        pipeline.begin(
-            Job { call, program: self.cache.latest().algorithm(), geometry },
-            buffers,
-            scratch,
-            &mut self.mesh,
-        )
+        pipeline.begin(Job { call, program: self.cache.latest().algorithm() }, buffers, scratch, &mut self.mesh)
     }
 
     #[inline]

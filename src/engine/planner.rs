@@ -77,6 +77,7 @@ impl Planner {
             Landing::Cache
         };
         Program::new(
+            call,
             &plan,
             Target { collective: call.collective, rank, topology: &self.topology, lends, landing, narrowing_hosts },
         )

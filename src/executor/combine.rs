@@ -1,7 +1,7 @@
 //! The arithmetic and copying of one step.
 
 use allhands_algorithms::Source;
-use allhands_transport::{Crew, Run};
+use allhands_transport::{Crew, Landing, Run};
 
 use super::program::Step;
 use super::{Job, Memory, locate, narrow};
@@ -26,13 +26,7 @@ impl Combination<'_> {
     pub unsafe fn of_contiguous(self, destination: Run, terms: &[Term]) {
         // SAFETY: the caller's promise.
         unsafe {
-            match (terms, self.kernel) {
-                _ if destination.bytes == 0 => {}
-                ([source], _) if source.data == destination.data => {}
-                ([source], _) => self.crew.copy(source.data, destination.data, destination.bytes, self.step.landing),
-                (_, Some(kernel)) => kernel.fold_with(self.crew, destination, terms),
-                (_, None) => unreachable!("a step that folds has a kernel"),
-            }
+            contiguous(destination, terms, self.kernel, self.crew, self.step.landing);
             if self.step.rounds_result {
                 narrow::round(destination);
             }
@@ -76,6 +70,30 @@ impl Combination<'_> {
                 *run = Run { data: run.data.wrapping_add(length), bytes: run.bytes - length };
                 *head += usize::from(run.bytes == 0);
             }
+        }
+    }
+}
+
+/// Copies or folds `terms` into `destination`.
+///
+/// # Safety
+/// As for [`Combination::of_contiguous`].
+#[inline(always)]
+pub(super) unsafe fn contiguous(
+    destination: Run,
+    terms: &[Term],
+    kernel: Option<Kernel>,
+    crew: &Crew,
+    landing: Landing,
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match (terms, kernel) {
+            _ if destination.bytes == 0 => {}
+            ([source], _) if source.data == destination.data => {}
+            ([source], _) => crew.copy(source.data, destination.data, destination.bytes, landing),
+            (_, Some(kernel)) => kernel.fold_with(crew, destination, terms),
+            (_, None) => unreachable!("a step that folds has a kernel"),
         }
     }
 }

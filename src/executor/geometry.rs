@@ -7,7 +7,6 @@ use std::ops::Range;
 
 use allhands_algorithms::{Blocks, Buffer, Collective};
 
-use super::Program;
 use crate::call::{Call, Division};
 
 /// Blocks are cut at cache lines where they are this large, so that no line is moved twice.
@@ -19,7 +18,7 @@ const LINE_BYTES: usize = 64;
 pub(crate) struct Geometry {
     /// At least one, so that even an empty call is compared with its peers'.
     pub segments: usize,
-    blocks: usize,
+    pub blocks: usize,
     /// The most that a segment holds of one block.
     stride_bytes: usize,
     /// The same in the last slice.
@@ -38,21 +37,21 @@ pub(crate) struct Piece {
 }
 
 impl Geometry {
-    #[inline]
-    pub fn new(call: &Call, program: &Program, rank: usize) -> Self {
-        let (blocks, largest) = (program.blocks, call.division.largest_bytes());
+    /// `segment_bytes` is how much of each of the `blocks` is in one segment.
+    pub fn new(call: &Call, blocks: usize, segment_bytes: usize, rank: usize) -> Self {
+        let largest = call.division.largest_bytes();
         let sliced = matches!(call.division, Division::Sliced(_));
-        let step_bytes = program.segment_bytes * if sliced { blocks } else { 1 };
+        let step_bytes = segment_bytes * if sliced { blocks } else { 1 };
         let segments = if largest <= step_bytes { 1 } else { largest.div_ceil(step_bytes) };
         let rest = largest - (segments - 1) * step_bytes;
         let last_stride_bytes = if sliced && blocks > 1 {
             let grain = call.grain_bytes();
             let aligned = rest >= ALIGNED_FROM_BYTES * blocks && LINE_BYTES.is_multiple_of(grain);
-            rest.div_ceil(blocks).next_multiple_of(if aligned { LINE_BYTES } else { grain }).min(program.segment_bytes)
+            rest.div_ceil(blocks).next_multiple_of(if aligned { LINE_BYTES } else { grain }).min(segment_bytes)
         } else {
             rest
         };
-        let stride_bytes = if segments == 1 { last_stride_bytes } else { program.segment_bytes };
+        let stride_bytes = if segments == 1 { last_stride_bytes } else { segment_bytes };
         Self { segments, blocks, stride_bytes, last_stride_bytes, rank }
     }
 

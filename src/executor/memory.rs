@@ -4,7 +4,7 @@ use allhands_algorithms::{Blocks, Buffer};
 use allhands_transport::{Header, Mesh, Run};
 
 use super::geometry::Piece;
-use super::{Geometry, Halt, Program};
+use super::{Halt, Program};
 use crate::call::Call;
 
 /// What is being run, as [`Memory`] needs to see it.
@@ -12,7 +12,6 @@ use crate::call::Call;
 pub(crate) struct Job<'a> {
     pub call: &'a Call,
     pub program: &'a Program,
-    pub geometry: &'a Geometry,
 }
 
 /// A call's data as the processor sees it: the caller's own memory, or windows through which a device's is staged.
@@ -31,7 +30,7 @@ pub(crate) unsafe trait Memory {
 
     /// Learns that the first `finished` segments have been through every round, and returns how many may be used.
     fn poll(&mut self, job: Job, _mesh: &mut Mesh, _finished: usize) -> Result<usize, Halt> {
-        Ok(job.geometry.segments)
+        Ok(job.program.geometry.segments)
     }
 
     /// Passes to `emit`, in order and with no empty run, the memory of `segment` of `blocks`.
@@ -39,6 +38,11 @@ pub(crate) unsafe trait Memory {
 
     /// What `locate` would give, if that is plainly one run, which here may be empty. It spares the making of a list.
     fn only_run(&self, _: Job, _: &Blocks, _segment: usize) -> Option<Run> {
+        None
+    }
+
+    /// The input, the output and the scratch of the first segment, if each is contiguous and can be used at once.
+    fn whole_buffers(&self, _: Job) -> Option<[Run; 3]> {
         None
     }
 
@@ -76,7 +80,7 @@ unsafe impl Memory for InPlace {
 
     #[inline]
     fn locate(&self, job: Job, blocks: &Blocks, segment: usize, mut emit: impl FnMut(Run)) {
-        job.geometry.pieces(job.call, blocks, segment, |piece| match blocks.buffer {
+        job.program.geometry.pieces(job.call, blocks, segment, |piece| match blocks.buffer {
             Buffer::Input => job.call.input.locate(piece.offset, piece.bytes, &mut emit),
             Buffer::Output => job.call.output.locate(piece.offset, piece.bytes, &mut emit),
             Buffer::Scratch if piece.bytes == 0 => {}
@@ -86,18 +90,23 @@ unsafe impl Memory for InPlace {
 
     #[inline(always)]
     fn only_run(&self, job: Job, blocks: &Blocks, segment: usize) -> Option<Run> {
-        let piece = job.geometry.only_piece(job.call, blocks, segment)?;
+        let piece = job.program.geometry.only_piece(job.call, blocks, segment)?;
         match blocks.buffer {
             Buffer::Input => job.call.input.only_run(piece.offset, piece.bytes),
             Buffer::Output => job.call.output.only_run(piece.offset, piece.bytes),
             Buffer::Scratch => Some(self.in_scratch(job, piece, segment)),
         }
     }
+
+    #[inline(always)]
+    fn whole_buffers(&self, job: Job) -> Option<[Run; 3]> {
+        Some([job.call.input.as_run()?, job.call.output.as_run()?, self.scratch])
+    }
 }
 
 impl InPlace {
     fn in_scratch(&self, job: Job, piece: Piece, segment: usize) -> Run {
-        let offset = segment % job.program.in_flight * job.geometry.window_bytes() + piece.window_offset;
+        let offset = segment % job.program.in_flight * job.program.geometry.window_bytes() + piece.window_offset;
         assert!(piece.bytes == 0 || offset + piece.bytes <= self.scratch.bytes);
         Run { data: self.scratch.data.wrapping_add(offset), bytes: piece.bytes }
     }

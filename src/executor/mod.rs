@@ -13,18 +13,19 @@ mod geometry;
 mod memory;
 mod narrow;
 mod program;
+mod shortcut;
 
 use allhands_algorithms::{Blocks, Source};
 use allhands_transport::{Header, Lend, LinkError, Mesh, Run, Stamp};
 
 use self::combine::Combination;
-pub(crate) use self::geometry::Geometry;
 #[cfg(feature = "cuda-unversioned")]
 pub(crate) use self::geometry::holds_only_own_block;
 pub(crate) use self::memory::{InPlace, Job, Memory};
 use self::narrow::Converter;
 use self::program::Step;
 pub(crate) use self::program::{Program, Target};
+use self::shortcut::Stop;
 use crate::Error;
 use crate::call::Division;
 use crate::reduce::{Kernel, Term};
@@ -50,6 +51,8 @@ pub(crate) struct Executor {
     stamp: Stamp,
     /// The segments in flight: W, or fewer if there are no more.
     width: usize,
+    /// Whether nothing has been tried yet.
+    is_fresh: bool,
     sending: Cursor,
     stepping: Cursor,
     runs: Vec<Run>,
@@ -74,18 +77,40 @@ impl Executor {
     /// Begins a call.
     #[inline]
     pub fn reset(&mut self, job: Job, stamp: Stamp) {
-        self.stamp = stamp;
-        self.width = job.program.in_flight.min(job.geometry.segments);
+        (self.stamp, self.is_fresh) = (stamp, true);
+        self.width = job.program.in_flight.min(job.program.geometry.segments);
         for cursor in [&mut self.sending, &mut self.stepping] {
             (cursor.base, cursor.round, cursor.lane, cursor.place) = (0, 0, 0, 0);
             cursor.done.clear();
         }
     }
 
-    /// Sends what can be sent and does at most one slot's steps, so that it returns soon. Says whether the call is
-    /// complete, and sets `moved` if it got anywhere.
+    /// Does a bounded amount of work. Says whether the call is complete, and sets `moved` if it got anywhere.
     #[inline(always)]
     pub fn advance<M: Memory>(
+        &mut self,
+        job: Job,
+        kernel: Option<Kernel>,
+        memory: &mut M,
+        mesh: &mut Mesh,
+        moved: &mut bool,
+    ) -> Result<bool, Halt> {
+        if std::mem::take(&mut self.is_fresh)
+            && let Some(shortcut) = &job.program.shortcut
+            && let Some(buffers) = memory.whole_buffers(job)
+        {
+            // SAFETY: `Memory` vouches for the buffers, and nothing has moved.
+            match unsafe { shortcut.take(buffers, self.stamp, kernel, &mut self.terms, mesh) }? {
+                Some(stop) => self.skip_to(job, stop),
+                None => return Ok(true),
+            }
+        }
+        self.walk(job, kernel, memory, mesh, moved)
+    }
+
+    /// Sends what can be sent and does at most one slot's steps, so that it returns soon.
+    #[inline(never)]
+    fn walk<M: Memory>(
         &mut self,
         job: Job,
         kernel: Option<Kernel>,
@@ -113,7 +138,7 @@ impl Executor {
         mesh.flush();
 
         *moved |= mesh.take_progress() | (self.sending.place + self.stepping.place != before);
-        let segments = job.geometry.segments;
+        let segments = job.program.geometry.segments;
         Ok(self.sending.base == segments
             && self.stepping.base == segments
             && memory.is_settled()
@@ -123,17 +148,32 @@ impl Executor {
     /// The ranks that the call is waiting for. One that has done its part is not among them: it may have left.
     pub fn awaited(&self, job: Job, mesh: &Mesh) -> Vec<usize> {
         let mut peers = Vec::new();
-        if self.sending.base < job.geometry.segments && self.sending.place < self.stepping.place + self.width {
+        if self.sending.base < job.program.geometry.segments && self.sending.place < self.stepping.place + self.width {
             let sends = self.sending.pending(&job.program.rounds[self.sending.round].sends);
             peers.extend(sends.flat_map(|send| mesh.blockers(&send.peers)));
         }
-        if self.stepping.base < job.geometry.segments && self.stepping.place < self.sending.place + self.width {
+        if self.stepping.base < job.program.geometry.segments && self.stepping.place < self.sending.place + self.width {
             let steps = self.stepping.pending(&job.program.rounds[self.stepping.round].steps);
             peers.extend(steps.flat_map(Step::peers).filter(|&peer| !mesh.has_received(peer)));
         }
         peers.sort_unstable();
         peers.dedup();
         peers
+    }
+
+    /// Puts the cursors of a call of one segment where its shortcut stopped.
+    fn skip_to(&mut self, job: Job, stop: Stop) {
+        let (Stop::Send { round, index } | Stop::Step { round, index }) = stop;
+        for cursor in [&mut self.sending, &mut self.stepping] {
+            (cursor.round, cursor.place) = (round, round);
+        }
+        let work = &job.program.rounds[round];
+        if let Stop::Send { .. } = stop {
+            self.sending.done.extend((0..work.sends.len()).map(|send| send < index));
+        } else {
+            self.sending.next(job, self.width);
+            self.stepping.done.extend((0..work.steps.len()).map(|step| step < index));
+        }
     }
 
     /// Tries the sends of the current slot, and says whether all are done.
@@ -182,9 +222,7 @@ impl Executor {
             if segment > 0 && expected.bytes == 0 {
                 return Ok(true);
             }
-            if let ([operand], false, []) = (&step.operands[..], step.follows_sends, &step.narrow_peers[..])
-                && let Source::Peer(peer) = operand.source
-            {
+            if let Some(peer) = step.lands_from() {
                 if step.is_final
                     && let Some(consumed) = memory.adopt(job, mesh, peer, expected, &step.destination, segment)?
                 {
@@ -245,7 +283,7 @@ impl Cursor {
     /// Moves to the next slot. After the last, `base` is the number of segments.
     #[inline]
     fn next(&mut self, job: Job, width: usize) {
-        let segments = job.geometry.segments;
+        let segments = job.program.geometry.segments;
         if self.lane + 1 < width && self.segment() + 1 < segments {
             (self.lane, self.place) = (self.lane + 1, self.place + 1);
             return;

@@ -3,18 +3,21 @@
 use allhands_algorithms::{self as algorithms, Algorithm, Blocks, Buffer, Collective, Operand, Plan, Source, Topology};
 use allhands_transport::Landing;
 
-/// One rank's schedule for one kind of call, ready to run.
+use super::geometry::Geometry;
+use super::shortcut::Shortcut;
+use crate::call::Call;
+
+/// One rank's schedule for one kind and size of call, ready to run.
 #[derive(Debug)]
 pub(crate) struct Program {
     pub algorithm: Algorithm,
-    pub blocks: usize,
-    /// How much of each block is in one segment.
-    pub segment_bytes: usize,
+    pub geometry: Geometry,
     /// How many segments go through a round before the first goes on to the next.
     pub in_flight: usize,
     pub uses_scratch: bool,
     /// At least one.
     pub rounds: Vec<Round>,
+    pub shortcut: Option<Shortcut>,
 }
 
 #[derive(Debug, Default)]
@@ -64,7 +67,7 @@ pub(crate) struct Target<'a> {
 }
 
 impl Program {
-    pub fn new(plan: &Plan, target: Target) -> Self {
+    pub fn new(call: &Call, plan: &Plan, target: Target) -> Self {
         let schedule = plan.schedule(target.rank, target.topology);
         let mut future = Future::new(schedule.blocks, target);
         let mut rounds: Vec<_> = schedule.rounds.into_iter().rev().map(|round| future.prepend(round)).collect();
@@ -74,8 +77,15 @@ impl Program {
         }
         let mut steps = rounds.iter().flat_map(|round| &round.steps);
         let uses_scratch = steps.any(|step| step.destination.buffer == Buffer::Scratch);
-        let (segment_bytes, in_flight) = (plan.segment_bytes(), plan.in_flight());
-        Self { algorithm: plan.algorithm(), blocks: schedule.blocks, segment_bytes, in_flight, uses_scratch, rounds }
+        let geometry = Geometry::new(call, schedule.blocks, plan.segment_bytes(), target.rank);
+        let (algorithm, in_flight) = (plan.algorithm(), plan.in_flight());
+        let program = Self { algorithm, geometry, in_flight, uses_scratch, rounds, shortcut: None };
+        Self { shortcut: Shortcut::new(call, &program), ..program }
+    }
+
+    /// The size of a window of scratch for each segment in flight.
+    pub fn scratch_bytes(&self) -> usize {
+        self.geometry.window_bytes() * self.in_flight.min(self.geometry.segments)
     }
 }
 
@@ -168,6 +178,15 @@ impl<'a> Future<'a> {
 }
 
 impl Step {
+    /// The peer whose frame can go straight to the destination, if that is all that the step does.
+    #[inline(always)]
+    pub fn lands_from(&self) -> Option<usize> {
+        match (&self.operands[..], self.follows_sends, &self.narrow_peers[..]) {
+            (&[Operand { source: Source::Peer(peer), .. }], false, []) => Some(peer),
+            _ => None,
+        }
+    }
+
     /// Whether the frame from `peer` comes narrowed.
     #[inline(always)]
     pub fn is_narrow(&self, peer: usize) -> bool {
@@ -176,7 +195,7 @@ impl Step {
 
     /// The ranks whose frames it reads.
     #[inline]
-    pub fn peers(&self) -> impl Iterator<Item = usize> {
+    pub fn peers(&self) -> impl Iterator<Item = usize> + Clone {
         self.operands
             .iter()
             .filter_map(|operand| if let Source::Peer(peer) = operand.source { Some(peer) } else { None })

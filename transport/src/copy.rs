@@ -98,6 +98,17 @@ pub(crate) fn prefetch(data: *const u8, bytes: usize) {
     let _ = (data, bytes);
 }
 
+/// Starts taking the line at `data` from other cores, so that a store to it will not have to wait.
+#[inline(always)]
+pub(crate) fn prefetch_for_writing(data: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch accesses nothing, and x86-64 processors that lack this one ignore it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) data, options(readonly, nostack, preserves_flags));
+    }
+    let _ = data;
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

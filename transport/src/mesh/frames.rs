@@ -1,4 +1,7 @@
 //! Sending and receiving, whatever the link.
+//!
+//! A frame that fits in a slot of shared memory is handled inline, in a few dozen instructions. Every other case, and
+//! every error, goes to a method whose name ends in `_any`.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
@@ -14,9 +17,25 @@ impl Mesh {
     ///
     /// # Safety
     /// `runs` are readable.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn send(&mut self, peers: &[usize], stamp: Stamp, runs: &[Run], lend: Lend) -> Result<bool> {
         let header = Header { stamp, bytes: Run::total(runs) };
+        if let (&[peer], ..=INLINE_BYTES) = (peers, header.bytes)
+            && let Link::Shared(link) = &mut self.links[peer]
+            && matches!(link.has_room(), Ok(true))
+        {
+            // SAFETY: the mailbox has room, the payload fits in a slot, and the caller vouches for the runs.
+            unsafe { link.post(header, None, runs) };
+            self.to_wake.push(peer);
+            self.moved = true;
+            return Ok(true);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.send_any(peers, header, runs, lend) }
+    }
+
+    #[inline(never)]
+    unsafe fn send_any(&mut self, peers: &[usize], header: Header, runs: &[Run], lend: Lend) -> Result<bool> {
         assert!(header.bytes <= MAX_FRAME_BYTES);
         let (mut ready, mut shared) = (true, 0);
         for &peer in peers {
@@ -62,16 +81,26 @@ impl Mesh {
     ///
     /// # Safety
     /// `runs` are writable, and overlap each other nowhere.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn receive(&mut self, peer: usize, stamp: Stamp, runs: &[Run], landing: Landing) -> Result<bool> {
         let expected = Header { stamp, bytes: Run::total(runs) };
+        // SAFETY: the caller's promise, and the payload is as long as the runs.
+        unsafe {
+            let Some(payload) = self.peek_in_slot(peer, expected) else {
+                return self.receive_any(peer, expected, runs, landing);
+            };
+            Run::scatter(payload, runs);
+        }
+        self.release(peer);
+        Ok(true)
+    }
+
+    #[inline(never)]
+    unsafe fn receive_any(&mut self, peer: usize, expected: Header, runs: &[Run], landing: Landing) -> Result<bool> {
         self.prepare(peer, expected.bytes)?;
         let whole = match &mut self.links[peer] {
-            Link::Shared(link) => {
-                link.linger(&mut self.spins);
-                // SAFETY: the caller's promise.
-                unsafe { link.receive(expected, runs, &self.crew, landing) }
-            }
+            // SAFETY: the caller's promise.
+            Link::Shared(link) => unsafe { link.receive(expected, runs, &self.crew, landing) },
             // SAFETY: the caller's promise.
             Link::Stream(link) => unsafe { link.receive(expected, runs, &self.crew, &mut self.moved) },
             _ => Ok(false),
@@ -86,14 +115,27 @@ impl Mesh {
     /// The payload of the next frame from `peer`, once it is whole. It can be read until [`release`](Self::release).
     /// It may be unaligned, and a faulty peer may change it meanwhile. A frame that was peeked at over a stream cannot
     /// then be [`receive`](Self::receive)d.
-    #[inline]
+    #[inline(always)]
     pub fn peek(&mut self, peer: usize, expected: Header) -> Result<Option<*const u8>> {
+        match self.peek_in_slot(peer, expected) {
+            Some(payload) => Ok(Some(payload)),
+            None => self.peek_any(peer, expected),
+        }
+    }
+
+    /// Spins for a frame in shared memory, and returns its payload if that came in its slot.
+    #[inline(always)]
+    fn peek_in_slot(&mut self, peer: usize, expected: Header) -> Option<*const u8> {
+        let Link::Shared(link) = &self.links[peer] else { return None };
+        link.linger(&mut self.spins);
+        link.peek_in_slot(expected)
+    }
+
+    #[inline(never)]
+    fn peek_any(&mut self, peer: usize, expected: Header) -> Result<Option<*const u8>> {
         self.prepare(peer, expected.bytes)?;
         match &mut self.links[peer] {
-            Link::Shared(link) => {
-                link.linger(&mut self.spins);
-                link.peek(expected, &self.crew)
-            }
+            Link::Shared(link) => link.peek(expected, &self.crew),
             Link::Stream(link) => link.peek(expected, &self.crew, &mut self.moved),
             _ => Ok(None),
         }
@@ -143,6 +185,14 @@ impl Mesh {
     #[inline]
     pub fn allow_spins(&mut self, spins: u32) {
         self.spins = spins;
+    }
+
+    /// Starts to fetch the next frame from `peer`, so that the cache misses of several peers' frames overlap.
+    #[inline]
+    pub fn expect(&self, peer: usize) {
+        if let Link::Shared(link) = &self.links[peer] {
+            link.expect();
+        }
     }
 
     /// Wakes the peers that sleep on what was just sent or released. Call it before any long work or wait.

@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 use super::Trouble;
 use super::outbox::{INLINE_BYTES, Outbox, SLOTS, Slot, Windows};
 use super::remote::Remote;
-use crate::copy::{Landing, prefetch};
+use crate::copy::{Landing, prefetch, prefetch_for_writing};
 use crate::crew::Crew;
 use crate::frame::{Header, MAX_FRAME_BYTES, Run, Stamp};
 use crate::net::Connection;
@@ -132,6 +132,7 @@ impl Shared {
             (*slot).signature = header.stamp.signature;
             (*slot).turn.store(self.sent, Release);
         }
+        prefetch_for_writing(self.outgoing.slot(self.sent).cast());
         self.sent
     }
 
@@ -139,17 +140,12 @@ impl Shared {
     #[inline]
     pub fn next(&self) -> Result<Option<(Header, Payload<*const u8>)>, Trouble> {
         let slot = self.incoming.slot(self.read);
-        // SAFETY: the slot is mapped, and any bits are valid in it. Each field is read once, so that what is checked
-        // is what is used.
+        // SAFETY: the slot is mapped, and any bits are valid in it.
         unsafe {
             if (*slot).turn.load(Acquire) != self.read.wrapping_add(1) {
                 return if self.closed { Err(Trouble::Closed) } else { Ok(None) };
             }
-            let stamp = Stamp {
-                number: (&raw const (*slot).number).read_volatile(),
-                signature: (&raw const (*slot).signature).read_volatile(),
-            };
-            let bytes = (&raw const (*slot).bytes).read_volatile() as usize;
+            let Header { stamp, bytes } = Self::header_in(slot);
             let body = (&raw const (*slot).body).cast::<u64>();
             let payload = match bytes {
                 _ if bytes <= INLINE_BYTES => Some(Payload::Mapped(body.cast())),
@@ -164,6 +160,12 @@ impl Shared {
         }
     }
 
+    /// Starts to fetch the slot of the next frame.
+    #[inline]
+    pub fn expect(&self) {
+        prefetch(self.incoming.slot(self.read).cast(), size_of::<Slot>());
+    }
+
     /// Waits for the next frame, using up `spins`.
     #[inline]
     pub fn linger(&self, spins: &mut u32) {
@@ -172,6 +174,19 @@ impl Shared {
         while *spins > 0 && turn.load(Relaxed) != self.read.wrapping_add(1) {
             *spins -= 1;
             std::hint::spin_loop();
+        }
+    }
+
+    /// The payload of the frame `expected`, if that has come and is in its slot. Otherwise it says nothing.
+    #[inline(always)]
+    pub fn peek_in_slot(&self, expected: Header) -> Option<*const u8> {
+        let slot = self.incoming.slot(self.read);
+        // SAFETY: the slot is mapped, and any bits are valid in it.
+        unsafe {
+            let is_here = expected.bytes <= INLINE_BYTES
+                && (*slot).turn.load(Acquire) == self.read.wrapping_add(1)
+                && Self::header_in(slot) == expected;
+            is_here.then_some((&raw const (*slot).body).cast())
         }
     }
 
@@ -220,6 +235,20 @@ impl Shared {
             Some(Payload::Lent(address)) => unsafe { self.fetch(address, runs, crew) }?,
         }
         Ok(true)
+    }
+
+    /// Reads each field of a mapped `slot` once, so that what is checked is what is used.
+    #[inline(always)]
+    unsafe fn header_in(slot: *const Slot) -> Header {
+        // SAFETY: the caller's promise, and any bits are valid in a slot.
+        unsafe {
+            let signature = (&raw const (*slot).signature).cast::<u64>();
+            let stamp = Stamp {
+                number: (&raw const (*slot).number).read_volatile(),
+                signature: [signature.read_volatile(), signature.add(1).read_volatile()],
+            };
+            Header { stamp, bytes: (&raw const (*slot).bytes).read_volatile() as usize }
+        }
     }
 
     #[inline]

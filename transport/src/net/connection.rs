@@ -267,6 +267,9 @@ const MAX_SLICES: usize = 1024;
 /// POSIX has this flag, but rustix does not name it on every system.
 const NO_SIGNAL: SendFlags = SendFlags::from_bits_retain(libc::MSG_NOSIGNAL as u32);
 
+/// Up to here, copying a header and its payload into one piece is quicker than having the kernel fetch a list of two.
+const JOINED_BYTES: usize = 1280;
+
 impl Read for Wire {
     #[inline]
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
@@ -275,6 +278,13 @@ impl Read for Wire {
 
     #[inline]
     fn read_vectored(&mut self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+        if let [head, rest] = buffers
+            && head.len() + rest.len() <= JOINED_BYTES
+        {
+            let mut joined = [0; JOINED_BYTES];
+            let bytes = self.read(&mut joined[..head.len() + rest.len()])?;
+            return (&joined[..bytes]).read_vectored(buffers);
+        }
         let count = buffers.len().min(MAX_SLICES);
         let mut control = RecvAncillaryBuffer::default();
         let receive = || rustix::net::recvmsg(&self.0, &mut buffers[..count], &mut control, RecvFlags::empty());
@@ -290,6 +300,13 @@ impl Write for Wire {
 
     #[inline]
     fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        if let [head, rest] = slices
+            && head.len() + rest.len() <= JOINED_BYTES
+        {
+            let mut joined = [0; JOINED_BYTES];
+            let bytes = (&mut joined[..]).write_vectored(slices)?;
+            return self.write(&joined[..bytes]);
+        }
         let slices = &slices[..slices.len().min(MAX_SLICES)];
         let mut control = SendAncillaryBuffer::default();
         Ok(retry_on_intr(|| rustix::net::sendmsg(&self.0, slices, &mut control, NO_SIGNAL))?)

@@ -1,0 +1,204 @@
+//! A small call's program as a straight line of moves, with every offset worked out beforehand.
+//!
+//! In shared memory a call of a few bytes spends more time finding its data and keeping its place than moving
+//! anything. A shortcut does neither. It makes the sends and steps in the executor's own order, through the same calls
+//! on the mesh, and stops at the first that has to wait. The executor goes on from there, so it alone ever waits.
+
+use allhands_algorithms::{Blocks, Buffer, Source};
+use allhands_transport::{Header, Landing, Lend, Mesh, Run, Stamp};
+
+use super::program::{Send, Step};
+use super::{Halt, Job, Program};
+use crate::call::{Call, Division};
+use crate::reduce::{Kernel, Term};
+
+/// Larger blocks take so long to move that a shortcut saves nothing.
+const MOST_BYTES: usize = 16 << 10;
+
+/// The moves of one program, for calls of one size.
+#[derive(Debug)]
+pub(crate) struct Shortcut {
+    moves: Vec<Move>,
+    /// The place of each move in the program.
+    stops: Vec<Stop>,
+    /// How far into the input, the output and the scratch the moves reach.
+    reach: [usize; 3],
+}
+
+/// A send or a step of a program, by its round and its index there.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Stop {
+    Send { round: usize, index: usize },
+    Step { round: usize, index: usize },
+}
+
+#[derive(Debug)]
+enum Move {
+    Send {
+        from: Spot,
+        peers: Vec<usize>,
+    },
+    /// Wakes whoever was sent to, and starts to fetch the frames of these peers.
+    Expect(Vec<usize>),
+    Receive {
+        to: Spot,
+        peer: usize,
+    },
+    Combine {
+        to: Spot,
+        operands: Vec<(Origin, usize)>,
+    },
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Origin {
+    Local(Spot),
+    Peer(usize),
+}
+
+/// A contiguous part of one of the call's buffers.
+#[derive(Clone, Copy, Debug)]
+struct Spot {
+    buffer: Buffer,
+    offset: usize,
+    bytes: usize,
+}
+
+impl Shortcut {
+    /// A shortcut for every call with the signature of `call`, if that is small and each of its frames is contiguous.
+    pub fn new(call: &Call, program: &Program) -> Option<Self> {
+        let is_small = matches!(call.division, Division::Sliced(..=MOST_BYTES) | Division::Even(..=MOST_BYTES));
+        if !is_small || program.geometry.segments > 1 {
+            return None;
+        }
+        let job = Job { call, program };
+        let mut shortcut = Self { moves: Vec::new(), stops: Vec::new(), reach: [0; 3] };
+        for (round, work) in program.rounds.iter().enumerate() {
+            for (index, send) in work.sends.iter().enumerate() {
+                let send = shortcut.compile_send(job, send)?;
+                shortcut.push(send, Stop::Send { round, index });
+            }
+            // The first frame is waited for at once, and the others arrive meanwhile.
+            let mut peers = work.steps.iter().flat_map(Step::peers);
+            if peers.next().is_some() && shortcut.moves.len() + peers.clone().count() > 0 {
+                shortcut.push(Move::Expect(peers.collect()), Stop::Step { round, index: 0 });
+            }
+            for (index, step) in work.steps.iter().enumerate() {
+                let step = shortcut.compile_step(job, step)?;
+                shortcut.push(step, Stop::Step { round, index });
+            }
+        }
+        Some(shortcut)
+    }
+
+    /// Makes moves until one has to wait, and returns that one. `terms` lends its capacity.
+    ///
+    /// # Safety
+    /// `buffers` are the input, the output and the scratch of a call that has not begun to move.
+    #[inline(always)]
+    pub(super) unsafe fn take(
+        &self,
+        buffers: [Run; 3],
+        stamp: Stamp,
+        kernel: Option<Kernel>,
+        terms: &mut Vec<Term>,
+        mesh: &mut Mesh,
+    ) -> Result<Option<Stop>, Halt> {
+        assert!(buffers.iter().zip(self.reach).all(|(buffer, reach)| reach <= buffer.bytes));
+        let run =
+            |spot: &Spot| Run { data: buffers[spot.buffer as usize].data.wrapping_add(spot.offset), bytes: spot.bytes };
+        for (place, next) in self.moves.iter().enumerate() {
+            // SAFETY: every spot lies within its buffer, and a round's sends are done before its steps write anything.
+            let is_made = unsafe {
+                match next {
+                    Move::Send { from, peers } => mesh.send(peers, stamp, &[run(from)], Lend::Never)?,
+                    Move::Expect(peers) => {
+                        mesh.flush();
+                        peers.iter().for_each(|&peer| mesh.expect(peer));
+                        true
+                    }
+                    Move::Receive { to, peer } => mesh.receive(*peer, stamp, &[run(to)], Landing::Cache)?,
+                    Move::Combine { to, operands } => combine(run(to), operands, run, stamp, kernel, terms, mesh)?,
+                }
+            };
+            if !is_made {
+                return Ok(Some(self.stops[place]));
+            }
+        }
+        mesh.flush();
+        Ok(None)
+    }
+
+    fn push(&mut self, next: Move, stop: Stop) {
+        self.moves.push(next);
+        self.stops.push(stop);
+    }
+
+    fn compile_send(&mut self, job: Job, send: &Send) -> Option<Move> {
+        let from = self.spot(job, &send.blocks).filter(|_| !send.is_lent && !send.is_narrow)?;
+        Some(Move::Send { from, peers: send.peers.clone() })
+    }
+
+    fn compile_step(&mut self, job: Job, step: &Step) -> Option<Move> {
+        let to = self.spot(job, &step.destination).filter(|_| step.narrow_peers.is_empty() && !step.rounds_result)?;
+        if let Some(peer) = step.lands_from() {
+            return Some(Move::Receive { to, peer });
+        }
+        let operands = step.operands.iter().map(|operand| match &operand.source {
+            Source::Local(blocks) => Some((Origin::Local(self.spot(job, blocks)?), operand.weight)),
+            &Source::Peer(peer) => Some((Origin::Peer(peer), operand.weight)),
+        });
+        Some(Move::Combine { to, operands: operands.collect::<Option<_>>()? })
+    }
+
+    /// Where `blocks` are, if that is in one piece.
+    fn spot(&mut self, job: Job, blocks: &Blocks) -> Option<Spot> {
+        let (mut spot, mut is_whole) = (Spot { buffer: blocks.buffer, offset: 0, bytes: 0 }, true);
+        job.program.geometry.pieces(job.call, blocks, 0, |piece| {
+            let offset = if blocks.buffer == Buffer::Scratch { piece.window_offset } else { piece.offset };
+            if spot.bytes == 0 && piece.bytes > 0 {
+                spot.offset = offset;
+            }
+            is_whole &= piece.bytes == 0 || offset == spot.offset + spot.bytes;
+            spot.bytes += piece.bytes;
+        });
+        let reach = &mut self.reach[spot.buffer as usize];
+        *reach = (spot.offset + spot.bytes).max(*reach);
+        is_whole.then_some(spot)
+    }
+}
+
+/// Copies or folds `operands` into `destination`, unless a frame has yet to come.
+///
+/// # Safety
+/// `destination` and the local operands are valid, equally long, and either the same memory or apart.
+#[inline(always)]
+unsafe fn combine(
+    destination: Run,
+    operands: &[(Origin, usize)],
+    run: impl Fn(&Spot) -> Run,
+    stamp: Stamp,
+    kernel: Option<Kernel>,
+    terms: &mut Vec<Term>,
+    mesh: &mut Mesh,
+) -> Result<bool, Halt> {
+    terms.clear();
+    for &(origin, weight) in operands {
+        let data = match origin {
+            Origin::Local(spot) => run(&spot).data.cast_const(),
+            Origin::Peer(peer) => match mesh.peek(peer, Header { stamp, bytes: destination.bytes })? {
+                Some(payload) => payload,
+                None => return Ok(false),
+            },
+        };
+        terms.push(Term { data, weight });
+    }
+    // SAFETY: the caller's promise, and the frames are not yet released.
+    unsafe { super::combine::contiguous(destination, terms, kernel, mesh.crew(), Landing::Cache) };
+    for &(origin, _) in operands {
+        if let Origin::Peer(peer) = origin {
+            mesh.release(peer);
+        }
+    }
+    Ok(true)
+}
