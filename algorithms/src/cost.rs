@@ -12,6 +12,9 @@ use crate::segments::{Pipelining, Segments};
 use crate::topology::LinkKind;
 use crate::{Collective, Topology};
 
+/// The share of shared memory's latency that one-way traffic does not pay, since its slots are fetched ahead.
+const PREFETCHED: f64 = 0.7;
+
 /// The constants from which times are predicted. All ranks of a group must use equal ones.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -54,16 +57,16 @@ impl Default for CostModel {
     fn default() -> Self {
         Self {
             shared_memory: LinkCost {
-                latency_seconds: 0.15e-6,
-                message_seconds: 0.05e-6,
-                bytes_per_second: 8e9,
-                contention: 0.0,
+                latency_seconds: 0.3e-6,
+                message_seconds: 0.12e-6,
+                bytes_per_second: 10e9,
+                contention: 0.03,
                 exchange_bytes: 128 << 10,
             },
             loopback: LinkCost {
                 latency_seconds: 3e-6,
                 message_seconds: 5e-6,
-                bytes_per_second: 2e9,
+                bytes_per_second: 4e9,
                 contention: 0.02,
                 exchange_bytes: 512 << 10,
             },
@@ -101,8 +104,10 @@ impl CostModel {
     ) -> f64 {
         let times = phases.iter().map(|phase| self.phase_seconds(phase, segments, topology.crowded));
         let (slowest, sum) = times.fold((0.0, 0.0), |(slowest, sum), time| (time.max(slowest), sum + time));
-        // The slowest phase sets the pace, and hides the others but for the first window.
-        let communication = slowest + (sum - slowest) * segments.window_fraction();
+        // The slowest phase sets the pace, and hides the others but for the first window. On one host all are work for
+        // the same cores.
+        let exposed = if topology.hosts() > 1 { segments.window_fraction() } else { 1.0 };
+        let communication = slowest + (sum - slowest) * exposed;
 
         let ranks = topology.ranks();
         let keeps_own_block = match collective {
@@ -129,6 +134,8 @@ impl CostModel {
         let bytes = segments.vector_bytes * phase.fraction;
         let volume = match kind {
             LinkKind::SharedMemory => load.copied * slowdown,
+            // A chain's ranks both read and write each byte, where a tree's root only writes.
+            LinkKind::Loopback if matches!(load.flow, Flow::Pipeline { stages: 1.. }) => 2.0 * load.moved * slowdown,
             LinkKind::Loopback => load.moved * slowdown,
             LinkKind::Network => load.moved * phase.wire_users,
         };
@@ -142,7 +149,8 @@ impl CostModel {
             Flow::Lockstep => work + latency * segments.windows(),
             Flow::Pipeline { stages } => {
                 let draining = work * stages as f64 * segments.window_fraction();
-                work + draining + latency + wait * (segments.windows() - 1.0)
+                let hidden = if kind == LinkKind::SharedMemory { PREFETCHED * link.latency_seconds } else { 0.0 };
+                work + draining + latency - load.rounds as f64 * hidden + wait * (segments.windows() - 1.0)
             }
         }
     }
@@ -197,7 +205,7 @@ impl Phases {
     pub fn pipelining(&self) -> Pipelining {
         if self.iter().any(|phase| matches!(phase.load.flow, Flow::Pipeline { stages: 1.. })) {
             Pipelining::Chain
-        } else if self.iter().filter(|phase| phase.load.peers > 0).count() > 1 {
+        } else if self.peers(LinkKind::Network) > 0 && self.iter().filter(|phase| phase.load.peers > 0).count() > 1 {
             Pipelining::Levels
         } else {
             Pipelining::None

@@ -21,7 +21,7 @@ const SHARED_MEMORY_WINDOW_BYTES: usize = 2048 * KIB;
 const TCP_BYTES: usize = 512 * KIB;
 /// On loopback a message of a megabyte already gains from having two segments in flight.
 const LOOPBACK_BYTES: usize = 256 * KIB;
-/// The least that a pipeline's segments shrink to on TCP.
+/// The least that a pipeline's segments shrink to between hosts.
 const TCP_PIPELINE_BYTES: usize = 32 * KIB;
 
 const IN_FLIGHT_ON_ONE_HOST: usize = 2;
@@ -67,7 +67,7 @@ impl Segments {
                 grown(request.bytes, SHARED_MEMORY_BYTES, SHARED_MEMORY_LARGE_BYTES)
                     .min(SHARED_MEMORY_WINDOW_BYTES / blocks),
             ),
-            LinkKind::Loopback => (TCP_PIPELINE_BYTES, grown(request.bytes, LOOPBACK_BYTES, TCP_BYTES)),
+            LinkKind::Loopback => (LOOPBACK_BYTES, grown(request.bytes, LOOPBACK_BYTES, TCP_BYTES)),
             LinkKind::Network => (TCP_PIPELINE_BYTES, TCP_BYTES),
         };
         let largest = target.min(request.window_bytes / blocks);

@@ -20,12 +20,22 @@ fn two_ranks_exchange_whole_buffers_up_to_a_threshold() {
 }
 
 #[test]
-fn shared_memory_goes_direct() {
-    for collective in [AllReduce, Broadcast, AllGather, ReduceScatter, AllToAll] {
-        for (ranks, bytes) in [2, 4, 8].into_iter().flat_map(|ranks| SIZES.map(|bytes| (ranks, bytes))) {
-            let algorithm = choose(&Request::new(collective, bytes), &cluster(1, ranks)).algorithm();
-            assert_eq!(algorithm, Direct, "{collective} of {bytes} bytes on {ranks}");
+fn shared_memory_goes_direct_but_for_the_smallest_calls_and_a_large_all_to_all() {
+    let algorithm = |collective, bytes, ranks| choose(&Request::new(collective, bytes), &cluster(1, ranks)).algorithm();
+    for collective in [AllReduce, Broadcast, AllGather, ReduceScatter] {
+        for (ranks, bytes) in [2, 4, 8].into_iter().flat_map(|ranks| [64 * KIB, 128 * MIB].map(|bytes| (ranks, bytes)))
+        {
+            assert_eq!(algorithm(collective, bytes, ranks), Direct, "{collective} of {bytes} bytes on {ranks}");
         }
+    }
+    assert_eq!(algorithm(Broadcast, 8, 8), Tree);
+    assert_eq!([32, 16 * MIB].map(|bytes| algorithm(AllToAll, bytes, 8)), [Direct, Pairwise]);
+}
+
+#[test]
+fn a_broadcast_on_loopback_is_no_chain_of_small_segments() {
+    for (ranks, bytes) in [(4, MIB), (4, 16 * MIB), (8, MIB)] {
+        assert_eq!(choose(&Request::new(Broadcast, bytes), &loopback(ranks, false)).algorithm(), Tree);
     }
 }
 
@@ -110,7 +120,7 @@ fn a_forced_algorithm_yields_to_what_the_call_needs() {
     assert_eq!(algorithm(Request { order: Order::Serial, ..forced(AllReduce, Ring, MIB) }), Direct);
     assert_eq!(algorithm(Request { order: Order::Serial, ..forced(Broadcast, Ring, MIB) }), Ring);
     assert_eq!(algorithm(Request { sizes: Sizes::Private, ..forced(Gather, Tree, MIB) }), Direct);
-    assert_eq!(algorithm(Request { sizes: Sizes::Private, ..forced(AllToAll, Bruck, MIB) }), Direct);
+    assert_ne!(algorithm(Request { sizes: Sizes::Private, ..forced(AllToAll, Bruck, MIB) }), Bruck);
 }
 
 #[test]

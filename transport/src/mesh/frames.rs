@@ -20,13 +20,18 @@ impl Mesh {
     #[inline(always)]
     pub unsafe fn send(&mut self, peers: &[usize], stamp: Stamp, runs: &[Run], lend: Lend) -> Result<bool> {
         let header = Header { stamp, bytes: Run::total(runs) };
-        if let (&[peer], ..=INLINE_BYTES) = (peers, header.bytes)
-            && let Link::Shared(link) = &mut self.links[peer]
-            && matches!(link.has_room(), Ok(true))
-        {
-            // SAFETY: the mailbox has room, the payload fits in a slot, and the caller vouches for the runs.
-            unsafe { link.post(header, None, runs) };
-            self.to_wake.push(peer);
+        let has_room = |&peer: &usize| match &mut self.links[peer] {
+            Link::Shared(link) => matches!(link.has_room(), Ok(true)),
+            _ => false,
+        };
+        if header.bytes <= INLINE_BYTES && peers.iter().all(has_room) {
+            for &peer in peers {
+                if let Link::Shared(link) = &mut self.links[peer] {
+                    // SAFETY: the mailbox has room, the payload fits in a slot, and the caller vouches for the runs.
+                    unsafe { link.post(header, None, runs) };
+                    self.to_wake.push(peer);
+                }
+            }
             self.moved = true;
             return Ok(true);
         }
