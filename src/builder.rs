@@ -177,7 +177,25 @@ impl Builder {
     /// The file of cost constants by which algorithms are chosen. They must be the same on all ranks. An empty path
     /// stands for the built-in constants.
     pub fn tuning(self, path: impl Into<PathBuf>) -> Self {
-        self.set(|settings| settings.tuning = Some(path.into()).filter(|path| !path.as_os_str().is_empty()))
+        self.set(|settings| settings.tuning = unless_empty(path))
+    }
+
+    /// Times every call for [`Group::stats`] and the flight record, at the cost of two readings of the clock. Long
+    /// waits are timed either way.
+    pub fn timing(self, timing: bool) -> Self {
+        self.set(|settings| settings.timing = timing)
+    }
+
+    /// Has this rank write its [`Group::flight_record`] in `directory` when a group fails. An empty path stands for
+    /// none.
+    pub fn flight_recorder(self, directory: impl Into<PathBuf>) -> Self {
+        self.set(|settings| settings.flight_recorder = unless_empty(directory))
+    }
+
+    /// Has rank 0 write all ranks' calls and waits to a file in `directory` that opens in Perfetto. It turns
+    /// [`timing`](Self::timing) on. An empty path stands for none, and all ranks or none must have one.
+    pub fn timeline(self, directory: impl Into<PathBuf>) -> Self {
+        self.set(|settings| settings.timeline = unless_empty(directory))
     }
 
     /// Has every blocking wait, connecting included, call `interrupt` on its own thread about ten times a second. When
@@ -223,4 +241,8 @@ impl fmt::Debug for Builder {
             .field("settings", settings)
             .finish_non_exhaustive()
     }
+}
+
+fn unless_empty(path: impl Into<PathBuf>) -> Option<PathBuf> {
+    Some(path.into()).filter(|path| !path.as_os_str().is_empty())
 }

@@ -14,7 +14,7 @@ use crate::cuda::{Span, Windows};
 use crate::executor::Program;
 use crate::{Error, ErrorKind, Result};
 
-/// How a group's algorithm cache has fared. See [`Group::cache_stats`](crate::Group::cache_stats).
+/// How a group's algorithm cache has fared. See [`Group::stats`](crate::Group::stats).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CacheStats {
@@ -112,7 +112,7 @@ impl Cache {
         let key = Key { signature: call.signature, largest_bytes: call.division.largest_bytes(), devices };
         if self.slots.get(self.latest).is_some_and(|slot| slot.key == key) {
             // It is the most recently used already.
-            increment(&self.counters.hits);
+            add(&self.counters.hits, 1);
         } else {
             self.turn_to(key, compile);
         }
@@ -122,7 +122,7 @@ impl Cache {
     #[inline(never)]
     fn turn_to(&mut self, key: Key, compile: impl FnOnce() -> Program) {
         let found = self.places.get(&key).copied();
-        increment(if found.is_some() { &self.counters.hits } else { &self.counters.misses });
+        add(if found.is_some() { &self.counters.hits } else { &self.counters.misses }, 1);
         self.latest = found.unwrap_or_else(|| self.insert(key, compile()));
         self.slots[self.latest].last_use = self.counters.hits.load(Relaxed) + self.counters.misses.load(Relaxed);
     }
@@ -140,7 +140,7 @@ impl Cache {
         let place = match oldest.filter(|_| self.slots.len() == self.capacity) {
             Some(place) => {
                 self.places.remove(&std::mem::replace(&mut self.slots[place], slot).key);
-                increment(&self.counters.evictions);
+                add(&self.counters.evictions, 1);
                 place
             }
             None => {
@@ -216,8 +216,8 @@ impl Counters {
     }
 }
 
-/// There is one writer, so this needs no locked instruction.
+/// Adds to a counter that has one writer at a time, and so needs no locked instruction.
 #[inline]
-fn increment(counter: &AtomicU64) {
-    counter.store(counter.load(Relaxed) + 1, Relaxed);
+pub(crate) fn add(counter: &AtomicU64, amount: u64) {
+    counter.store(counter.load(Relaxed).wrapping_add(amount), Relaxed);
 }

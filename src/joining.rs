@@ -16,7 +16,7 @@ use allhands_transport::store::{TcpStore, TcpStoreServer, TorchStore};
 use crate::driver::{Driver, Interrupt, Runtime};
 use crate::settings::{MIN_PINNED_BYTES, Settings};
 use crate::store::{FileStore, MemoryStore, Store};
-use crate::{Error, ErrorKind, Group, Result, tuning};
+use crate::{Error, ErrorKind, Group, Result, insight, tuning};
 
 /// The least time that the first barrier gets, however late the last rank came.
 const MIN_FORMING_PATIENCE: Duration = Duration::from_secs(10);
@@ -108,6 +108,11 @@ impl Plan {
     pub fn connect(self, aborted: &Arc<AtomicBool>) -> Result<Group> {
         let (start, patience) = (Instant::now(), self.settings.connect_timeout.min(MAX_CONNECT_TIMEOUT));
         self.check()?;
+        for (name, directory) in
+            [("flight_recorder", &self.settings.flight_recorder), ("timeline", &self.settings.timeline)]
+        {
+            directory.as_deref().map_or(Ok(()), |path| insight::make_directory(name, path)).map_err(bad_setting)?;
+        }
         let costs =
             self.settings.tuning.as_deref().map_or(Ok(CostModel::default()), tuning::load).map_err(bad_setting)?;
 
@@ -129,6 +134,7 @@ impl Plan {
         let group =
             Group::form(driver, settings.timeout, patience.saturating_sub(start.elapsed()).max(MIN_FORMING_PATIENCE))?;
         drop(server);
+        group.start_timeline(MIN_FORMING_PATIENCE.max(patience.saturating_sub(start.elapsed())))?;
         runtime.endpoint.await_watch(WATCH_PATIENCE);
         is_forming.store(false, Relaxed);
         tracing::info!(rank, size, took = ?start.elapsed(), "joined");
@@ -210,7 +216,7 @@ impl Plan {
         NetOptions { interface, advertise, ports, token, tls }
     }
 
-    /// The settings on which every rank's choice of algorithm and segment size depends.
+    /// The settings on which every rank's choice of algorithm and segment size depends, and the groups that it forms.
     fn agreed(&self, costs: &CostModel) -> Vec<(String, String)> {
         let settings = &self.settings;
         let agreed = [
@@ -220,6 +226,7 @@ impl Plan {
             ("ALLHANDS_PINNED_MEMORY", settings.pinned_bytes.to_string()),
             ("ALLHANDS_STREAMS", settings.streams.map_or("auto".into(), |streams| streams.to_string())),
             ("ALLHANDS_BF16_BETWEEN_HOSTS", settings.bf16_between_hosts.to_string()),
+            ("ALLHANDS_TIMELINE", if settings.timeline.is_some() { "set" } else { "unset" }.into()),
             ("ALLHANDS_TUNING", format!("{costs:?}")),
         ];
         agreed.map(|(name, value)| (name.to_owned(), value)).into()

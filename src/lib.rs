@@ -36,6 +36,7 @@ mod engine;
 mod error;
 mod executor;
 mod group;
+mod insight;
 mod joining;
 #[cfg(feature = "log")]
 mod log;
@@ -59,6 +60,9 @@ pub use crate::capabilities::{Capabilities, capabilities, version};
 pub use crate::dtype::DType;
 pub use crate::error::{Error, ErrorKind, Failed, Result};
 pub use crate::group::{Group, LinkKind, Started};
+#[doc(hidden)]
+pub use crate::insight::timeline::merge as merge_timelines;
+pub use crate::insight::{CallStats, Stats};
 pub use crate::joining::Connecting;
 #[doc(hidden)]
 pub use crate::joining::Gathering;

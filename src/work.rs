@@ -4,9 +4,9 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
@@ -72,7 +72,7 @@ impl<B: Send + 'static, T> Work<B, T> {
     /// Only for a call that is done.
     fn take(&mut self) -> Result<T, Failed<B>> {
         let buffers = self.buffers.take().expect("the result of this Work has been taken").into_inner();
-        match self.driver.check_process().and_then(|()| self.completion.result()) {
+        match self.driver.check_process().and_then(|()| self.driver.result(&self.completion)) {
             Ok(received) => Ok((self.finish)(buffers, received)),
             Err(error) => Err(Failed { error, buffers }),
         }
@@ -138,6 +138,8 @@ pub(crate) struct Completion {
     done: AtomicBool,
     state: Mutex<State>,
     changed: Condvar,
+    /// When a caller began a long wait for these sends or receives.
+    pub awaited_since: OnceLock<Instant>,
 }
 
 struct State {
@@ -151,7 +153,7 @@ impl Completion {
     /// For a call of this many `parts`, such as a send and a receive.
     pub fn new(parts: usize) -> Self {
         let state = State { parts_left: parts, result: Ok(Received { from: 0, count: 0 }), waker: None };
-        Self { done: false.into(), state: Mutex::new(state), changed: Condvar::new() }
+        Self { done: false.into(), state: Mutex::new(state), changed: Condvar::new(), awaited_since: OnceLock::new() }
     }
 
     /// Ends one part.

@@ -6,6 +6,7 @@ mod bench;
 mod doctor;
 mod job;
 mod launch;
+mod merge;
 mod plan;
 mod run;
 mod survey;
@@ -73,6 +74,7 @@ enum Command {
     Doctor(doctor::Options),
     Plan(plan::Options),
     Tune(tune::Options),
+    Merge(merge::Options),
 }
 
 impl Program {
@@ -85,6 +87,7 @@ impl Program {
             Command::Doctor(options) => doctor::main(&options, invocation),
             Command::Plan(options) => plan::main(&options),
             Command::Tune(options) => tune::main(&options, invocation),
+            Command::Merge(options) => merge::main(&options),
         }
     }
 }

@@ -37,6 +37,7 @@ impl Driver {
         drop(turn);
         // Each send has a timeout of its own.
         self.wait_until(Duration::MAX, || self.mailroom.lock().as_ref().is_none_or(|mailroom| !mailroom.is_busy()));
+        self.note_fault();
         let mut mailroom = self.mailroom.lock().take();
 
         let mut is_in_doubt = false;
@@ -51,7 +52,7 @@ impl Driver {
         }
         (self.reporter.report)(Report::Closed);
 
-        let error = self.last_word(is_in_doubt);
+        let error = self.last_word(is_in_doubt).inspect(|error| self.note_failure(error));
         drop((seat, mailroom));
         self.runtime.remove(self);
         self.bury_orphans();

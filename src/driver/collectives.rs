@@ -96,6 +96,9 @@ impl Driver {
 
     /// Does one step on the progress thread. If it is `drowsy`, it also prepares for that thread's sleep.
     pub(super) fn serve_collectives(&self, drowsy: bool) -> Need {
+        if drowsy {
+            self.note_fault();
+        }
         if self.outstanding.load(SeqCst) == 0 || self.contenders.load(SeqCst) > 0 {
             return Need::Nothing;
         }
@@ -110,7 +113,7 @@ impl Driver {
             engine.mesh.arm();
         }
         let _callback = self.mark_custom(&queued.call);
-        match engine.step(task, &queued.call) {
+        match self.step(engine, task, &queued.call) {
             Ok(Status::Moved) => pace.reset(),
             Ok(Status::Idle) if !drowsy => return Need::Within(Duration::ZERO),
             Ok(Status::Idle) => {
@@ -177,12 +180,40 @@ impl Driver {
 
     #[inline(always)]
     fn begin(&self, engine: &mut Engine, call: &Call, timeout: Duration) -> Result<Task> {
-        engine.begin(call, timeout).inspect(|_| self.last_algorithm.store(engine.algorithm() as u8, Relaxed))
+        let task = engine.begin(call, timeout).inspect_err(|error| self.note_failure(error))?;
+        self.last_algorithm.store(engine.algorithm() as u8, Relaxed);
+        self.meter.begin();
+        Ok(task)
+    }
+
+    /// Steps `task`, and tells the meter.
+    #[inline(always)]
+    fn step(&self, engine: &mut Engine, task: &mut Task, call: &Call) -> Result<Status> {
+        let outcome = engine.step(task, call);
+        match &outcome {
+            Ok(Status::Done) => self.meter.finish(call),
+            Ok(Status::Moved) => self.meter.resume(),
+            Ok(Status::Idle) => {}
+            Err(error) => {
+                self.meter.fail(call, error);
+                self.note_failure(error);
+            }
+        }
+        outcome
+    }
+
+    #[cold]
+    fn note_wait(&self, engine: &mut Engine, task: &Task, call: &Call, since: Instant) {
+        self.meter.wait(call, since, engine.laggards(task, call));
     }
 
     /// After a panic, the task's next step ends it.
     fn tend(&self, engine: &mut Engine, task: &mut Task, call: &Call, pace: &mut Pace) -> Duration {
-        self.contain(|| engine.tend(task, call, pace.waited())).unwrap_or(Duration::ZERO)
+        let tend = || {
+            self.note_wait(engine, task, call, pace.since());
+            engine.tend(task, call, pace.waited())
+        };
+        self.contain(tend).unwrap_or(Duration::ZERO)
     }
 
     /// Turns a panic into the group's fault. Unwinding would end a thread that serves other groups too, and leave
@@ -238,16 +269,18 @@ impl Driver {
         let (mut moves, mut last_look) = (0u32, None);
         engine.mesh.allow_spins(if self.runtime.crowded { 0 } else { EAGER_SPINS });
         loop {
-            let mut status = engine.step(task, call)?;
+            let mut status = self.step(engine, task, call)?;
             if status == Status::Idle && !pace.spin(CALLER_SPIN) {
                 let Some(nap) = self.look_up(deadline, &mut last_look) else { return Ok(false) };
                 engine.mesh.arm();
-                status = engine.step(task, call)?;
+                status = self.step(engine, task, call)?;
                 if status == Status::Idle {
                     let nap = nap.min(self.tend(engine, task, call, pace));
                     engine.mesh.sleep(nap);
                 }
                 engine.mesh.disarm();
+            } else if let (Status::Idle, Some(since)) = (status, pace.long_since()) {
+                self.note_wait(engine, task, call, since);
             }
             match status {
                 Status::Done => return Ok(true),

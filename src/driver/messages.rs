@@ -11,6 +11,7 @@ use super::runtime::Need;
 use super::{Driver, INTERRUPT_INTERVAL};
 use crate::Result;
 use crate::engine::{CALLER_SPIN, Pace};
+use crate::insight::MessageLog;
 use crate::mail::{Letter, Mailroom};
 use crate::work::Completion;
 
@@ -26,7 +27,7 @@ impl Driver {
         self.check_open()?;
         let mailroom =
             self.open_mailroom(&mut guard).map_err(|fault| self.reporter.names.explain(&letters[0], &fault))?;
-        letters.into_iter().for_each(|letter| mailroom.post(letter.ending_in(completion.clone())));
+        letters.into_iter().for_each(|letter| mailroom.post(letter.ending_in(completion.clone(), &mailroom.log)));
         if !will_wait {
             self.leave_mailroom(mailroom);
         }
@@ -49,7 +50,11 @@ impl Driver {
             drop(guard);
             if moved {
                 pace.reset();
-            } else if !pace.spin(CALLER_SPIN) {
+                continue;
+            }
+            let is_spinning = pace.spin(CALLER_SPIN);
+            pace.long_since().inspect(|&since| _ = completion.awaited_since.set(since));
+            if !is_spinning {
                 return self.mailroom.lock().iter_mut().for_each(|mailroom| self.leave_mailroom(mailroom));
             }
         }
@@ -95,7 +100,7 @@ impl Driver {
         let mesh = mesh.and_then(|mesh| self.runtime.worker.alarm.watch(&mesh).map(|()| mesh));
         let fail = |error| self.reporter.fail(Fault::exhausted(self.caller.rank, "setting up for messages", &error));
         let mesh = mesh.map_err(fail)?;
-        let mailroom = slot.insert(Mailroom::new(mesh, self.reporter.clone()));
+        let mailroom = slot.insert(Mailroom::new(mesh, self.reporter.clone(), MessageLog::new(self.meter.clone())));
         mailroom.staging = crate::device::Options::new(&self.settings, &self.cache_counters);
         Ok(mailroom)
     }

@@ -7,6 +7,7 @@
 mod callback;
 mod closing;
 mod collectives;
+mod inspection;
 mod messages;
 mod runtime;
 #[cfg(test)]
@@ -33,10 +34,12 @@ use crate::call::Caller;
 use crate::device;
 use crate::engine::{Engine, Planner, Reporter, hosts};
 use crate::error::Names;
+use crate::insight::Meter;
+use crate::insight::timeline::Track;
 use crate::mail::Mailroom;
 use crate::settings::Settings;
 use crate::work::Completion;
-use crate::{Algorithm, Error, ErrorKind, Result, Transport};
+use crate::{Algorithm, Error, ErrorKind, Received, Result, Transport};
 
 /// How often a waiting caller asks whether it has been interrupted.
 const INTERRUPT_INTERVAL: Duration = Duration::from_millis(100);
@@ -49,7 +52,10 @@ pub(crate) struct Driver {
     pub reporter: Reporter,
     pub runtime: Arc<Runtime>,
     pub settings: Settings,
-    pub cache_counters: Arc<Counters>,
+    cache_counters: Arc<Counters>,
+    meter: Arc<Meter>,
+    /// The first error that a call has met.
+    failure: Mutex<Option<Error>>,
     /// For each list of members, how many subgroups with it have been entered.
     pub attempts: Mutex<HashMap<Vec<usize>, u64>>,
     last_algorithm: AtomicU8,
@@ -111,12 +117,17 @@ impl Driver {
         })?;
         let mut engine = Engine::new(mesh, planner, settings.cache_entries, reporter.clone());
         engine.staging = device::Options::new(&settings, &engine.cache.counters());
+        let backlog = runtime.backlog.as_ref().filter(|_| !settings.is_courier);
+        let track = backlog.map(|backlog| Track::new(backlog, reporter.names.clone()));
+        let meter = Arc::new(Meter::new(membership.clone(), settings.timing, track));
         let driver = Arc::new(Self {
             caller,
             reporter,
             runtime: runtime.clone(),
             settings,
             cache_counters: engine.cache.counters(),
+            meter,
+            failure: Mutex::default(),
             attempts: Mutex::default(),
             last_algorithm: u8::MAX.into(),
             seat: Mutex::new(Some(Seat::new(engine))),
@@ -159,6 +170,12 @@ impl Driver {
             let Some(nap) = self.nap(deadline) else { return };
             completion.sleep(nap);
         }
+    }
+
+    /// The result of a started call that is done.
+    #[inline]
+    pub fn result(&self, completion: &Completion) -> Result<Received> {
+        completion.result().inspect_err(|error| self.note_failure(error))
     }
 
     /// Keeps the buffers of a detached call until it has ended.

@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 
 use super::Driver;
 use crate::engine::{Pace, STALL_INTERVAL, WORKER_SPIN, core_shares};
+use crate::insight::timeline::{Backlog, Courier};
 use crate::settings::Settings;
 use crate::{Error, Result, Transport};
 
@@ -36,6 +37,9 @@ pub(crate) struct Runtime {
     pub core_shares: Vec<usize>,
     pub crowded: bool,
     pub crew: Arc<Crew>,
+    /// What the groups have noted for the timeline, if there is one, and the thread that takes it away.
+    pub backlog: Option<Arc<Backlog>>,
+    pub courier: Mutex<Option<Courier>>,
     streams: Option<usize>,
     pub(super) worker: Arc<Worker>,
     thread: Mutex<Option<JoinHandle<()>>>,
@@ -94,6 +98,8 @@ impl Runtime {
                 core_shares,
                 crowded,
                 crew,
+                backlog: settings.timeline.as_ref().map(|_| Arc::new(Backlog::new())),
+                courier: Mutex::default(),
                 streams: settings.streams,
                 worker,
                 thread,
@@ -126,7 +132,9 @@ impl Runtime {
     pub(super) fn add(&self, driver: &Arc<Driver>) {
         self.worker.groups.lock().push(driver.clone());
         self.worker.edition.fetch_add(1, SeqCst);
-        super::closing::close_at_exit(driver);
+        if !driver.settings.is_courier {
+            super::closing::close_at_exit(driver);
+        }
         self.wake();
     }
 
@@ -146,9 +154,16 @@ impl Runtime {
         let mut groups = self.worker.groups.lock();
         groups.retain(|group| !std::ptr::eq(&**group, driver));
         let was_last = groups.is_empty();
+        let courier = self.courier.lock().take_if(|_| groups.iter().all(|group| group.settings.is_courier));
         drop(groups);
         self.worker.edition.fetch_add(1, SeqCst);
-        if was_last { self.stop() } else { self.wake() }
+        if was_last {
+            self.stop()
+        } else {
+            self.wake()
+        }
+        // The courier's group outlasts the user's, and then comes here too.
+        courier.into_iter().for_each(Courier::finish);
     }
 
     fn stop(&self) {

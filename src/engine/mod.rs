@@ -7,6 +7,7 @@ mod pace;
 mod planner;
 
 use std::any::Any;
+use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
@@ -199,20 +200,23 @@ impl Engine {
         };
         // Loans that have come back are forgotten, so that their borrowers are not blamed.
         self.mesh.returned_loans();
-        let job = Job { call, program: self.cache.latest().algorithm() };
-        let awaited = || match task.broken {
-            Some(peer) => vec![peer],
-            None => self.executor.awaited(job, &self.mesh).into_iter().chain(self.mesh.borrower()).collect(),
-        };
+        let awaited = |task: &Task| Vec::from_iter(self.awaited(task, call).collect::<BTreeSet<_>>());
         if waited >= task.next_report {
             task.next_report = waited + STALL_INTERVAL;
-            (self.reporter.report)(Report::Stalled(awaited()));
+            (self.reporter.report)(Report::Stalled(awaited(task)));
         }
         if waited >= task.timeout && !task.timed_out {
             task.timed_out = true;
-            (self.reporter.report)(Report::TimedOut(task.timeout, awaited()));
+            (self.reporter.report)(Report::TimedOut(task.timeout, awaited(task)));
         }
         longest.min((if task.timed_out { task.next_report } else { task.next_report.min(task.timeout) }) - waited)
+    }
+
+    /// The ranks that hold `task` up, some perhaps twice. There are none while it waits for this rank's own stream.
+    pub fn laggards<'a>(&'a mut self, task: &'a Task, call: &'a Call) -> impl Iterator<Item = usize> + 'a {
+        self.mesh.returned_loans();
+        let is_gated = task.is_staged && self.pipeline.as_ref().is_some_and(|pipeline| pipeline.is_gated());
+        self.awaited(task, call).filter(move |_| !is_gated)
     }
 
     /// Fails the group if a frame is left over from a call that this rank has finished. Only a call that differed
@@ -226,6 +230,12 @@ impl Engine {
                 self.compare(ours, peer, found.stamp);
             }
         }
+    }
+
+    fn awaited<'a>(&'a self, task: &'a Task, call: &'a Call) -> impl Iterator<Item = usize> + 'a {
+        let job = Job { call, program: self.cache.latest().algorithm() };
+        let others = self.executor.awaited(job, &self.mesh).chain(self.mesh.borrower());
+        task.broken.into_iter().chain(others.filter(|_| task.broken.is_none()))
     }
 
     #[inline(never)]

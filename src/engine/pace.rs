@@ -19,12 +19,14 @@ pub(crate) struct Pace {
     crowded: bool,
     spins: u32,
     since: Option<Instant>,
+    /// Whether the last [`spin`](Self::spin) read the clock, and found the wait long.
+    is_long: bool,
 }
 
 impl Pace {
     #[inline]
     pub fn new(crowded: bool) -> Self {
-        Self { crowded, spins: 0, since: None }
+        Self { crowded, spins: 0, since: None, is_long: false }
     }
 
     #[inline]
@@ -33,7 +35,18 @@ impl Pace {
     }
 
     pub fn waited(&mut self) -> Duration {
-        self.since.get_or_insert_with(Instant::now).elapsed()
+        self.since().elapsed()
+    }
+
+    /// When the wait began, if the last [`spin`](Self::spin) found it long enough to be worth measuring.
+    #[inline]
+    pub fn long_since(&self) -> Option<Instant> {
+        self.since.filter(|_| self.is_long)
+    }
+
+    /// When the wait began, as far as is known.
+    pub fn since(&mut self) -> Instant {
+        *self.since.get_or_insert_with(Instant::now)
     }
 
     /// Lets a moment pass, unless the wait has outlasted `budget` and it is time to sleep.
@@ -41,15 +54,17 @@ impl Pace {
     pub fn spin(&mut self, budget: Duration) -> bool {
         self.spins += 1;
         if !self.crowded && self.spins < SPINS_PER_CLOCK {
+            self.is_long = false;
             hint::spin_loop();
             return true;
         }
         let waited = self.waited();
+        self.is_long = waited >= KEEP_CORE;
         if waited >= budget {
             self.spins = SPINS_PER_CLOCK;
             return false;
         }
-        if self.crowded || waited >= KEEP_CORE {
+        if self.crowded || self.is_long {
             thread::yield_now();
         }
         self.spins = 0;

@@ -59,6 +59,16 @@ impl Names {
         Error::new(kind, ranks, message)
     }
 
+    /// `fault` as an error of no call in particular, of which the user has not been told.
+    pub fn describe(&self, fault: &Fault) -> Error {
+        let (kind, mut ranks, cause) = self.cause(fault);
+        ranks.retain(|&rank| rank < self.membership.members().len());
+        match fault {
+            Fault::Timeout { number, .. } => Error::new(kind, ranks, format!("call #{number} {cause}")),
+            _ => Error::new(kind, ranks, cause),
+        }
+    }
+
     /// The error for a collective call.
     #[cold]
     pub fn explain_call(&self, stamp: Stamp, fault: &Fault) -> Error {

@@ -145,20 +145,17 @@ impl Executor {
             && mesh.returned_loans() == mesh.loans())
     }
 
-    /// The ranks that the call is waiting for. One that has done its part is not among them: it may have left.
-    pub fn awaited(&self, job: Job, mesh: &Mesh) -> Vec<usize> {
-        let mut peers = Vec::new();
-        if self.sending.base < job.program.geometry.segments && self.sending.place < self.stepping.place + self.width {
-            let sends = self.sending.pending(&job.program.rounds[self.sending.round].sends);
-            peers.extend(sends.flat_map(|send| mesh.blockers(&send.peers)));
-        }
-        if self.stepping.base < job.program.geometry.segments && self.stepping.place < self.sending.place + self.width {
-            let steps = self.stepping.pending(&job.program.rounds[self.stepping.round].steps);
-            peers.extend(steps.flat_map(Step::peers).filter(|&peer| !mesh.has_received(peer)));
-        }
-        peers.sort_unstable();
-        peers.dedup();
-        peers
+    /// The ranks that the call is waiting for, some perhaps twice. One that has done its part is not among them: it may
+    /// have left.
+    pub fn awaited<'a>(&'a self, job: Job<'a>, mesh: &'a Mesh) -> impl Iterator<Item = usize> + 'a {
+        let round = |cursor: &Cursor, other: &Cursor| {
+            let is_free = cursor.base < job.program.geometry.segments && cursor.place < other.place + self.width;
+            is_free.then(|| &job.program.rounds[cursor.round]).into_iter()
+        };
+        let sends = round(&self.sending, &self.stepping).flat_map(|round| self.sending.pending(&round.sends));
+        let steps = round(&self.stepping, &self.sending).flat_map(|round| self.stepping.pending(&round.steps));
+        let readers = sends.flat_map(|send| mesh.blockers(&send.peers));
+        readers.chain(steps.flat_map(Step::peers).filter(|&peer| !mesh.has_received(peer)))
     }
 
     /// Puts the cursors of a call of one segment where its shortcut stopped.

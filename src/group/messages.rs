@@ -119,6 +119,6 @@ impl Group {
 
     fn finish(&self, completion: &Arc<Completion>) -> Result<Received> {
         self.driver.wait(completion, Lane::Message, None);
-        completion.result()
+        self.driver.result(completion)
     }
 }

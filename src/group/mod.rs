@@ -3,6 +3,7 @@
 mod blocking;
 #[cfg(feature = "cuda-unversioned")]
 mod devices;
+mod insight;
 mod messages;
 mod starting;
 mod subgroups;
@@ -14,7 +15,7 @@ use std::time::Duration;
 pub use self::starting::Started;
 use crate::call::Caller;
 use crate::driver::Driver;
-use crate::{Algorithm, Builder, CacheStats, ErrorKind, Result, Transport};
+use crate::{Algorithm, Builder, ErrorKind, Result, Transport};
 
 /// One rank's place among the ranks that make calls together.
 ///
@@ -110,11 +111,6 @@ impl Group {
     /// The algorithm of the collective call last begun.
     pub fn last_algorithm(&self) -> Option<Algorithm> {
         self.driver.last_algorithm()
-    }
-
-    /// The counts of the algorithm cache. It does not wait for a call in progress.
-    pub fn cache_stats(&self) -> CacheStats {
-        self.driver.cache_counters.read()
     }
 
     /// Fails every current and later call on this group, on all ranks, with an error that names this rank and gives

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::driver::Driver;
+use crate::settings::Settings;
 use crate::{Error, Group, Result};
 
 /// Subgroups. They share this rank's endpoint and threads, start with this group's settings, and outlive it if need
@@ -14,12 +15,12 @@ impl Group {
     ///
     /// It works on a group that has failed, which is how [`survivors`](Self::survivors) go on.
     pub fn subgroup(&self, ranks: &[usize]) -> Result<Group> {
-        self.derive(ranks, None)
+        self.derive(ranks, Settings { name: None, ..self.driver.settings.clone() })
     }
 
     /// As [`subgroup`](Self::subgroup), with a name for its errors.
     pub fn named_subgroup(&self, ranks: &[usize], name: &str) -> Result<Group> {
-        self.derive(ranks, Some(name.into()))
+        self.derive(ranks, Settings { name: Some(name.into()), ..self.driver.settings.clone() })
     }
 
     /// Forms a group of the ranks that pass the same `colour`, ordered by `key` and then by their rank here. Every rank
@@ -57,7 +58,7 @@ impl Group {
         other.driver.membership().rank_of(self.world_rank(rank)?).filter(|_| is_related)
     }
 
-    fn derive(&self, ranks: &[usize], name: Option<String>) -> Result<Group> {
+    pub(super) fn derive(&self, ranks: &[usize], settings: Settings) -> Result<Group> {
         self.driver.check_open()?;
         let refuse = |reason: String| Error::invalid(format!("subgroup: {reason}"));
         let mut is_listed = vec![false; self.size()];
@@ -77,7 +78,6 @@ impl Group {
             refuse(format!("rank {} is not among {}; only members call it", self.rank(), crate::error::list(ranks)))
         })?;
 
-        let settings = crate::settings::Settings { name, ..self.driver.settings.clone() };
         let driver = Driver::new(runtime, membership, settings)?;
         // Had another thread closed this rank's last group meanwhile, the endpoint would have stopped.
         self.driver.check_open().inspect_err(|_| _ = driver.close(Duration::ZERO))?;

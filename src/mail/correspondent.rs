@@ -6,6 +6,7 @@ use allhands_transport::{Header, Landing, Lend, LinkError, Mesh, Run, Trouble};
 
 use super::frames::{CREDIT_BYTES, EAGER_BYTES, Envelope, Frame, MAX_ANNOUNCED, OVERHEAD_BYTES};
 use super::letter::Letter;
+use crate::insight::MessageLog;
 
 /// The parts of a large message. In shared memory they stay in cache, and one reader's mailbox cannot fill the arena.
 const SHARED_PART_BYTES: usize = 128 << 10;
@@ -73,13 +74,20 @@ impl Correspondent {
     }
 
     /// Gives a message to the receive that it matches and fits.
-    pub fn deliver(&mut self, mut letter: Letter, envelope: Envelope, body: Body, runs: &mut Vec<Run>) {
+    pub fn deliver(
+        &mut self,
+        mut letter: Letter,
+        envelope: Envelope,
+        body: Body,
+        runs: &mut Vec<Run>,
+        log: &mut MessageLog,
+    ) {
         (letter.peer, letter.bytes, letter.waiting_since) = (Some(self.peer), envelope.bytes as usize, None);
         match body {
             Body::Whole(bytes) => {
                 // SAFETY: the run is the vector.
                 unsafe { letter.write(Run { data: bytes.as_ptr().cast_mut(), bytes: bytes.len() }, runs) };
-                letter.succeed();
+                letter.succeed(log);
                 self.freed_bytes += bytes.len() + OVERHEAD_BYTES;
                 if self.freed_bytes >= CREDIT_BYTES / 4 {
                     self.held_bytes -= self.freed_bytes;
@@ -118,7 +126,7 @@ impl Correspondent {
     }
 
     /// Writes the next frame, and says whether it did. Replies go first, and new messages before the parts of old ones.
-    pub fn write(&mut self, mesh: &mut Mesh, runs: &mut Vec<Run>) -> bool {
+    pub fn write(&mut self, mesh: &mut Mesh, runs: &mut Vec<Run>, log: &mut MessageLog) -> bool {
         let Some(frame) = self.writing.take().or_else(|| self.next_frame()) else { return false };
         runs.clear();
         let has_payload = match frame {
@@ -139,10 +147,10 @@ impl Correspondent {
             return false;
         }
         match frame {
-            Frame::Eager(_) => self.queued.pop_front().into_iter().for_each(Letter::succeed),
+            Frame::Eager(_) => self.queued.pop_front().into_iter().for_each(|letter| letter.succeed(log)),
             Frame::Announce(_, id) => self.announced.extend(self.queued.pop_front().map(|letter| (id, letter))),
             Frame::Data if self.cleared[0].advance(Run::total(runs)) => {
-                self.cleared.pop_front().into_iter().for_each(Letter::succeed)
+                self.cleared.pop_front().into_iter().for_each(|letter| letter.succeed(log))
             }
             _ => {}
         }
@@ -167,7 +175,7 @@ impl Correspondent {
     }
 
     /// Reads the next frame, if it has come.
-    pub fn read(&mut self, mesh: &mut Mesh, runs: &mut Vec<Run>) -> Result<Event> {
+    pub fn read(&mut self, mesh: &mut Mesh, runs: &mut Vec<Run>, log: &mut MessageLog) -> Result<Event> {
         let peer = self.peer;
         let corrupt = |what| Box::new(LinkError { peer, trouble: Trouble::Corrupt(what) });
         let Some(header @ Header { stamp, bytes }) = mesh.header(peer)? else { return Ok(Event::Nothing) };
@@ -189,7 +197,7 @@ impl Correspondent {
                     }
                 }
                 if letter.advance(bytes) {
-                    self.receiving.pop_front().into_iter().for_each(Letter::succeed);
+                    self.receiving.pop_front().into_iter().for_each(|letter| letter.succeed(log));
                 }
                 return Ok(Event::Handled);
             }

@@ -11,6 +11,7 @@ use super::staging::Passage;
 use crate::buffer::View;
 use crate::call::{Caller, dtype_code};
 use crate::device::Gate;
+use crate::insight::{Message, MessageLog, Ticket};
 use crate::work::Completion;
 use crate::{Error, Place, Result};
 
@@ -43,6 +44,7 @@ pub(crate) struct Letter {
     pub(super) passage: Option<Box<Passage>>,
     /// Set when it is posted.
     completion: Option<Arc<Completion>>,
+    ticket: Option<Ticket>,
 }
 
 impl Letter {
@@ -76,6 +78,7 @@ impl Letter {
             gate,
             passage,
             completion,
+            ticket: None,
         };
         let Caller { rank, size, .. } = caller;
         let reason = match peer {
@@ -91,8 +94,8 @@ impl Letter {
         Err(Error::invalid(format!("{letter}: {reason}")))
     }
 
-    pub fn ending_in(self, completion: Arc<Completion>) -> Self {
-        Self { completion: Some(completion), ..self }
+    pub fn ending_in(self, completion: Arc<Completion>, log: &MessageLog) -> Self {
+        Self { completion: Some(completion), ticket: log.begin(&self), ..self }
     }
 
     /// Whether the two use the same memory.
@@ -148,16 +151,25 @@ impl Letter {
         self.moved_bytes == self.bytes
     }
 
-    pub(super) fn succeed(self) {
+    /// How it stands now.
+    pub(super) fn summary(&self) -> Message {
+        let since = self.completion.as_ref().and_then(|completion| completion.awaited_since.get());
+        let Self { is_send, peer, tag, bytes, .. } = *self;
+        Message { is_send, peer, tag, bytes, waited: since.map_or(Duration::ZERO, Instant::elapsed), has_failed: false }
+    }
+
+    pub(super) fn succeed(self, log: &mut MessageLog) {
         if let Some(Err(error)) = self.passage.as_ref().map(|passage| passage.close(&self)) {
-            return self.fail(error);
+            return self.fail(error, log);
         }
+        log.end(self.summary(), self.ticket, None);
         let received = Received { from: self.peer.unwrap_or(0), count: self.bytes / self.view.element.bytes };
         self.completion.inspect(|completion| completion.complete(Ok((!self.is_send).then_some(received))));
     }
 
-    pub(super) fn fail(self, error: Error) {
+    pub(super) fn fail(self, error: Error, log: &mut MessageLog) {
         let _ = self.passage.as_ref().map(|passage| passage.close(&self));
+        log.end(self.summary(), self.ticket, Some(&error));
         self.completion.inspect(|completion| completion.complete(Err(error)));
     }
 }

@@ -25,6 +25,7 @@ use crate::call::describe_data;
 use crate::device;
 use crate::engine::{Reporter, STALL_INTERVAL};
 use crate::error::{raised, seconds};
+use crate::insight::{Message, MessageLog};
 use crate::{Error, ErrorKind};
 
 /// How many frames one link may move each way before the others have their turn.
@@ -34,6 +35,7 @@ const FRAMES_PER_TURN: usize = 8;
 pub(crate) struct Mailroom {
     pub mesh: Mesh,
     pub staging: device::Options,
+    pub log: MessageLog,
     /// Made by the first letter on a device.
     relay: Option<Arc<Staging>>,
     /// Letters that wait for their buffer's stream, or behind a rival that does, oldest first.
@@ -57,10 +59,11 @@ pub(crate) struct Mailroom {
 }
 
 impl Mailroom {
-    pub fn new(mesh: Mesh, reporter: Reporter) -> Self {
+    pub fn new(mesh: Mesh, reporter: Reporter, log: MessageLog) -> Self {
         Self {
             mesh,
             staging: device::Options::default(),
+            log,
             relay: None,
             gated: VecDeque::new(),
             reporter,
@@ -140,6 +143,12 @@ impl Mailroom {
         self.gated.iter().any(|letter| letter.is_send) || self.correspondents.values().any(Correspondent::is_sending)
     }
 
+    /// The sends and receives that have not ended.
+    pub fn unfinished(&mut self) -> Vec<Message> {
+        let under_way = self.correspondents.values_mut().flat_map(Correspondent::letters);
+        under_way.chain(&mut self.posted).chain(&mut self.gated).map(|letter| letter.summary()).collect()
+    }
+
     /// From now on, messages that have no receive are declined, and once the sends are done so are the receives that
     /// have no message.
     pub fn begin_closing(&mut self) {
@@ -196,7 +205,7 @@ impl Mailroom {
     fn exchange(&mut self, peer: usize) -> Result<(), Box<LinkError>> {
         for _ in 0..FRAMES_PER_TURN {
             let Some(correspondent) = self.correspondents.get_mut(&peer) else { return Ok(()) };
-            match correspondent.read(&mut self.mesh, &mut self.runs)? {
+            match correspondent.read(&mut self.mesh, &mut self.runs, &mut self.log)? {
                 Event::Nothing => break,
                 Event::Handled => {}
                 Event::Message(envelope, body) => {
@@ -209,13 +218,13 @@ impl Mailroom {
                 Event::Declined(letter) => {
                     let name = self.reporter.names.rank(peer);
                     let text = format!("{letter} failed: {name} left the group without receiving it");
-                    letter.fail(Error::new(ErrorKind::Left, [peer], text));
+                    letter.fail(Error::new(ErrorKind::Left, [peer], text), &mut self.log);
                 }
             }
         }
         let Some(correspondent) = self.correspondents.get_mut(&peer) else { return Ok(()) };
         for _ in 0..FRAMES_PER_TURN {
-            if !correspondent.write(&mut self.mesh, &mut self.runs) {
+            if !correspondent.write(&mut self.mesh, &mut self.runs, &mut self.log) {
                 break;
             }
         }
@@ -227,7 +236,7 @@ impl Mailroom {
         let whole = envelope.bytes.is_multiple_of(letter.view.element.bytes as u64);
         if envelope.dtype_code == room.dtype_code && envelope.bytes <= room.bytes && whole {
             let correspondent = self.correspondents.entry(from).or_insert_with(|| Correspondent::new(from));
-            return correspondent.deliver(letter, envelope, body, &mut self.runs);
+            return correspondent.deliver(letter, envelope, body, &mut self.runs, &mut self.log);
         }
         let rank = self.reporter.names.membership.rank();
         let [sent, room] = [envelope, room].map(|envelope| describe_data(envelope.dtype_code, envelope.bytes));
@@ -299,7 +308,7 @@ impl Mailroom {
             Some([.., fault]) => self.fail(letter, fault),
             _ if gives_up => {
                 let text = format!("{letter} failed: rank {rank} closed the group first");
-                letter.fail(Error::new(ErrorKind::Closed, [], text));
+                letter.fail(Error::new(ErrorKind::Closed, [], text), &mut self.log);
             }
             _ => self.posted.push_back(letter),
         }
@@ -318,9 +327,9 @@ impl Mailroom {
         self.correspondents.entry(peer).or_insert_with(|| Correspondent::new(peer))
     }
 
-    fn fail(&self, letter: Letter, fault: &Fault) {
+    fn fail(&mut self, letter: Letter, fault: &Fault) {
         let error = self.reporter.names.explain(&letter, fault);
-        letter.fail(error);
+        letter.fail(error, &mut self.log);
     }
 }
 

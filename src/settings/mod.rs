@@ -56,6 +56,11 @@ pub(crate) struct Settings {
     pub tls_authority: Option<PathBuf>,
     pub tuning: Option<PathBuf>,
     pub store: Option<String>,
+    pub timing: bool,
+    pub flight_recorder: Option<PathBuf>,
+    pub timeline: Option<PathBuf>,
+    /// Marks the group that carries the timeline, which users never see.
+    pub is_courier: bool,
 }
 
 impl Settings {
@@ -102,6 +107,10 @@ impl Settings {
             tls_authority,
             tuning: environment.path("ALLHANDS_TUNING"),
             store: text("ALLHANDS_STORE")?,
+            timing: switch("ALLHANDS_TIMING")?.unwrap_or(default.timing),
+            flight_recorder: directory(environment, "ALLHANDS_FLIGHT_RECORDER")?,
+            timeline: directory(environment, "ALLHANDS_TIMELINE")?,
+            is_courier: false,
         })
     }
 }
@@ -130,6 +139,10 @@ impl Default for Settings {
             tls_authority: None,
             tuning: None,
             store: None,
+            timing: false,
+            flight_recorder: None,
+            timeline: None,
+            is_courier: false,
         }
     }
 }
@@ -158,6 +171,9 @@ impl fmt::Debug for Settings {
             .field("tls_key", &self.tls_key)
             .field("tls_authority", &self.tls_authority)
             .field("tuning", &self.tuning)
+            .field("timing", &self.timing)
+            .field("flight_recorder", &self.flight_recorder)
+            .field("timeline", &self.timeline)
             .finish()
     }
 }
@@ -193,6 +209,19 @@ fn parse_pinned(text: &str) -> Result<usize, String> {
     match parse_bytes(text)? {
         bytes @ MIN_PINNED_BYTES.. => Ok(bytes),
         _ => Err(format!("{text:?} is too little; expected at least {}MiB", MIN_PINNED_BYTES >> 20)),
+    }
+}
+
+/// A directory to write in. People also try a switch or a file's name there, and must not get a directory of that name.
+fn directory(environment: &Environment, name: &str) -> Result<Option<PathBuf>, String> {
+    let Some(path) = environment.path(name) else { return Ok(None) };
+    match path.to_str().map(parse_switch) {
+        Some(Ok(false)) => Ok(None),
+        Some(Ok(true)) => Err(format!("{name}: {path:?} does not say where to write; expected a directory, such as .")),
+        _ if path.extension().is_some_and(|extension| extension == "json") => {
+            Err(format!("{name}: {path:?} looks like a file; expected a directory, such as ."))
+        }
+        _ => Ok(Some(path)),
     }
 }
 

@@ -94,7 +94,8 @@ mod variables {
         ALLHANDS_TRANSPORT=TCP;ALLHANDS_ALGORITHM=Ring;ALLHANDS_REPRODUCIBLE=yes;ALLHANDS_CACHE_ENTRIES=7;\
         ALLHANDS_PINNED_MEMORY=1M;ALLHANDS_HIGH_PRIORITY_STREAMS=True;ALLHANDS_INTERFACE=ib0;ALLHANDS_ADVERTISE=outer;\
         ALLHANDS_PORTS=5-6;ALLHANDS_TOKEN=sesame\n;ALLHANDS_TLS_CERTIFICATE=c;ALLHANDS_TLS_KEY=k;\
-        ALLHANDS_TLS_AUTHORITY=a;ALLHANDS_TUNING=t;ALLHANDS_THREADS=3;ALLHANDS_STREAMS= Auto;ALLHANDS_BF16_BETWEEN_HOSTS=1";
+        ALLHANDS_TLS_AUTHORITY=a;ALLHANDS_TUNING=t;ALLHANDS_THREADS=3;ALLHANDS_STREAMS= Auto;ALLHANDS_BF16_BETWEEN_HOSTS=1;\
+        ALLHANDS_TIMING=on;ALLHANDS_FLIGHT_RECORDER=logs;ALLHANDS_TIMELINE=.";
 
     fn read(variables: &str) -> Result<Settings, String> {
         Settings::read(&environment(variables))
@@ -124,6 +125,10 @@ mod variables {
             tls_authority: Some("a".into()),
             tuning: Some("t".into()),
             store: None,
+            timing: true,
+            flight_recorder: Some("logs".into()),
+            timeline: Some(".".into()),
+            is_courier: false,
         };
         let settings = read(EVERY_SETTING).unwrap();
         assert_eq!(format!("{settings:?}"), format!("{expected:?}"));
@@ -137,6 +142,7 @@ mod variables {
         let blank = Environment::new(spelling::KNOWN.iter().map(|name| (format!("ALLHANDS_{name}"), " ")));
         assert_eq!(format!("{:?}", Settings::read(&blank).unwrap()), format!("{:?}", Settings::default()));
         assert_eq!(read("ALLHANDS_ALGORITHM=AUTO").unwrap().algorithm, None);
+        assert_eq!(read("ALLHANDS_TIMELINE=off").unwrap().timeline, None);
     }
 
     #[test]
@@ -149,6 +155,8 @@ mod variables {
             ("ALLHANDS_REPRODUCIBLE", "maybe", "true"),
             ("ALLHANDS_CACHE_ENTRIES", "0", "from 1"),
             ("ALLHANDS_PINNED_MEMORY", "64", "1MiB"),
+            ("ALLHANDS_TIMELINE", "1", "a directory"),
+            ("ALLHANDS_FLIGHT_RECORDER", "out/record.json", "a directory"),
             ("ALLHANDS_PORTS", "9-1", "40000-40100"),
         ] {
             assert_mentions(read(&format!("{name}={value}")), &[name, &format!("{value:?}"), accepted]);

@@ -97,11 +97,11 @@ fn a_coalesced_allreduce_takes_many_buffers_in_one_call() {
             lengths().map(|(index, length)| (index..index + length).map(value).collect()).collect()
         };
         let (input, expected) = (fill(&|at| value(group.rank(), at)), fill(&|at| sum(&group, at)));
-        let (mut buffers, before) = (input.clone(), group.cache_stats());
+        let (mut buffers, before) = (input.clone(), group.stats().cache);
         group.all_reduce_coalesced(&mut buffers, Op::Sum).unwrap();
         assert_same(&buffers, &expected, "blocking");
         assert_same(&group.start_all_reduce_coalesced(input, Op::Sum).unwrap().wait().unwrap(), &expected, "started");
-        assert_eq!((group.cache_stats().misses, group.cache_stats().hits), (before.misses + 1, before.hits + 1));
+        assert_eq!((group.stats().cache.misses, group.stats().cache.hits), (before.misses + 1, before.hits + 1));
     });
 }
 
@@ -208,7 +208,7 @@ fn inputs_are_neither_written_nor_staged() {
             unsafe { RawBuffer::new(&[(data, SEVENS.len())], DType::U8, Place::Host, ()) }.unwrap()
         };
         group.broadcast(&mut buffer(group.rank() == 1), 1).unwrap();
-        assert!(group.rank() != 1 || group.cache_stats().bytes_held == 0);
+        assert!(group.rank() != 1 || group.stats().cache.bytes_held == 0);
         group.reduce(&mut buffer(group.rank() != 2), Op::Sum, 2).unwrap();
         assert!(own == vec![if group.rank() == 2 { 28 } else { 7 }; SEVENS.len()]);
     });

@@ -34,9 +34,9 @@ unsafe impl GlobalAlloc for Counting {
 }
 
 fn is_hit(group: &Group, call: impl FnOnce() -> allhands::Result<()>) -> bool {
-    let before = group.cache_stats();
+    let before = group.stats().cache;
     call().unwrap();
-    let after = group.cache_stats();
+    let after = group.stats().cache;
     assert_eq!(after.hits + after.misses, before.hits + before.misses + 1);
     after.hits > before.hits
 }
@@ -63,7 +63,7 @@ fn the_least_recently_used_entry_is_evicted() {
     Harness::new(2).configure(|builder| builder.cache_entries(2)).run(|group| {
         let hits = [1, 2, 1, 3, 1, 2].map(|count| is_hit(&group, || group.all_reduce(&mut vec![0u8; count], Op::Sum)));
         assert_eq!(hits, [false, false, true, false, true, false]);
-        assert_eq!((group.cache_stats().entries, group.cache_stats().evictions), (2, 3));
+        assert_eq!((group.stats().cache.entries, group.stats().cache.evictions), (2, 3));
     });
 }
 
@@ -74,12 +74,12 @@ fn the_bytes_held_grow_with_neither_the_number_of_shapes_nor_their_size() {
         let (input, mut output) = (vec![1u64; 3 * 100_000], vec![0u64; 100_000]);
         let mut held_after = |count: usize| {
             group.reduce_scatter(&input[..3 * count], &mut output[..count], Op::Sum).unwrap();
-            group.cache_stats().bytes_held
+            group.stats().cache.bytes_held
         };
         let held = held_after(25_000);
         assert!((1..=1 << 20).contains(&held), "{held}");
         assert!((1..300).chain([100_000]).all(|count| held_after(count) == held));
-        assert_eq!(group.cache_stats().entries, 256);
+        assert_eq!(group.stats().cache.entries, 256);
     });
 }
 
@@ -99,7 +99,7 @@ fn threads_that_share_an_entry_never_see_each_others_data() {
             }
         };
         thread::scope(|scope| (1..=4).for_each(|thread| drop(scope.spawn(move || work(thread)))));
-        let stats = group.cache_stats();
+        let stats = group.stats().cache;
         assert!(stats.hits == 59 && stats.bytes_held > 0, "{stats:?}");
     });
 }

@@ -7,6 +7,7 @@ mod callbacks;
 mod collectives;
 mod harness;
 mod huge;
+mod insight;
 mod joining;
 mod messages;
 mod numbers;

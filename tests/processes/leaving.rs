@@ -126,7 +126,7 @@ fn an_exit_with_unfinished_calls_neither_hangs_nor_is_hidden() {
     let on_another_thread: Step = |rank| {
         let group = rank.clone();
         std::thread::spawn(move || group.barrier());
-        while rank.cache_stats().hits == 0 {
+        while rank.stats().cache.hits == 0 {
             sleep(Duration::from_millis(1));
         }
         Ok(())

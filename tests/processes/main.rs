@@ -18,5 +18,6 @@ mod silence;
 #[allow(dead_code, reason = "its `main`")]
 #[path = "../../examples/survive.rs"]
 mod survive;
+mod timeline;
 mod timeouts;
 mod workload;

@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::fault::Whereabouts;
 use crate::frame::Stamp;
 
-const KEPT_CALLS: u64 = 256;
+/// How many calls a journal has room for.
+pub const KEPT_CALLS: u64 = 256;
 
 /// Numbers a group's calls and remembers the latest signatures. One thread writes at a time, with plain stores; any
 /// thread may read.

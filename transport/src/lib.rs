@@ -24,7 +24,7 @@ pub use crew::Crew;
 pub use endpoint::Endpoint;
 pub use fault::{Fault, Whereabouts};
 pub use frame::{Header, MAX_FRAME_BYTES, Run, Stamp};
-pub use journal::Journal;
+pub use journal::{Journal, KEPT_CALLS};
 pub use membership::Membership;
 pub use mesh::{Lend, LinkError, MAX_STREAMS, Mesh, Pipe, Trouble, Windows, Wiring, can_share_memory};
 pub use sleeper::{Alarm, Sleeper};

@@ -27,6 +27,7 @@ fn bad_flags_are_refused_once_and_by_name() {
         ("plan all_reduce --ranks 2 --hosts 3", 1, "cannot fill"),
         ("plan all_reduce --ranks 17 --draw", 1, "up to 16 ranks"),
         ("plan all_reduce --ranks 4 --tuning Cargo.toml", 1, "cannot use the tuning file"),
+        ("merge -o merged.json Cargo.toml", 1, "not an allhands timeline"),
         ("tune --ranks 1", 1, "needs two ranks"),
         ("tune -o no/such/folder", 1, "cannot write"),
         ("tune -o src", 1, "not a regular file"),
@@ -63,6 +64,17 @@ fn the_version_comes_with_capabilities() {
         text.starts_with(&format!("allhands {}\n", allhands::version())) && text.contains("CUDA devices: "),
         "{text}"
     );
+}
+
+#[test]
+fn a_timeline_is_asked_for_in_the_environment_and_can_be_merged() {
+    let directory = tempfile::tempdir().unwrap();
+    Outcome::of(allhands("bench broadcast --sizes 8 -n 1").env("ALLHANDS_TIMELINE", directory.path())).expect(0);
+    let parts: Vec<_> = std::fs::read_dir(&directory).unwrap().map(|entry| entry.unwrap().path()).collect();
+    Outcome::of(allhands("merge -o merged.json").args(parts).current_dir(&directory)).expect(0);
+    let merged = std::fs::read(directory.path().join("merged.json")).unwrap();
+    let events: Vec<serde_json::Value> = serde_json::from_slice(&merged).unwrap();
+    assert!((0..2).all(|rank| events.iter().any(|event| event["pid"] == rank && event["name"] == "broadcast")));
 }
 
 #[test]

@@ -10,14 +10,14 @@ fn pinned_memory_is_bounded_for_any_size_and_number_of_shapes() {
     let _turn = rig::begin();
     for job in rig::transports(2, |builder| builder.pinned_memory(3 << 20)) {
         job.run(|group| {
-            assert_eq!(group.cache_stats().pinned_bytes, 0);
+            assert_eq!(group.stats().cache.pinned_bytes, 0);
             let (stream, peer) = (stream(group.rank()), 1 - group.rank());
             let [mut buffer, mut other] = [0, 1].map(|_| stream.alloc_zeros::<i32>(2 << 20).unwrap());
             for count in (1..300).chain([100_000, 2 << 20]) {
                 group.all_reduce(&mut buffer.slice_mut(..count), Op::Sum).unwrap();
             }
             group.send_recv(&buffer, peer, &mut other, peer, 0).unwrap();
-            let stats = group.cache_stats();
+            let stats = group.stats().cache;
             assert!((1 << 20..=3 << 20).contains(&stats.pinned_bytes), "{stats:?}");
             assert!(stats.bytes_held >= stats.pinned_bytes && stats.evictions > 0, "{stats:?}");
         });
@@ -40,7 +40,7 @@ fn the_cache_counts_what_the_driver_has_pinned_and_closing_frees_it() {
         }
         assert_eq!(driver.count(c"unpinned copies"), unpinned);
         testing::barrier();
-        (group.cache_stats().pinned_bytes as usize, driver.count(c"pinned bytes"))
+        (group.stats().cache.pinned_bytes as usize, driver.count(c"pinned bytes"))
     });
     assert!(counts[0].0 > 0);
     assert_eq!(counts[0].0 + counts[1].0, counts[0].1 - before);
@@ -55,7 +55,7 @@ fn peers_pin_each_others_windows_for_large_frames() {
     let counts = testing::run(2, move |group| {
         group.all_reduce(&mut stream(group.rank()).alloc_zeros::<i32>(1 << 20).unwrap(), Op::Sum).unwrap();
         testing::barrier();
-        (group.cache_stats().pinned_bytes as usize, driver.count(c"pinned bytes"))
+        (group.stats().cache.pinned_bytes as usize, driver.count(c"pinned bytes"))
     });
     assert!(counts[0].1 - before > counts[0].0 + counts[1].0, "{counts:?}");
 }
@@ -66,7 +66,7 @@ fn threads_that_share_an_entry_never_see_each_others_data() {
     const COUNT: usize = 50_000;
     Harness::new(2).configure(rig::cramped).run(|group| {
         // Rank 1 gives zeros, so whichever of its calls a call of rank 0 meets, that gets its own values back.
-        let misses = group.cache_stats().misses;
+        let misses = group.stats().cache.misses;
         let work = |thread: usize| {
             let stream = stream(group.rank());
             for round in 0..10 {
@@ -77,7 +77,7 @@ fn threads_that_share_an_entry_never_see_each_others_data() {
             }
         };
         std::thread::scope(|scope| (0..4).for_each(|thread| _ = scope.spawn(move || work(thread))));
-        assert_eq!(group.cache_stats().misses, misses + 1);
+        assert_eq!(group.stats().cache.misses, misses + 1);
     });
 }
 
@@ -98,6 +98,6 @@ fn a_buffer_may_have_more_than_two_to_the_31_elements() {
         for place in places {
             assert_eq!(stream.clone_dtoh(&buffer.slice(place..place + 4)).unwrap(), mark(1, place));
         }
-        assert!(group.cache_stats().pinned_bytes <= 64 << 20);
+        assert!(group.stats().cache.pinned_bytes <= 64 << 20);
     });
 }

@@ -1,0 +1,73 @@
+//! A group's recent sends and receives. They have no numbers that ranks share, and so are not in the journal.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use allhands_transport::KEPT_CALLS;
+
+use super::Meter;
+use crate::Error;
+
+/// The sends and receives that have ended last. It belongs to the mailroom.
+pub(crate) struct MessageLog {
+    meter: Arc<Meter>,
+    ended: VecDeque<Message>,
+}
+
+/// A send or a receive, as it stands or as it ended.
+#[derive(Clone, Copy)]
+pub(crate) struct Message {
+    pub is_send: bool,
+    /// Missing in a receive from anyone, until it is matched.
+    pub peer: Option<usize>,
+    pub tag: u64,
+    pub bytes: usize,
+    /// How long a caller has been held up by it.
+    pub waited: Duration,
+    pub has_failed: bool,
+}
+
+/// What a message carries from its beginning to its end, if it is timed.
+#[derive(Clone, Copy)]
+pub(crate) struct Ticket {
+    began: Instant,
+    /// Its slice of the timeline.
+    slice: Option<u64>,
+}
+
+impl MessageLog {
+    pub fn new(meter: Arc<Meter>) -> Self {
+        Self { meter, ended: VecDeque::with_capacity(KEPT_CALLS as usize) }
+    }
+
+    /// The message with this `label` has been posted.
+    #[inline]
+    pub fn begin(&self, label: impl ToString) -> Option<Ticket> {
+        self.meter.is_timing.then(|| {
+            let began = Instant::now();
+            let slice = self.meter.track.as_ref().and_then(|track| track.begin_message(began, label.to_string()));
+            Ticket { began, slice }
+        })
+    }
+
+    #[inline]
+    pub fn end(&mut self, message: Message, ticket: Option<Ticket>, error: Option<&Error>) {
+        let message = Message { has_failed: error.is_some(), ..message };
+        let time = ticket.map(|Ticket { began, slice }| {
+            let now = Instant::now();
+            self.meter.track.as_ref().zip(slice).inspect(|(track, slice)| track.end_message(now, *slice, error));
+            now - began
+        });
+        self.meter.end_message(&message, time);
+        if self.ended.len() == KEPT_CALLS as usize {
+            self.ended.pop_front();
+        }
+        self.ended.push_back(message);
+    }
+
+    /// Oldest first.
+    pub fn ended(&self) -> Vec<Message> {
+        self.ended.iter().copied().collect()
+    }
+}

@@ -1,0 +1,242 @@
+//! The thread that takes a rank's notes to rank 0's file.
+//!
+//! A rank sends a **parcel**: a byte that says whether it is the last, and then trace events. Rank 0 writes them and
+//! answers with its clock, so an empty parcel is how a rank reads that. Only `wait_for` is used, since a blocking call
+//! would run the user's interrupt hook on this thread.
+
+use std::collections::HashMap;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use super::clock::Clock;
+use super::file::{Event, MAX_EVENT_BYTES, Phase, TraceFile};
+use super::track::Backlog;
+use crate::error::Names;
+use crate::insight::short_id;
+use crate::{Error, Group, Result};
+
+/// How often the backlog is emptied, and so how much a killed job loses.
+const TICK: Duration = Duration::from_millis(200);
+/// How often rank 0's clock is read, and how many times in a row.
+const CLOCK_INTERVAL: Duration = Duration::from_secs(2);
+const CLOCK_READINGS: usize = 8;
+/// How long a rank waits for rank 0 to answer.
+const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
+/// How long rank 0, when it is done, waits for the others to be.
+const PARTING_PATIENCE: Duration = Duration::from_secs(2);
+/// A parcel takes no further event once it has this size.
+const PARCEL_BYTES: usize = 256 << 10;
+const TAG: u64 = 0;
+
+/// The running thread.
+pub(crate) struct Courier {
+    group: Group,
+    /// Dropping it tells the thread to finish.
+    running: Sender<()>,
+    thread: JoinHandle<()>,
+}
+
+/// The thread's state.
+struct Round {
+    group: Group,
+    backlog: Arc<Backlog>,
+    running: Receiver<()>,
+    clock: Clock,
+    /// For each row, the time of its last event.
+    latest: HashMap<u64, i64>,
+    job: String,
+    path: PathBuf,
+    /// On a rank other than 0, it is made when rank 0 cannot be reached.
+    file: Option<TraceFile>,
+}
+
+impl Courier {
+    /// `group` has all ranks, and is the courier's alone. `names` are those of the first group.
+    pub fn start(group: Group, names: &Names, backlog: Arc<Backlog>, directory: &Path) -> Result<Self> {
+        let (rank, job, members) = (group.rank(), short_id(names.roster.job), &names.roster.members);
+        let name = if rank == 0 { format!("timeline-{job}.json") } else { format!("timeline-{job}-rank{rank}.json") };
+        let clock = Clock::new(members[rank].machine_key != members[0].machine_key);
+        let ((running, receiver), path, latest) = (channel(), directory.join(name), HashMap::new());
+        let mut round =
+            Round { group: group.clone(), backlog, running: receiver, clock, latest, job, path, file: None };
+
+        if rank == 0 {
+            let about = |rank, name, at| Event::new(Phase::Metadata, "", name, rank, 0, at);
+            let rows = (0..group.size()).flat_map(|rank| {
+                let title = about(rank, "process_name", 0).with("name", names.rank(rank));
+                [title, about(rank, "process_sort_index", 1).with("sort_index", rank)]
+            });
+            let refused = |error| Error::system(&format!("write the timeline in {directory:?}"), &error);
+            round.write(&rows.collect::<Vec<_>>()).map_err(refused)?;
+        }
+        let thread = thread::Builder::new().name("allhands-trace".into()).spawn(move || round.run());
+        Ok(Self { group, running, thread: thread.map_err(|error| Error::system("start a thread", &error))? })
+    }
+
+    /// Delivers what is left, and leaves the courier's group.
+    pub fn finish(self) {
+        drop(self.running);
+        // A panic there has been printed already. The group's errors have sent events to other files, and no more.
+        let _ = self.thread.join();
+        let _ = self.group.close();
+    }
+}
+
+impl Round {
+    fn run(mut self) {
+        let outcome = if self.group.rank() == 0 { self.collect() } else { self.deliver() };
+        if let Err(error) = outcome.and_then(|()| self.write_alone()) {
+            self.group.abort("it cannot write the timeline");
+            tracing::error!(%error, path = ?self.path, "the timeline cannot be written");
+        }
+    }
+
+    /// On rank 0: writes all ranks' events, for as long as others may send any.
+    fn collect(&mut self) -> io::Result<()> {
+        let (mut senders, mut parting, mut next_tick) = (self.group.size() - 1, None, Instant::now());
+        let mut buffer = vec![0u8; PARCEL_BYTES + MAX_EVENT_BYTES];
+        while senders > 0 {
+            let Ok(work) = self.group.start_receive(buffer, None, TAG) else { break };
+            loop {
+                if Instant::now() >= next_tick {
+                    let events = self.take_events();
+                    self.write(&events)?;
+                    next_tick = Instant::now() + TICK;
+                }
+                if self.is_finished(Duration::ZERO)
+                    && parting.get_or_insert_with(Instant::now).elapsed() > PARTING_PATIENCE
+                {
+                    return Ok(());
+                }
+                if work.wait_for(TICK) {
+                    break;
+                }
+            }
+            let Ok((parcel, received)) = work.wait() else { break };
+            let Some((&is_last, text)) = parcel[..received.count].split_first() else { break };
+            // Reading the events and writing them anew keeps a peer's text from being anything but text.
+            let events = serde_json::Deserializer::from_slice(text).into_iter::<Event>().map_while(Result::ok);
+            self.write(&events.filter(|event| event.pid == received.from).collect::<Vec<_>>())?;
+            drop(self.group.start_send([self.now()], received.from, TAG));
+            (senders, buffer) = (senders - usize::from(is_last != 0), parcel);
+        }
+        Ok(())
+    }
+
+    /// On the other ranks: sends events to rank 0, for as long as it takes them.
+    fn deliver(&mut self) -> io::Result<()> {
+        let mut clock_read: Option<Instant> = None;
+        loop {
+            let is_finished = self.is_finished(if clock_read.is_some() { TICK } else { Duration::ZERO });
+            if clock_read.is_none_or(|read| read.elapsed() >= CLOCK_INTERVAL) {
+                if !(0..CLOCK_READINGS).all(|_| self.send(vec![0])) {
+                    return Ok(());
+                }
+                clock_read = Some(Instant::now());
+            }
+            let events = self.take_events();
+            let mut rest = &events[..];
+            while !rest.is_empty() {
+                let (mut parcel, mut count) = (vec![0], 0);
+                while count < rest.len() && parcel.len() < PARCEL_BYTES {
+                    rest[count].write(&mut parcel);
+                    count += 1;
+                }
+                if !self.send(parcel) {
+                    return self.write(rest);
+                }
+                rest = &rest[count..];
+            }
+            if is_finished {
+                self.send(vec![1]);
+                return Ok(());
+            }
+        }
+    }
+
+    /// Writes this rank's events to its own file, until it is done.
+    fn write_alone(&mut self) -> io::Result<()> {
+        let mut is_finished = self.is_finished(Duration::ZERO);
+        loop {
+            let events = self.take_events();
+            self.write(&events)?;
+            if is_finished {
+                return Ok(());
+            }
+            is_finished = self.is_finished(TICK);
+        }
+    }
+
+    /// Says whether rank 0 has written `parcel`.
+    fn send(&mut self, parcel: Vec<u8>) -> bool {
+        let asked = self.now();
+        let Ok(work) = self.group.start_send_recv(parcel, 0, [0i64], 0, TAG) else { return false };
+        if !work.wait_for(ANSWER_PATIENCE) {
+            self.group.abort("rank 0 does not take the timeline");
+            return false;
+        }
+        work.wait().map(|(_, [theirs], _)| self.clock.observe(asked, theirs, self.now())).is_ok()
+    }
+
+    fn write(&mut self, events: &[Event]) -> io::Result<()> {
+        match &mut self.file {
+            _ if events.is_empty() => Ok(()),
+            Some(file) => file.append(events),
+            slot => slot.insert(TraceFile::create(&self.path, &self.job, self.group.rank())?).append(events),
+        }
+    }
+
+    /// Empties the backlog. Times in a row strictly rise, even where a new reading has set the clock back.
+    fn take_events(&mut self) -> Vec<Event> {
+        let events = self.backlog.take().into_iter().map(|note| {
+            let at = self.clock.translate((note.at - self.backlog.epoch).as_nanos() as i64);
+            let latest = self.latest.entry(note.row).or_insert(0);
+            *latest = at.max(latest.saturating_add(1));
+            note.into_event(self.group.rank(), *latest)
+        });
+        events.collect()
+    }
+
+    /// Waits up to `patience` for this rank to close its last group.
+    fn is_finished(&self, patience: Duration) -> bool {
+        self.running.recv_timeout(patience) == Err(RecvTimeoutError::Disconnected)
+    }
+
+    fn now(&self) -> i64 {
+        self.backlog.epoch.elapsed().as_nanos() as i64
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use allhands_transport::roster::{Member, Roster};
+    use allhands_transport::{Membership, Stamp};
+    use serde_json::Value;
+
+    use super::*;
+    use crate::insight::timeline::Track;
+    use crate::testing::Harness;
+
+    #[test]
+    fn one_moment_has_one_time_on_ranks_whose_clocks_are_seconds_apart() {
+        let (directory, moment) = (tempfile::tempdir().unwrap(), Instant::now());
+        let path = directory.path().to_owned();
+        Harness::on_hosts(&[0, 1, 2]).run(move |group| {
+            let roster = Arc::new(Roster { job: 0, members: vec![Member::of_this_process(Vec::new(), None); 3] });
+            let membership = Arc::new(Membership::new(0, vec![0, 1, 2], 0, group.rank(), Box::new(|| ())).unwrap());
+            let (names, mut backlog) = (Names { roster, membership, group: None }, Backlog::new());
+            backlog.epoch = moment - Duration::from_secs([5, 1, 9][group.rank()]);
+            let backlog = Arc::new(backlog);
+            Track::new(&backlog, names.clone()).begin_call(moment + Duration::from_secs(100), Stamp::default());
+            Courier::start(group, &names, backlog, &path).unwrap().finish();
+        });
+        let file = std::fs::read(directory.path().join("timeline-00000000.json")).unwrap();
+        let events: Vec<Value> = serde_json::from_slice(&file).unwrap();
+        let times = events.iter().filter(|event| event["ph"] == "B").map(|event| event["ts"].as_f64().unwrap() / 1e6);
+        assert_eq!(times.map(f64::round).collect::<Vec<_>>(), [105.0; 3]);
+    }
+}
