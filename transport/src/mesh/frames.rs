@@ -163,17 +163,15 @@ impl Mesh {
 
     /// The ranks that hold up an unfinished [`send`](Self::send) to `peers`: those whose links have no room or, if all
     /// have, the readers whose frames fill the arena.
-    pub fn blockers(&self, peers: &[usize]) -> Vec<usize> {
+    pub fn blockers(&self, peers: &[usize]) -> impl Iterator<Item = usize> {
         let lacks_room = |&peer: &usize| match &self.links[peer] {
             Link::Shared(link) => link.is_full(),
             Link::Stream(link) => !link.is_sent,
             _ => true,
         };
-        if peers.iter().any(lacks_room) {
-            return peers.iter().copied().filter(lacks_room).collect();
-        }
-        let unread = self.host.arena.frames().filter(|&(reader, turn)| !self.links[reader].is_released(turn));
-        unread.map(|(reader, _)| reader).collect()
+        let frames = (!peers.iter().any(lacks_room)).then(|| self.host.arena.frames()).into_iter().flatten();
+        let unread = frames.filter(|&(reader, turn)| !self.links[reader].is_released(turn));
+        peers.iter().copied().filter(lacks_room).chain(unread.map(|(reader, _)| reader))
     }
 
     /// Whether a whole frame from `peer` is here and not yet released.

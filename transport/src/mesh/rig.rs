@@ -103,7 +103,7 @@ mod tests {
         let run = Run { data: payload.as_mut_ptr(), bytes: payload.len() };
         // SAFETY: the run is the vector.
         assert!(!unsafe { meshes[0].send(&[2], stamp(0), &[run], Lend::Never) }.unwrap());
-        assert_eq!(meshes[0].blockers(&[2]), [1, 1], "once for each unread frame");
+        assert_eq!(Vec::from_iter(meshes[0].blockers(&[2])), [1, 1], "once for each unread frame");
     }
 
     #[test]
