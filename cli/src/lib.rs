@@ -1,4 +1,4 @@
-//! The `allhands` program, as a library so that the Python package can offer it too.
+//! The `allhands` program, as a library so that the Python package can offer it too. Its interface is no promise.
 //!
 //! `docs/command-line.md` describes its commands.
 

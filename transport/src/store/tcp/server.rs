@@ -40,7 +40,7 @@ pub struct TcpStoreServer {
 
 impl TcpStoreServer {
     /// The most that the store holds, counting keys, values and 128 bytes for each entry.
-    pub const CAPACITY_BYTES: usize = 256 << 20;
+    pub(super) const CAPACITY_BYTES: usize = 256 << 20;
 
     /// Starts a server that clients will look for at `host` and `port`. Port 0 takes any that is free.
     ///
