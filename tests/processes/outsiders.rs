@@ -105,12 +105,16 @@ fn junk_at_the_listeners_does_not_keep_ranks_from_linking() {
         let name = unix.iter().find_map(|fields| fields.get(7)?.strip_prefix('@')).unwrap();
         let name = net::SocketAddr::from_abstract_name(name).unwrap();
         let mut strangers = pester(|| TcpStream::connect(SocketAddr::from(([127, 0, 0, 1], port))).unwrap());
-        let _locals = pester(|| UnixStream::connect_addr(&name).unwrap());
+        let mut locals = pester(|| UnixStream::connect_addr(&name).unwrap());
         job.run(job.all(), |rank| every_call(&rank.subgroup(&[1, 0])?));
 
         strangers[2].set_read_timeout(Some(GENEROUS)).unwrap();
-        let answer = strangers[2].read(&mut [0]).map_err(|error| error.kind());
-        assert!(matches!(answer, Ok(0) | Err(std::io::ErrorKind::ConnectionReset)), "{answer:?}");
+        locals[2].set_read_timeout(Some(GENEROUS)).unwrap();
+        // Shared memory would have to come with a byte.
+        for answer in [strangers[2].read(&mut [0]), locals[2].read(&mut [0])] {
+            let answer = answer.map_err(|error| error.kind());
+            assert!(matches!(answer, Ok(0) | Err(std::io::ErrorKind::ConnectionReset)), "{answer:?}");
+        }
     });
 }
 

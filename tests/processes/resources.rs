@@ -265,8 +265,13 @@ fn a_running_job_has_no_file_that_a_kill_could_leave() {
 }
 
 #[test]
-fn an_idle_group_does_not_spin() {
-    for load in on_each_transport(3, |job| idle_load(job, Duration::from_secs(1))) {
-        assert!(load < 0.02, "{load}");
-    }
+fn an_idle_group_uses_under_a_thousandth_of_a_core() {
+    on_each_transport(3, |job| {
+        // On a busy machine, the tail of the last call may fall into a period.
+        let mut loads = Vec::new();
+        while loads.last().is_none_or(|&load| load >= 0.001) {
+            assert!(loads.len() < 10, "{loads:?}");
+            loads.push(idle_load(job, Duration::from_secs(1)));
+        }
+    });
 }
