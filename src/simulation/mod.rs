@@ -27,7 +27,7 @@ use crate::{Algorithm, Error, ErrorKind};
 
 const DEFAULT_SEEDS: u64 = 1000;
 /// Seeds that once gave a wrong error.
-const PINNED_SEEDS: [u64; 3] = [19354, 25100, 38303];
+const PINNED_SEEDS: [u64; 4] = [19354, 25100, 38303, 75950];
 const SHOWN_FAILURES: usize = 20;
 
 #[test]

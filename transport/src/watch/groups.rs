@@ -181,17 +181,22 @@ impl Watch {
         if group.fault().is_some() && group.obstacle(finished).is_some() || left_first {
             return;
         }
-        if self.timers.iter().any(|(_, timer)| matches!(timer, Timer::Convict(rank, _) if *rank == peer)) {
+        if self
+            .timers
+            .iter()
+            .any(|(_, timer)| matches!(timer, Timer::Convict(rank, _) | Timer::Doubt(rank) if *rank == peer))
+        {
             return self.set_timer(now + RESET_GRACE, Timer::Unreachable { group: id, peer, reason });
         }
         self.fail_groups(vec![id], Fault::Unreachable { from: group.rank(), to, reason });
     }
 
     /// While the job is starting, a link that cannot be made is a matter of settings, and its reason must be shown.
-    pub(super) fn fail_start(&mut self, peer: usize, reason: &str, now: Instant) -> bool {
+    /// Until `due`, ranks whose links to `peer` did work may come with a better cause.
+    pub(super) fn fail_start(&mut self, peer: usize, reason: &str, due: Instant) -> bool {
         let world = self.groups.entered.values().find(|group| group.parent == 0 && is_forming(group));
         let Some(group) = world.map(|group| group.id) else { return false };
-        self.set_timer(now + RESET_GRACE, Timer::Unreachable { group, peer, reason: reason.to_owned() });
+        self.set_timer(due, Timer::Unreachable { group, peer, reason: reason.to_owned() });
         true
     }
 

@@ -64,8 +64,17 @@ enum LinkState {
 enum Timer {
     Redial,
     Convict(usize, Departure),
-    Unreachable { group: u128, peer: usize, reason: String },
-    Excuse { group: u128, rank: usize },
+    /// Runs while another rank may be about to convict this one.
+    Doubt(usize),
+    Unreachable {
+        group: u128,
+        peer: usize,
+        reason: String,
+    },
+    Excuse {
+        group: u128,
+        rank: usize,
+    },
     Canvass(u128),
     EndCensus(u128),
 }
@@ -166,7 +175,8 @@ impl Watch {
         let greeted = state == Some(LinkState::Greeted);
         // Silence on a link that was made is no matter of settings.
         let has_worked = greeted || state == Some(LinkState::Open) && loss == Loss::Silent;
-        if !has_worked && self.fail_start(peer, reason, now) {
+        let grace = if loss == Loss::Silent { SILENT_GRACE } else { RESET_GRACE };
+        if !has_worked && self.fail_start(peer, reason, now + grace) {
             return;
         }
         match loss {
@@ -192,6 +202,7 @@ impl Watch {
             Message::Suspect { rank, witness } => {
                 if self.suspicions.insert((rank, witness)) {
                     self.flood(Some(peer), message);
+                    self.set_timer(now + SILENT_GRACE + RESET_GRACE, Timer::Doubt(rank));
                 }
             }
             Message::Cut(ranks) => self.cut(Some(peer), ranks, now),
@@ -210,7 +221,7 @@ impl Watch {
             match self.timers.remove(index).1 {
                 Timer::Redial => self.dial_neighbours(),
                 Timer::Convict(rank, how) if !self.is_cut_from(rank) => self.depart(None, vec![(rank, how)], now),
-                Timer::Convict(..) => {}
+                Timer::Convict(..) | Timer::Doubt(_) => {}
                 Timer::Unreachable { group, peer, reason } => self.give_up_link(group, peer, reason, now),
                 Timer::Excuse { group, rank } => self.excuse(group, rank),
                 Timer::Canvass(group) => self.canvass(group),

@@ -94,3 +94,20 @@ fn silence_at_the_start_is_a_matter_of_settings_only_if_no_link_was_made() {
         assert_eq!(rank.group.fault(), Some(fault));
     }
 }
+
+#[test]
+fn a_link_that_cannot_be_made_waits_for_the_verdict_of_a_rank_that_had_one() {
+    for is_convicted in [true, false] {
+        let mut rank = Rank::forming();
+        rank.watch.link_opened(2);
+        rank.watch.link_lost(1, Loss::Silent, "timed out", rank.now);
+        rank.watch.receive(2, Message::Suspect { rank: 1, witness: 2 }, rank.now);
+        rank.wait(SILENT_GRACE);
+        if is_convicted {
+            rank.watch.receive(2, Message::Departed(vec![(1, Departure::Silent)]), rank.now);
+        }
+        rank.wait(RESET_GRACE);
+        let unreachable = Fault::Unreachable { from: 0, to: 1, reason: "timed out".into() };
+        assert_eq!(rank.group.fault(), Some(if is_convicted { Fault::Silent { rank: 1 } } else { unreachable }));
+    }
+}
