@@ -180,10 +180,16 @@ impl Driver {
 
     #[inline(always)]
     fn begin(&self, engine: &mut Engine, call: &Call, timeout: Duration) -> Result<Task> {
-        let task = engine.begin(call, timeout).inspect_err(|error| self.note_failure(error))?;
-        self.last_algorithm.store(engine.algorithm() as u8, Relaxed);
-        self.meter.begin();
-        Ok(task)
+        let task = engine.begin(call, timeout);
+        match &task {
+            // An error is cloned so that the task's address does not escape, which would force a copy of it.
+            Ok(_) => {
+                self.last_algorithm.store(engine.algorithm() as u8, Relaxed);
+                self.meter.begin();
+            }
+            Err(error) => self.note_failure(&error.clone()),
+        }
+        task
     }
 
     /// Steps `task`, and tells the meter.
@@ -266,10 +272,27 @@ impl Driver {
         deadline: Option<Instant>,
     ) -> Result<bool> {
         let _callback = self.mark_custom(call);
-        let (mut moves, mut last_look) = (0u32, None);
         engine.mesh.allow_spins(if self.runtime.crowded { 0 } else { EAGER_SPINS });
+        match self.step(engine, task, call)? {
+            Status::Done => Ok(true),
+            status => self.drive_on(engine, task, call, pace, deadline, status),
+        }
+    }
+
+    /// The rest of [`drive`](Self::drive), after a step that gave `status`. It is apart so that a call of one step does
+    /// not pay for setting up the loop.
+    #[inline(never)]
+    fn drive_on(
+        &self,
+        engine: &mut Engine,
+        task: &mut Task,
+        call: &Call,
+        pace: &mut Pace,
+        deadline: Option<Instant>,
+        mut status: Status,
+    ) -> Result<bool> {
+        let (mut moves, mut last_look) = (0u32, None);
         loop {
-            let mut status = self.step(engine, task, call)?;
             if status == Status::Idle && !pace.spin(CALLER_SPIN) {
                 let Some(nap) = self.look_up(deadline, &mut last_look) else { return Ok(false) };
                 engine.mesh.arm();
@@ -293,6 +316,7 @@ impl Driver {
                 }
                 Status::Idle => {}
             }
+            status = self.step(engine, task, call)?;
         }
     }
 
