@@ -98,6 +98,27 @@ fn ranks_meet_in_a_named_store_that_a_killed_run_has_used() {
     }
 }
 
+#[cfg(feature = "redis")]
+#[test]
+fn ranks_meet_twice_in_a_redis_server_that_a_variable_names() {
+    if !is_installed("redis-server") {
+        return;
+    }
+    let (directory, port) = (tempfile::tempdir().unwrap(), free_port());
+    let mut server = Command::new("redis-server");
+    server.args(["--bind", "127.0.0.1", "--port", &port.to_string(), "--save", ""]).current_dir(&directory);
+    let _server = Running::start(server);
+    let listens = |_| {
+        thread::sleep(HEAD_START / 10);
+        std::net::TcpStream::connect(("127.0.0.1", port)).is_ok()
+    };
+    assert!((0..2000).any(listens), "redis-server did not start");
+    let job = format!("WORLD_SIZE=3 ALLHANDS_STORE=redis://127.0.0.1:{port}");
+    for _ in 0..2 {
+        finish(start_all((0..3).map(|number| rank(&format!("{job} RANK={number}")))));
+    }
+}
+
 #[test]
 fn variables_work_as_people_type_them() {
     let port = free_port();
