@@ -1,6 +1,7 @@
 //! Every collective against the serial reference.
 
 use std::ops::Range;
+use std::thread;
 
 use allhands::testing::Harness;
 use allhands::{Algorithm, Collective, DType, Group, Op, Transport};
@@ -9,6 +10,7 @@ use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use crate::reference::{Number, assert_same_numbers, noise, supports, tiled, with_type};
+use crate::support::PAUSE;
 
 /// With the least pinned memory a segment of all blocks is 64 KiB, so short buffers already have many.
 const PINNED_BYTES: usize = 1 << 20;
@@ -38,6 +40,14 @@ enum Links {
     Shared,
     Tcp,
     Mixed,
+}
+
+impl Case {
+    /// A blocking, even call on `count` of `u64`, in place where it can be and rooted at rank 1.
+    fn sum(collective: Collective, count: usize) -> Self {
+        let (dtype, op, length) = (DType::U64, Op::Sum, Length::Exactly(count));
+        Self { collective, dtype, op, length, root: 1, is_uneven: false, in_place: true, blocks: true }
+    }
 }
 
 fn cases(collective: Collective) -> impl Strategy<Value = Case> {
@@ -110,19 +120,9 @@ fn all_reduce_takes_every_algorithm_type_op_and_transport() {
             harness(&[0, 1, 0, 1, 1], links, Some(algorithm)).run(move |group| {
                 for (dtype, op) in DType::ALL.iter().flat_map(|&dtype| Op::ALL.iter().map(move |&op| (dtype, op))) {
                     for count in [3, 211].into_iter().filter(|_| supports(dtype, op)) {
-                        let (collective, length) = (Collective::AllReduce, Length::Exactly(count));
                         check(
                             &group,
-                            &Case {
-                                collective,
-                                dtype,
-                                op,
-                                length,
-                                root: 0,
-                                is_uneven: false,
-                                in_place: count == 3,
-                                blocks: true,
-                            },
+                            &Case { dtype, op, in_place: count == 3, ..Case::sum(Collective::AllReduce, count) },
                         );
                         assert_eq!(group.last_algorithm(), Some(algorithm));
                     }
@@ -137,20 +137,27 @@ fn segments_of_the_default_size_are_right_too() {
     for transport in [Transport::Auto, Transport::Tcp] {
         Harness::new(3).configure(move |builder| builder.transport(transport)).run(|group| {
             for &collective in Collective::ALL.iter().filter(|&&collective| collective != Collective::Barrier) {
-                let length = Length::Exactly(if collective.is_sliced() { 900_001 } else { 300_001 });
-                check(
-                    &group,
-                    &Case {
-                        collective,
-                        dtype: DType::U64,
-                        op: Op::Sum,
-                        length,
-                        root: 1,
-                        is_uneven: false,
-                        in_place: true,
-                        blocks: true,
-                    },
-                );
+                check(&group, &Case::sum(collective, if collective.is_sliced() { 900_001 } else { 300_001 }));
+            }
+        });
+    }
+}
+
+/// Ranks that only send run ahead of a late one until its mailbox is full, so small calls have to wait in mid-round.
+#[test]
+fn small_calls_that_fill_a_late_ranks_mailbox_lose_and_repeat_nothing() {
+    const CALLS: usize = 80;
+    for algorithm in [Algorithm::Direct, Algorithm::Tree] {
+        harness(&[0; 4], Links::Shared, Some(algorithm)).run(|group| {
+            // One size fits in a slot and the other does not.
+            for (late, count) in (0..group.size()).flat_map(|late| [(late, 2), (late, 50)]) {
+                for collective in [Collective::Scatter, Collective::Broadcast, Collective::Reduce] {
+                    group.barrier().unwrap();
+                    if group.rank() == late {
+                        thread::sleep(PAUSE);
+                    }
+                    (0..CALLS).for_each(|_| check(&group, &Case::sum(collective, count)));
+                }
             }
         });
     }
