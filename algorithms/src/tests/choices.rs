@@ -65,6 +65,15 @@ fn crowding_favours_fewer_rounds() {
 }
 
 #[test]
+fn a_crowded_pair_of_hosts_still_crosses_the_wire_only_once() {
+    let topology = Topology::new(&[0, 0, 1, 1], true, true);
+    for collective in [AllReduce, ReduceScatter, AllGather, Broadcast] {
+        let plan = choose(&Request::new(collective, 16 * MIB), &topology);
+        assert_eq!(plan.algorithm(), Hierarchical, "{collective}");
+    }
+}
+
+#[test]
 fn large_groups_keep_few_tcp_peers() {
     for topology in [loopback(256, true), loopback(255, false), cluster(256, 1), cluster(32, 8)] {
         let is_tcp = |a: usize, b: usize| !topology.shared_memory || topology.host_of[a] != topology.host_of[b];
@@ -192,7 +201,7 @@ fn any_request() -> impl Strategy<Value = Request> {
     let magnitude = || (any::<u64>(), 0..=64u32).prop_map(|(bits, shift)| bits.checked_shr(shift).unwrap_or(0));
     let shared = magnitude().prop_map(|largest_bytes| Sizes::Shared { largest_bytes });
     let sizes = prop_oneof![Just(Sizes::Even), Just(Sizes::Private), shared];
-    let order = select(&[Order::Any, Order::RoundOnce, Order::Serial]);
+    let order = select(&[Order::Any, Order::RoundOnce, Order::OneMaker, Order::Serial]);
     let element_bytes = select(&[0, 1, 2, 8, 12, 1 << 20, usize::MAX]);
     let forced = prop::option::of(select(Algorithm::ALL));
     (select(Collective::ALL), any::<usize>(), magnitude(), element_bytes, sizes, order, forced, magnitude()).prop_map(
@@ -211,13 +220,4 @@ fn any_request() -> impl Strategy<Value = Request> {
 
 fn loopback(ranks: usize, crowded: bool) -> Topology {
     Topology::new(&vec![0; ranks], false, crowded)
-}
-
-#[test]
-fn a_crowded_pair_of_hosts_still_crosses_the_wire_only_once() {
-    let topology = Topology::new(&[0, 0, 1, 1], true, true);
-    for collective in [Collective::AllReduce, Collective::ReduceScatter, Collective::AllGather, Collective::Broadcast] {
-        let plan = CostModel::default().choose(&Request::new(collective, 16 << 20), &topology);
-        assert_eq!(plan.algorithm(), Algorithm::Hierarchical, "{collective}");
-    }
 }

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::{Order, Sizes, check};
+use crate::{Order, Sizes, Step, check};
 
 #[test]
 fn flat_forms_are_right_for_1_to_64_ranks() {
@@ -37,6 +37,25 @@ fn hierarchical_forms_are_right_on_uneven_and_interleaved_hosts() {
     for ranks in 1..=64 {
         prove_all(&layout(ranks, |rank| 9 - rank % 7 % 5), |recipe| !is_flat(recipe));
         prove_all(&layout(ranks, |rank| (ranks - rank).isqrt()), |recipe| !is_flat(recipe));
+    }
+}
+
+/// The executor rounds a result in the step that completes it. A second such step could give other bits.
+#[test]
+fn an_allreduce_with_one_maker_completes_each_block_in_one_step() {
+    let request = Request { order: Order::OneMaker, ..Request::new(Collective::AllReduce, MIB) };
+    for topology in (2..=24).flat_map(|ranks| [cluster(ranks, 1), layout(ranks, |rank| rank % 7 % 3)]) {
+        let completes = |step: &&Step| {
+            let weight: usize = step.operands.iter().map(|operand| operand.weight).sum();
+            step.operands.len() > 1 && weight == topology.ranks()
+        };
+        for recipe in Recipe::all(request.collective).filter(|recipe| recipe.serves(&request)) {
+            let schedules = schedules(&plan(recipe, &request, &topology), &topology);
+            let steps = schedules.iter().flat_map(|schedule| &schedule.rounds).flat_map(|round| &round.steps);
+            let mut made = Vec::from_iter(steps.filter(completes).flat_map(|step| step.destination.numbers()));
+            made.sort_unstable();
+            assert_eq!(made, Vec::from_iter(0..schedules[0].blocks), "{recipe:?} on {topology:?}");
+        }
     }
 }
 
