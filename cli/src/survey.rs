@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{env, io};
 
-use allhands::store::Store;
+use allhands::store::{PrefixStore, Store};
 use allhands::{Builder, Gathering, Group, Op};
 use allhands_transport::roster::Member;
 use anyhow::{Context, Result};
@@ -92,11 +92,12 @@ impl Survey {
         self.post(&topic, &())?;
         self.fetch::<()>(&topic, peer)?;
         let addresses = self.members()[self.rank()].addresses.iter().map(|address| address.ip()).collect();
-        let store = PairStore { inner: self.gathering.store.clone(), prefix: self.key(&topic), addresses };
+        let store = PairStore { inner: PrefixStore::new(self.key(&topic), self.gathering.store.clone()), addresses };
         let builder = Group::builder(usize::from(self.rank() > peer), 2).store(Arc::new(store));
         let builder = builder.connect_timeout(LINK_PATIENCE).timeout(LINK_PATIENCE);
-        // What is measured must not depend on an earlier tuning file, which may be the very one to be replaced.
-        Ok(builder.algorithm(None).reproducible(false).tuning(""))
+        // What is measured must not depend on settings that overrule a choice of algorithm or shrink its frames, nor
+        // on an earlier tuning file, which may be the very one to be replaced.
+        Ok(builder.algorithm(None).reproducible(false).bf16_between_hosts(false).tuning(""))
     }
 
     /// Gives every rank the exit `status` of rank 0, which keeps the store open until they have it.
@@ -146,22 +147,21 @@ pub fn transfer(pair: &Group) -> allhands::Result<(usize, f64)> {
 
 /// A pair's corner of the store, in which a rank offers the addresses that it would offer in a real job.
 struct PairStore {
-    inner: Arc<dyn Store>,
-    prefix: String,
+    inner: PrefixStore,
     addresses: Vec<IpAddr>,
 }
 
 impl Store for PairStore {
     fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
-        self.inner.set(&format!("{}/{key}", self.prefix), value)
+        self.inner.set(key, value)
     }
 
     fn set_if_absent(&self, key: &str, value: &[u8]) -> io::Result<Vec<u8>> {
-        self.inner.set_if_absent(&format!("{}/{key}", self.prefix), value)
+        self.inner.set_if_absent(key, value)
     }
 
     fn get(&self, key: &str, patience: Duration) -> io::Result<Option<Vec<u8>>> {
-        self.inner.get(&format!("{}/{key}", self.prefix), patience)
+        self.inner.get(key, patience)
     }
 
     fn local_address(&self) -> Option<IpAddr> {
