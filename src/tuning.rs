@@ -54,10 +54,11 @@ fn overlay(known: &mut Value, given: &Value, name: &str) -> Result<(), String> {
         (Value::Object(_), _) => Err(format!("{name} must be an object")),
         (known, _) => {
             let is_rate = name.ends_with("per_second");
-            if !given.as_f64().is_some_and(|value| value > 0.0 || value == 0.0 && !is_rate) {
+            let Some(number) = given.as_f64().filter(|&number| number > 0.0 || number == 0.0 && !is_rate) else {
                 return Err(format!("{name} must be a positive number, not {given}"));
-            }
-            *known = given.clone();
+            };
+            // People write a count of bytes as 64e3 too, which JSON makes a float.
+            *known = if known.is_u64() { json!(number as u64) } else { json!(number) };
             Ok(())
         }
     }
@@ -73,6 +74,12 @@ mod tests {
         let mut expected = CostModel::default();
         expected.network.bytes_per_second = 125e6;
         assert_eq!(costs, Ok(expected));
+    }
+
+    #[test]
+    fn a_count_of_bytes_may_have_an_exponent() {
+        let costs = parse(r#"{"version": 1, "costs": {"network": {"exchange_bytes": 64e3}}}"#);
+        assert_eq!(costs.map(|costs| costs.network.exchange_bytes), Ok(64_000));
     }
 
     #[test]
