@@ -19,8 +19,8 @@ use crate::{Failed, Received, Result};
 /// also what came.
 ///
 /// The call progresses in the background whether or not anyone waits. Dropping a `Work` detaches it: peers still get
-/// this rank's part, and the buffers are freed when a later call is started, or on closing. It is also a [`Future`], for any executor; its
-/// waker is called on one of the group's threads and must not block.
+/// this rank's part, and the buffers are freed when a later call is started, or on closing. It is also a [`Future`],
+/// for any executor; its waker is called on one of the group's threads and must not block.
 #[must_use = "a call's error is seen only by waiting for it"]
 pub struct Work<B: Send + 'static, T = B> {
     /// Taken when the result is.

@@ -53,11 +53,15 @@ impl Collective {
         matches!(self, Self::AllReduce | Self::Broadcast | Self::Reduce | Self::Scan | Self::Barrier)
     }
 
-    pub(crate) fn reduces(self) -> bool {
+    /// Whether it takes an op.
+    #[doc(hidden)]
+    pub fn reduces(self) -> bool {
         matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter | Self::Scan)
     }
 
-    pub(crate) fn is_rooted(self) -> bool {
+    /// Whether it takes a root.
+    #[doc(hidden)]
+    pub fn is_rooted(self) -> bool {
         matches!(self, Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter)
     }
 

@@ -3,7 +3,7 @@
 use crate::forms::{Cut, Form};
 use crate::hierarchical::Levels;
 use crate::team::{Member, Team};
-use crate::{Algorithm, Blocks, Buffer, Collective, Order, Request, Round, Schedule, Sizes, Source, Step, Topology};
+use crate::{Algorithm, Blocks, Buffer, Collective, Order, Request, Round, Schedule, Sizes, Step, Topology};
 
 /// Everything about a schedule that does not depend on the message's size.
 #[derive(Clone, Copy, Debug)]
@@ -95,7 +95,7 @@ fn strip_data(round: &mut Round) -> bool {
         send.blocks = nothing();
     }
     let operands = round.steps.drain(..).flat_map(|step| step.operands);
-    let frames = operands.filter(|operand| matches!(operand.source, Source::Peer(_)));
+    let frames = operands.filter(|operand| operand.peer().is_some());
     round.steps = frames.map(|frame| Step { destination: nothing(), operands: vec![frame] }).collect();
     !(round.sends.is_empty() && round.steps.is_empty())
 }

@@ -18,7 +18,8 @@ pub struct Request {
     pub sizes: Sizes,
     /// What the reduction's order must guarantee. Collectives that only move bytes ignore it.
     pub order: Order,
-    /// The algorithm to use. It is ignored if it cannot serve the collective, `sizes`, [`Order::OneMaker`] or [`Order::Serial`].
+    /// The algorithm to use. It is ignored if it cannot serve the collective, `sizes`, [`Order::OneMaker`] or
+    /// [`Order::Serial`].
     pub forced: Option<Algorithm>,
     /// The most that one segment of every block may add up to, unless that leaves less than an element a block.
     pub window_bytes: usize,

@@ -35,16 +35,13 @@ pub struct Round {
 
 impl Round {
     /// The peers that get a frame.
-    pub(crate) fn readers(&self) -> impl Iterator<Item = usize> {
+    pub fn readers(&self) -> impl Iterator<Item = usize> {
         self.sends.iter().flat_map(|send| &send.peers).copied()
     }
 
     /// The peers whose frames are consumed.
-    pub(crate) fn writers(&self) -> impl Iterator<Item = usize> {
-        self.steps.iter().flat_map(|step| &step.operands).filter_map(|operand| match operand.source {
-            Source::Peer(peer) => Some(peer),
-            Source::Local(_) => None,
-        })
+    pub fn writers(&self) -> impl Iterator<Item = usize> {
+        self.steps.iter().flat_map(|step| &step.operands).filter_map(Operand::peer)
     }
 }
 
@@ -76,6 +73,14 @@ pub struct Operand {
     pub weight: usize,
 }
 
+impl Operand {
+    /// The peer whose frame it is, unless it is local.
+    #[inline]
+    pub fn peer(&self) -> Option<usize> {
+        if let Source::Peer(peer) = self.source { Some(peer) } else { None }
+    }
+}
+
 /// Where an [`Operand`] is.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Source {
@@ -96,7 +101,7 @@ pub struct Blocks {
 
 impl Blocks {
     /// The blocks' numbers, in order.
-    pub(crate) fn numbers(&self) -> impl Iterator<Item = usize> {
+    pub fn numbers(&self) -> impl Iterator<Item = usize> {
         self.ranges.iter().flat_map(Range::clone)
     }
 }

@@ -1,9 +1,9 @@
 //! The one executor: it runs any schedule over any links and any memory, and never blocks.
 //!
 //! A **slot** is one round of one segment. With W segments in flight, every rank takes slots in the order
-//! (segment / W, round, segment), which is therefore the order of frames on every link. Two cursors walk that order, one
-//! sending and one doing the steps. Each may pass the other, but not beyond the slot W places back, which is the same
-//! segment's previous round, or the last round of the segment that had its scratch window.
+//! (segment / W, round, segment), which is therefore the order of frames on every link. Two cursors walk that order,
+//! one sending and one doing the steps. Each may pass the other, but not beyond the slot W places back, which is the
+//! same segment's previous round, or the last round of the segment that had its scratch window.
 //!
 //! This cannot deadlock. Take the earliest slot that some rank has not finished: every earlier frame has been
 //! consumed, so each link has room for this slot's, and within a slot all sends and steps are tried together.
@@ -158,7 +158,8 @@ impl Executor {
         readers.chain(steps.flat_map(Step::peers).filter(|&peer| !mesh.has_received(peer)))
     }
 
-    /// Puts the cursors of a call of one segment where its shortcut stopped.
+    /// Puts the cursors of a call of one segment where its shortcut stopped. The shortcut has made every move before
+    /// `stop`, so at a step the round's sends are all done, and at a send none of its steps is.
     fn skip_to(&mut self, job: Job, stop: Stop) {
         let (Stop::Send { round, index } | Stop::Step { round, index }) = stop;
         for cursor in [&mut self.sending, &mut self.stepping] {
@@ -185,7 +186,7 @@ impl Executor {
                 return Ok(true);
             }
             if send.is_narrow {
-                // SAFETY: as below.
+                // SAFETY: `Memory` vouches for the runs of a segment that it has admitted.
                 only = Some(unsafe { converter.narrow(index, payload, is_repeated) });
                 payload = only.as_slice();
             }
@@ -195,7 +196,7 @@ impl Executor {
                 false if send.is_stable && memory.lends() => Lend::FromWindows,
                 false => Lend::Never,
             };
-            // SAFETY: `Memory` vouches for the runs of a segment that it has admitted.
+            // SAFETY: as above, or the converter holds the frame. The call does not end before its loans are back.
             Ok(unsafe { mesh.send(&send.peers, stamp, payload, lend) }?)
         })
     }
@@ -252,8 +253,8 @@ impl Executor {
                 return Ok(false);
             }
             let combination = Combination { step, kernel, crew: mesh.crew() };
-            // SAFETY: the terms come from `Memory` and from frames that are not yet released, and the checker has proved
-            // that every operand is as long as the destination.
+            // SAFETY: the terms come from `Memory` and from frames that are not yet released, and the checker has
+            // proved that every operand is as long as the destination.
             unsafe {
                 if !step.narrow_peers.is_empty() {
                     converter.widen(step, terms, expected.bytes);

@@ -3,7 +3,6 @@
 //! Folding stays in f32. An allreduce also rounds each result where it is completed, so that the rank that made it has
 //! the same bits as those that it is sent to.
 
-use allhands_algorithms::Source;
 use allhands_transport::Run;
 
 use super::program::Step;
@@ -17,8 +16,8 @@ pub(super) struct Converter {
 }
 
 impl Converter {
-    /// The narrow form of `runs` of f32, for the slot's send of this `index`. A send that `is_repeated`
-    /// finds it ready.
+    /// The narrow form of `runs` of f32, for the slot's send of this `index`. A send that `is_repeated` finds it
+    /// ready, since a slot's first attempt tries all of its sends.
     ///
     /// # Safety
     /// `runs` are readable.
@@ -42,7 +41,7 @@ impl Converter {
     /// They are readable for half of that.
     pub unsafe fn widen(&mut self, step: &Step, terms: &mut [Term], bytes: usize) {
         for (index, term) in terms.iter_mut().enumerate() {
-            if matches!(step.operands[index].source, Source::Peer(peer) if step.is_narrow(peer)) {
+            if step.operands[index].peer().is_some_and(|peer| step.is_narrow(peer)) {
                 let (wide, narrow) = (grown(&mut self.incoming, index), term.data.cast::<u16>());
                 wide.clear();
                 // SAFETY: the caller's promise.

@@ -196,9 +196,7 @@ impl Step {
     /// The ranks whose frames it reads.
     #[inline]
     pub fn peers(&self) -> impl Iterator<Item = usize> + Clone {
-        self.operands
-            .iter()
-            .filter_map(|operand| if let Source::Peer(peer) = operand.source { Some(peer) } else { None })
+        self.operands.iter().filter_map(Operand::peer)
     }
 }
 

@@ -2,7 +2,8 @@
 //!
 //! In shared memory a call of a few bytes spends more time finding its data and keeping its place than moving
 //! anything. A shortcut does neither. It makes the sends and steps in the executor's own order, through the same calls
-//! on the mesh, and stops at the first that has to wait. The executor goes on from there, so it alone ever waits.
+//! on the mesh, and stops at the first that has to wait. The executor goes on from there, and does all waiting
+//! beyond the few spins that the mesh has been allowed.
 
 use allhands_algorithms::{Blocks, Buffer, Source};
 use allhands_transport::{Header, Landing, Lend, Mesh, Run, Stamp};
@@ -38,7 +39,7 @@ enum Move {
         from: Spot,
         peers: Vec<usize>,
     },
-    /// Wakes whoever was sent to, and starts to fetch the frames of these peers.
+    /// Wakes whoever was sent to, and starts to fetch the frames of these peers. It never has to wait.
     Expect(Vec<usize>),
     Receive {
         to: Spot,
@@ -46,6 +47,7 @@ enum Move {
     },
     Combine {
         to: Spot,
+        /// Each with its weight.
         operands: Vec<(Origin, usize)>,
     },
 }
@@ -78,10 +80,13 @@ impl Shortcut {
                 let send = shortcut.compile_send(job, send)?;
                 shortcut.push(send, Stop::Send { round, index });
             }
-            // The first frame is waited for at once, and the others arrive meanwhile.
-            let mut peers = work.steps.iter().flat_map(Step::peers);
-            if peers.next().is_some() && shortcut.moves.len() + peers.clone().count() > 0 {
-                shortcut.push(Move::Expect(peers.collect()), Stop::Step { round, index: 0 });
+            // The first frame is waited for at once, and the others arrive meanwhile. Before the first move there is
+            // nobody to wake.
+            let peers: Vec<_> = work.steps.iter().flat_map(Step::peers).collect();
+            if let [_, others @ ..] = &peers[..]
+                && !(others.is_empty() && shortcut.moves.is_empty())
+            {
+                shortcut.push(Move::Expect(others.into()), Stop::Step { round, index: 0 });
             }
             for (index, step) in work.steps.iter().enumerate() {
                 let step = shortcut.compile_step(job, step)?;

@@ -64,20 +64,18 @@ impl Letter {
         tag: u64,
         timeout: Duration,
     ) -> Result<Self> {
-        let (bytes, completion) = (view.bytes(), None);
-        let (gate, passage) = (Gate::default(), None);
         let mut letter = Self {
             is_send,
             peer,
             tag,
+            bytes: view.bytes(),
             view,
-            bytes,
             moved_bytes: 0,
             timeout,
             waiting_since: None,
-            gate,
-            passage,
-            completion,
+            gate: Gate::default(),
+            passage: None,
+            completion: None,
             ticket: None,
         };
         let Caller { rank, size, .. } = caller;

@@ -1,4 +1,4 @@
-//! A pretend cluster: hosts that are network namespaces, each with its own name and `/etc/hosts`, cut off from all else.
+//! A pretend cluster: hosts that are isolated network namespaces, each with its own name and `/etc/hosts`.
 
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;

@@ -25,13 +25,11 @@ impl Operation {
     }
 
     pub fn reduces(self) -> bool {
-        use Collective::{AllReduce, Reduce, ReduceScatter, Scan};
-        matches!(self.collective(), Some(AllReduce | Reduce | ReduceScatter | Scan))
+        self.collective().is_some_and(Collective::reduces)
     }
 
     pub fn is_rooted(self) -> bool {
-        use Collective::{Broadcast, Gather, Reduce, Scatter};
-        matches!(self.collective(), Some(Broadcast | Reduce | Gather | Scatter))
+        self.collective().is_some_and(Collective::is_rooted)
     }
 
     /// Whether the larger buffer has a block for each rank.

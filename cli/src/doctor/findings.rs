@@ -13,7 +13,7 @@ const LAG_FACTOR: f64 = 10.0;
 const LAG_US: f64 = 1000.0;
 /// Linux's default is four times this.
 const SMALL_TCP_BUFFER_BYTES: u64 = 1 << 20;
-/// A rank that talks to every other has a link for collectives and one for messages to each, and rank 0 serves the store.
+/// A link for collectives, one for messages and, on rank 0, a client of the store.
 const DESCRIPTORS_PER_PEER: u64 = 3;
 const OTHER_DESCRIPTORS: u64 = 64;
 

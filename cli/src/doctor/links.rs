@@ -83,7 +83,7 @@ impl Link {
     }
 }
 
-/// The addresses over which a pair has connected: those of a socket that is new here, and leads to one that is new there.
+/// The addresses over which a pair has connected: those of a socket that is new at both ends.
 fn ends(pair: &Group, earlier: &BTreeSet<[SocketAddr; 2]>) -> allhands::Result<Option<[String; 2]>> {
     let new = &connections() - earlier;
     let mut own_ports = [[0; 2]; MAX_CONNECTIONS];

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 
-use allhands_algorithms::{Blocks, Plan, Round, Source, Topology};
+use allhands_algorithms::{Plan, Round, Topology};
 
 const LEGEND: &str = "Each column is a block:  > sent   = received or copied   + reduced   * sent, then written";
 
@@ -20,22 +20,17 @@ pub fn write(output: &mut impl Write, plan: &Plan, topology: &Topology) -> io::R
 }
 
 fn row(rank: usize, round: &Round, blocks: usize) -> String {
-    let numbers = |blocks: &Blocks| blocks.ranges.clone().into_iter().flatten();
     let mut marks = vec!["."; blocks];
-    for block in round.sends.iter().flat_map(|send| numbers(&send.blocks)) {
+    for block in round.sends.iter().flat_map(|send| send.blocks.numbers()) {
         marks[block] = ">";
     }
     for step in &round.steps {
         let mark = if step.operands.len() > 1 { "+" } else { "=" };
-        numbers(&step.destination).for_each(|block| marks[block] = if marks[block] == ">" { "*" } else { mark });
+        step.destination.numbers().for_each(|block| marks[block] = if marks[block] == ">" { "*" } else { mark });
     }
 
-    let readers = round.sends.iter().flat_map(|send| send.peers.iter().copied());
-    let writers = round.steps.iter().flat_map(|step| &step.operands).filter_map(|operand| match operand.source {
-        Source::Peer(peer) => Some(peer),
-        Source::Local(_) => None,
-    });
-    format!("  rank {rank:<2}  {} {}{}", marks.join(" "), list("to", readers), list("from", writers)).trim_end().into()
+    let (readers, writers) = (list("to", round.readers()), list("from", round.writers()));
+    format!("  rank {rank:<2}  {} {readers}{writers}", marks.join(" ")).trim_end().into()
 }
 
 fn list(word: &str, peers: impl Iterator<Item = usize>) -> String {

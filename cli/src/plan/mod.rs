@@ -136,7 +136,7 @@ impl Options {
         };
         let grain = dtype.bytes() * if collective.is_sliced() { 1 } else { ranks };
         let bytes = if collective == Collective::Barrier { 0 } else { self.size / grain * grain };
-        let element_bytes = if Operation::Plain(collective).reduces() { dtype.bytes() } else { 1 };
+        let element_bytes = if collective.reduces() { dtype.bytes() } else { 1 };
         Ok(Request { root, element_bytes, order, forced, ..Request::new(collective, bytes as u64) })
     }
 

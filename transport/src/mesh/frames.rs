@@ -16,7 +16,7 @@ impl Mesh {
     /// Sends `runs` as one frame to each of `peers`, and says whether it has gone to all.
     ///
     /// # Safety
-    /// `runs` are readable.
+    /// `runs` are readable, and stay as they are for as long as [`Lend`] says.
     #[inline(always)]
     pub unsafe fn send(&mut self, peers: &[usize], stamp: Stamp, runs: &[Run], lend: Lend) -> Result<bool> {
         let header = Header { stamp, bytes: Run::total(runs) };

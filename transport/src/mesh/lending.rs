@@ -46,7 +46,8 @@ impl Mesh {
         self.host.returned_loans
     }
 
-    /// Takes back all lent memory, for good. A peer that reads any of it from now on gets an error.
+    /// Takes back all lent memory, for good. From now on a peer that reads the caller's memory gets an error. The
+    /// windows stay mapped, and nothing writes to them again.
     pub fn recall_loans(&mut self) {
         if let Some(outbox) = self.host.outbox().filter(|_| !self.host.loans.is_empty()) {
             outbox.front().recalled.store(1, SeqCst);

@@ -47,10 +47,12 @@ pub struct Mesh {
     host: Host,
     /// The peers in shared memory that have something new to see.
     to_wake: Vec<usize>,
+    /// See [`take_progress`](Self::take_progress) and [`allow_spins`](Self::allow_spins).
     moved: bool,
     spins: u32,
     crew: Arc<Crew>,
     streams: Vec<usize>,
+    /// Further streams that came before their link's first: the peer, the stripe and the connection.
     early_streams: Vec<(usize, usize, Connection)>,
     membership: Arc<Membership>,
     lane: Lane,
@@ -216,6 +218,7 @@ impl Mesh {
         }
     }
 
+    /// Takes the link to `peer` a step towards carrying a frame of `bytes`, and fails if it is broken.
     #[cold]
     fn bring_up(&mut self, peer: usize, bytes: usize) -> std::result::Result<(), Trouble> {
         self.accept();

@@ -177,7 +177,7 @@ impl Shared {
         }
     }
 
-    /// The payload of the frame `expected`, if that has come and is in its slot. Otherwise it says nothing.
+    /// The payload of the frame `expected`, if that has come and is in its slot. It reports no error.
     #[inline(always)]
     pub fn peek_in_slot(&self, expected: Header) -> Option<*const u8> {
         let slot = self.incoming.slot(self.read);

@@ -25,7 +25,8 @@ impl Pipe for Connection {
     }
 }
 
-/// Frames, or one stripe of each, over a [`Pipe`]. It never reads past the end of the current frame, so a payload goes straight to its place.
+/// Frames, or one stripe of each, over a [`Pipe`]. It never reads past the end of the current frame, so a payload
+/// goes straight to its place.
 pub(super) struct Stream {
     pipe: Box<dyn Pipe>,
     /// How much of the outgoing frame is written, header included.

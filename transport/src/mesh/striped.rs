@@ -22,12 +22,14 @@ pub(super) struct Striped {
     strands: Vec<Strand>,
     /// Holds an incoming payload that is to be read in place.
     staging: BytesMut,
+    /// Whether this end has asked for the further streams.
     pub is_dialled: bool,
     /// Whether the outgoing frame is all written, and the incoming one all read.
     pub is_sent: bool,
     pub is_received: bool,
 }
 
+/// One stream, and what its last attempt led to, which another thread may have made.
 struct Strand {
     stream: Option<Stream>,
     moved: bool,
@@ -146,7 +148,8 @@ impl Striped {
         self.strands.iter_mut().filter_map(|strand| strand.stream.as_mut())
     }
 
-    /// Attempts each stripe of a frame of `bytes`, and says whether all are done. The first stream's error counts first.
+    /// Attempts each stripe of a frame of `bytes`, and says whether all are done. Of several errors it gives
+    /// the first stream's, which knows the order of frames.
     #[inline]
     fn on_stripes(
         &mut self,

@@ -1,11 +1,12 @@
 //! A store for ranks that are threads of one process.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 use std::{fmt, io};
 
 use super::{Store, check_entry, check_key};
+use crate::lock;
 
 /// A store in this process's memory. Share it in an [`Arc`].
 #[derive(Default)]
@@ -25,22 +26,18 @@ impl MemoryStore {
     pub fn new() -> Self {
         Self::default()
     }
-
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
 impl Store for MemoryStore {
     fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
         check_entry(key, value)?;
-        self.lock().insert(key, value);
+        lock(&self.state).insert(key, value);
         Ok(())
     }
 
     fn set_if_absent(&self, key: &str, value: &[u8]) -> io::Result<Vec<u8>> {
         check_entry(key, value)?;
-        let mut state = self.lock();
+        let mut state = lock(&self.state);
         if !state.values.contains_key(key) {
             state.insert(key, value);
         }
@@ -49,7 +46,7 @@ impl Store for MemoryStore {
 
     fn get(&self, key: &str, patience: Duration) -> io::Result<Option<Vec<u8>>> {
         check_key(key)?;
-        let mut state = self.lock();
+        let mut state = lock(&self.state);
         if !state.values.contains_key(key) && !patience.is_zero() {
             let arrival = Arc::clone(state.awaited.entry(key.to_owned()).or_default());
             (state, _) = arrival
@@ -70,7 +67,7 @@ impl Store for MemoryStore {
 
 impl fmt::Debug for MemoryStore {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("MemoryStore").field("keys", &self.lock().values.len()).finish()
+        formatter.debug_struct("MemoryStore").field("keys", &lock(&self.state).values.len()).finish()
     }
 }
 
@@ -92,6 +89,6 @@ mod tests {
     fn conforms() {
         let store = Arc::new(MemoryStore::new());
         conformance::check(|| store.clone());
-        assert!(store.lock().awaited.is_empty(), "finished waits leave nothing behind");
+        assert!(lock(&store.state).awaited.is_empty(), "finished waits leave nothing behind");
     }
 }

@@ -2,12 +2,13 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use mio::Interest;
 
 use super::{MAX_VALUE_BYTES, time_until};
+use crate::lock;
 use crate::net::Connection;
 
 /// How long a server may take over something that it need not wait for.
@@ -30,15 +31,11 @@ impl<C> Pool<C> {
         dial: impl FnOnce() -> Result<C, E>,
         request: impl FnOnce(&mut C) -> Result<T, E>,
     ) -> Result<T, E> {
-        let idle = self.lock().pop();
+        let idle = lock(&self.idle).pop();
         let mut connection = idle.map_or_else(dial, Ok)?;
         let reply = request(&mut connection)?;
-        self.lock().push(connection);
+        lock(&self.idle).push(connection);
         Ok(reply)
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Vec<C>> {
-        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
