@@ -2,9 +2,11 @@
 //!
 //! A seed makes a `scenario`, `world` runs it, and `verdict` requires of every rank the reference result or an error
 //! that is prompt and names the right rank. `rank` and `watcher` stand in for the two threads of a process.
+//! `handover` borrows the orders for a test of the executor alone.
 //!
 //! `ALLHANDS_TEST_SEED` is the first seed and `ALLHANDS_TEST_SEEDS` their number, which is one if only the first is set.
 
+mod handover;
 mod network;
 mod order;
 mod random;
