@@ -70,18 +70,6 @@ impl Crew {
         self.run(parts, &|index| work(part(bytes, parts, index)));
     }
 
-    /// Calls `work` on each of `items` with its index, on as many threads as there are. `work` must not panic.
-    pub fn each<T: Send>(&self, items: &mut [T], work: impl Fn(usize, &mut T) + Sync) {
-        let (count, parts) = (items.len(), self.threads.min(items.len()));
-        let first = AtomicPtr::new(items.as_mut_ptr());
-        self.run(parts, &|part| {
-            for index in (part..count).step_by(parts) {
-                // SAFETY: the index is within `items`, and no other part has it.
-                work(index, unsafe { &mut *first.load(Relaxed).add(index) });
-            }
-        });
-    }
-
     /// Copies `bytes` from `source` to `destination`.
     ///
     /// # Safety
@@ -110,6 +98,19 @@ impl Crew {
         }
     }
 
+    /// Calls `work` on each of `items` with its index, on as many threads as there are. `work` must not panic.
+    pub(crate) fn each<T: Send>(&self, items: &mut [T], work: impl Fn(usize, &mut T) + Sync) {
+        let (count, parts) = (items.len(), self.threads.min(items.len()));
+        let first = AtomicPtr::new(items.as_mut_ptr());
+        self.run(parts, &|part| {
+            for index in (part..count).step_by(parts) {
+                // SAFETY: the index is within `items`, and no other part has it.
+                work(index, unsafe { &mut *first.load(Relaxed).add(index) });
+            }
+        });
+    }
+
+    /// Calls `work` once for each index below `parts`, and returns when all are done.
     fn run(&self, parts: usize, work: Work) {
         // Another group's call may have the helpers, and then there are no spare cores.
         let Some(mut helpers) = (parts > 1).then(|| self.helpers.try_lock().ok()).flatten() else {

@@ -68,7 +68,7 @@ impl Run {
 
     /// The parts of `runs` that hold `range` of the payload, none of them empty.
     #[inline]
-    pub fn slice(runs: &[Run], range: Range<usize>) -> impl Iterator<Item = Run> {
+    pub(crate) fn slice(runs: &[Run], range: Range<usize>) -> impl Iterator<Item = Run> {
         let mut end = 0;
         runs.iter().filter_map(move |run| {
             let start = end;
@@ -80,7 +80,7 @@ impl Run {
 
     /// Each of `runs`, with its offset in the payload.
     #[inline]
-    pub fn placed(runs: &[Run]) -> impl Iterator<Item = (usize, Run)> {
+    pub(crate) fn placed(runs: &[Run]) -> impl Iterator<Item = (usize, Run)> {
         runs.iter().scan(0, |offset, &run| Some((std::mem::replace(offset, *offset + run.bytes), run)))
     }
 
