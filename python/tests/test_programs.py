@@ -39,6 +39,31 @@ def test_exit_without_destroy_gives_status_0():
     assert run(PYTHON, HERE / "exits.py", os.environ.get("ALLHANDS_TEST_EXITS", 8)).endswith("all gave status 0\n")
 
 
+def test_a_thread_can_close_a_group_while_exit_waits_to_close_another():
+    """Rank 0 cannot finish closing until rank 1 joins its broadcast, which that does only after the thread's close."""
+    program = """if True:
+        import array, atexit, faulthandler, threading, time, allhands
+        faulthandler.dump_traceback_later(60, exit=True)
+        world = allhands.from_env()
+        spare, last = world.subgroup([0, 1]), world.subgroup([0, 1])
+        if world.rank == 1:
+            world.barrier()
+            last.broadcast(array.array("b", [0]))
+        else:
+            def close_during_exit():
+                is_exiting.wait()
+                time.sleep(0.5)
+                spare.close()
+                print("closed", flush=True)
+                world.barrier()
+            is_exiting = threading.Event()
+            atexit.register(is_exiting.set)
+            threading.Thread(target=close_during_exit, daemon=True).start()
+            last.broadcast(array.array("b", [1]))
+    """
+    assert "closed" in run(Path(PYTHON).with_name("allhands"), "run", "--ranks", 2, "--", PYTHON, "-c", program)
+
+
 def test_the_example_reaches_the_accuracy_of_gloo(device):
     """It runs under torchrun."""
     launch = PYTHON, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"
