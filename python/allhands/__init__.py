@@ -15,9 +15,9 @@ from types import ModuleType as _ModuleType
 from allhands import _native, _registration
 from allhands._errors import Error
 from allhands._joining import Options, connect, from_env
-from allhands._native import Calls, Group, Received, Work
+from allhands._native import Calls, CallStats, Group, Received, Stats, Work
 
-__all__ = ["Calls", "Error", "Group", "Options", "Received", "Work", "connect", "from_env"]
+__all__ = ["CallStats", "Calls", "Error", "Group", "Options", "Received", "Stats", "Work", "connect", "from_env"]
 __version__ = _native.version()
 
 

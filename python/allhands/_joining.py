@@ -48,6 +48,10 @@ class Options:
     tls: tuple[_Path, _Path, _Path] | None = None
     """The PEM files of the certificate, the key and the authority."""
     tuning: _Path | None = None
+    timing: bool | None = None
+    flight_recorder: _Path | None = None
+    """A directory, as is `timeline`."""
+    timeline: _Path | None = None
     ordered_callbacks: bool | None = None
     """For torch only: `get_future` waits for the call, so that callbacks run in program order on every rank."""
 

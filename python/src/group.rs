@@ -10,6 +10,7 @@ use pyo3::types::PyTuple;
 use crate::calls::Calls;
 use crate::errors::Errors;
 use crate::signals;
+use crate::stats::{Stats, seconds};
 
 /// The groups that have not been closed, oldest first, each with its number. Closing waits for peers, which the garbage
 /// collector must never do, so they are held until `close` or exit. It is only locked under the interpreter's lock, and
@@ -72,6 +73,22 @@ impl Group {
     /// The ranks that are not known to have died or left. Pass them to `subgroup` after a failure.
     fn survivors(&self, py: Python<'_>) -> Vec<usize> {
         py.detach(|| self.handle.group.survivors())
+    }
+
+    /// This rank's counters. Any thread or signal handler may read them, also while a call is stuck.
+    fn stats(&self, py: Python<'_>) -> Stats {
+        Stats(py.detach(|| self.handle.group.stats()))
+    }
+
+    /// For each rank, the seconds by which it has held up the others, less any delay that it only passed on. Every rank
+    /// calls this.
+    fn delays(&self, py: Python<'_>) -> PyResult<Vec<f64>> {
+        self.handle.errors.wait(py, || self.handle.group.delays()).map(|delays| seconds(&delays))
+    }
+
+    /// This rank's recent calls, its error and whom it waits for, as JSON. Any thread or signal handler may ask.
+    fn flight_record(&self, py: Python<'_>) -> PyResult<String> {
+        py.detach(|| self.handle.group.flight_record()).map_err(|error| self.handle.errors.raise(py, error.into()))
     }
 
     /// Fails every current and later call on this group, on all ranks. Any thread may call it.

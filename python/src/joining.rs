@@ -64,6 +64,9 @@ fn apply(builder: Builder, name: &str, value: &Bound<'_, PyAny>) -> PyResult<Bui
         "token" => builder.token(value.extract::<String>()?),
         "tls" => value.extract().map(|[chain, key, authority]: [PathBuf; 3]| builder.tls(chain, key, authority))?,
         "tuning" => builder.tuning(value.extract::<PathBuf>()?),
+        "timing" => builder.timing(value.extract()?),
+        "flight_recorder" => builder.flight_recorder(value.extract::<PathBuf>()?),
+        "timeline" => builder.timeline(value.extract::<PathBuf>()?),
         _ => return Err(bad_value("there is no such setting")),
     })
 }

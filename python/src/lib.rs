@@ -12,6 +12,7 @@ mod group;
 mod joining;
 mod memory;
 mod signals;
+mod stats;
 mod work;
 
 use std::ffi::OsString;
@@ -31,6 +32,7 @@ mod _native {
         memory::Memory,
         run_program,
         signals::watch_ctrl_c,
+        stats::{CallStats, Stats},
         version,
         work::{Received, Work},
     };

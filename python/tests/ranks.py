@@ -14,6 +14,8 @@ from datetime import timedelta
 import pytest
 import torch.distributed as dist
 
+import allhands
+
 PATIENCE_SECONDS = 120
 FORK = multiprocessing.get_context("fork")
 
@@ -51,6 +53,17 @@ def fork(body, size, *, killed=()):
             process.join(10)
             process.kill()
     return results
+
+
+def with_group(body, size=3, killed=(), **options):
+    """As `fork`, with each rank's `allhands.Group` in place of its number."""
+    address = f"127.0.0.1:{free_port()}"
+
+    def connected(rank):
+        with allhands.connect(rank, size, address, allhands.Options(timeout="1 min", **options)) as group:
+            body(group)
+
+    fork(connected, size, killed=killed)
 
 
 def with_torch(body, size=3, *, backend="allhands", killed=(), **arguments):

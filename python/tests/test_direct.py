@@ -9,17 +9,7 @@ import torch
 from numpy.testing import assert_array_equal
 
 import allhands
-from ranks import FORK, die, fork, free_port
-
-
-def with_group(body, size=3, killed=()):
-    address = f"127.0.0.1:{free_port()}"
-
-    def connected(rank):
-        with allhands.connect(rank, size, address, allhands.Options(timeout="1 min")) as group:
-            body(group)
-
-    fork(connected, size, killed=killed)
+from ranks import FORK, die, fork, free_port, with_group
 
 
 class OnlyDLPack:

@@ -100,13 +100,14 @@ impl Track {
         self.is_call_open.store(self.backlog.begin(at, self.row, What::Call(stamp)), Relaxed);
     }
 
-    /// From `at` on the call waits for `ranks`, or for none. They are shown by the numbers of their rows.
+    /// From `at` on the call waits for `ranks`, or for none. They are shown as the first group numbers them.
     pub fn wait(&self, at: Instant, ranks: &[usize]) {
         if self.is_wait_open.swap(false, Relaxed) {
             self.backlog.end(at, self.row, What::End(None));
         }
         if !ranks.is_empty() && self.is_call_open.load(Relaxed) {
-            let members: Vec<_> = ranks.iter().map(|&rank| self.names.membership.members()[rank]).collect();
+            let mut members: Vec<_> = ranks.iter().map(|&rank| self.names.membership.members()[rank]).collect();
+            members.sort_unstable();
             self.is_wait_open.store(self.backlog.begin(at, self.row, What::Wait(list(&members))), Relaxed);
         }
     }
