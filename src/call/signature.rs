@@ -134,7 +134,7 @@ impl fmt::Display for Signature {
             Some(AllGather | ReduceScatter | Gather | Scatter | AllToAll) => parts.push(format!("{data} a rank")),
             _ => parts.push(data),
         }
-        if matches!(self.collective(), Some(Broadcast | Reduce | Gather | Scatter)) {
+        if self.collective().is_some_and(Collective::is_rooted) {
             parts.push(format!("root {}", self.field(14, 16)));
         } else if self.field(14, 16) > 0 {
             parts.push(format!("on each of {} devices", self.field(14, 16) + 1));

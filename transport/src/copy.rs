@@ -90,7 +90,7 @@ unsafe fn by_lines<Vector>(source: *const u8, destination: *mut u8, bytes: usize
 #[inline]
 pub(crate) fn prefetch(data: *const u8, bytes: usize) {
     #[cfg(target_arch = "x86_64")]
-    for offset in (0..(bytes / LINE_BYTES).min(32)).map(|line| line * LINE_BYTES) {
+    for offset in (0..bytes.div_ceil(LINE_BYTES).min(32)).map(|line| line * LINE_BYTES) {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         // SAFETY: a prefetch accesses nothing, and all x86-64 processors have SSE.
         unsafe { _mm_prefetch::<_MM_HINT_T0>(data.wrapping_add(offset).cast()) };

@@ -13,9 +13,8 @@ use crate::frame::{Header, Run};
 
 /// The most streams that a link can have.
 pub const MAX_STREAMS: usize = 16;
-/// Smaller frames are not worth the extra system calls.
-const STRIPED_FROM_BYTES: usize = 128 << 10;
-const MIN_STRIPE_BYTES: usize = 16 << 10;
+/// A smaller stripe is not worth its system calls.
+const MIN_STRIPE_BYTES: usize = 32 << 10;
 
 pub(super) struct Striped {
     /// All but the first are dialled when a frame first needs them.
@@ -141,7 +140,7 @@ impl Striped {
 
     #[inline]
     fn stripes(&self, bytes: usize) -> usize {
-        if bytes < STRIPED_FROM_BYTES { 1 } else { self.strands.len().min(bytes / MIN_STRIPE_BYTES) }
+        self.strands.len().min(bytes / MIN_STRIPE_BYTES).max(1)
     }
 
     fn each_stream(&mut self) -> impl Iterator<Item = &mut Stream> {

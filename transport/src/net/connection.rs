@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
-use std::net::{Shutdown, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
@@ -78,11 +78,6 @@ impl Connection {
             Ok(_) if streams > 1 => _ = os::limit_unsent_bytes(self.socket(), UNSENT_BYTES),
             _ => {}
         }
-    }
-
-    /// Tells the peer that nothing more will be written. Call it once `flush` has succeeded.
-    pub fn shutdown_write(&self) -> io::Result<()> {
-        self.socket().shutdown(Shutdown::Write)
     }
 
     /// How much the socket holds that the peer's kernel has not acknowledged. On a Unix socket it is the memory

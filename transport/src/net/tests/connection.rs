@@ -42,7 +42,7 @@ pub fn assert_carries_a_flood([mut sender, mut receiver]: [Connection; 2]) {
             IoSlice::advance_slices(&mut unsent, bytes);
         }
         if unsent.is_empty() && !closed && sender.flush().map_err(blocked).is_ok() {
-            sender.shutdown_write().unwrap();
+            sender.socket().shutdown(std::net::Shutdown::Write).unwrap();
             closed = true;
         }
         receiver.wait(Interest::READABLE, soon()).unwrap();
