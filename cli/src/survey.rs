@@ -10,7 +10,7 @@ use std::{env, io};
 
 use allhands::store::{PrefixStore, Store};
 use allhands::{Builder, Gathering, Group, Op};
-use allhands_transport::roster::Member;
+use allhands_transport::roster::{Cores, Member};
 use anyhow::{Context, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -58,18 +58,9 @@ impl Survey {
         &self.gathering.roster.members
     }
 
-    /// How many cores the ranks on the machine of `rank` may use, and how many those ranks are.
-    pub fn cores_and_ranks(&self, rank: usize) -> (usize, usize) {
-        let own = &self.members()[rank];
-        let sharers = || self.members().iter().filter(|member| member.machine_key == own.machine_key);
-        let words = sharers().map(|member| member.cpus.len()).max().unwrap_or(0);
-        let union = |word| sharers().filter_map(|member| member.cpus.get(word)).fold(0, |all, cpus| all | cpus);
-        let cores = (0..words).map(|word| union(word).count_ones() as usize).sum();
-        // A quota below the affinity comes from a control group, which the ranks of one container share.
-        if cores == 0 || own.cpu_quota < own.cpus.iter().map(|word| word.count_ones() as usize).sum() {
-            return (own.cpu_quota, sharers().filter(|member| member.host_key == own.host_key).count());
-        }
-        (cores, sharers().count())
+    /// The cores that limit `rank`.
+    pub fn cores(&self, rank: usize) -> Cores {
+        self.gathering.roster.cores()[rank]
     }
 
     /// Leaves `value` for other ranks to fetch.

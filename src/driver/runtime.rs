@@ -9,12 +9,12 @@ use std::time::{Duration, Instant};
 
 use allhands_algorithms::CostModel;
 use allhands_transport::net::{Lane, Switchboard};
-use allhands_transport::roster::Roster;
+use allhands_transport::roster::{Cores, Roster};
 use allhands_transport::{Alarm, Crew, Endpoint, Membership, Mesh, Sleeper, Wiring};
 use parking_lot::Mutex;
 
 use super::Driver;
-use crate::engine::{Pace, STALL_INTERVAL, WORKER_SPIN, core_shares};
+use crate::engine::{Pace, STALL_INTERVAL, WORKER_SPIN};
 use crate::insight::timeline::{Backlog, Courier};
 use crate::settings::Settings;
 use crate::{Error, Result, Transport};
@@ -83,7 +83,7 @@ impl Runtime {
         let (endpoint, world) =
             Endpoint::start(roster.clone(), rank, switchboard, shared_memory, worker.waker()).map_err(failed)?;
 
-        let core_shares = core_shares(&roster);
+        let core_shares = Vec::from_iter(roster.cores().into_iter().map(Cores::share));
         let crew = Arc::new(Crew::new(settings.threads.unwrap_or(core_shares[rank].min(MOST_THREADS))));
         let (crowded, served) = (core_shares[rank] == 0, worker.clone());
         let thread = thread::Builder::new().name("allhands-work".into()).spawn(move || served.serve(sleeper, crowded));

@@ -17,7 +17,7 @@ use allhands_transport::watch::Report;
 use allhands_transport::{Fault, LinkError, Membership, Mesh, Run, Stamp, Trouble};
 
 pub(crate) use self::pace::{CALLER_SPIN, Pace, WORKER_SPIN};
-pub(crate) use self::planner::{Planner, core_shares, hosts};
+pub(crate) use self::planner::{Planner, hosts};
 use crate::cache::{Cache, Guard};
 use crate::call::Call;
 use crate::device::{self, Pipeline};

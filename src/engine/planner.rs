@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use allhands_algorithms::{Algorithm, Collective, CostModel, Order, Request, Sizes, Topology};
 use allhands_transport::Landing;
-use allhands_transport::roster::{Member, Roster};
+use allhands_transport::roster::Roster;
 
 use crate::call::{Call, Caller, Division};
 use crate::executor::{Program, Target};
@@ -92,24 +92,4 @@ pub(crate) fn hosts(roster: &Roster, members: &[usize]) -> Vec<usize> {
         *numbers.entry(roster.members[member].host_key).or_insert(next)
     };
     members.iter().map(number).collect()
-}
-
-/// For each rank of the roster, how many cores it can count on: none if the ranks of its machine outnumber them.
-pub(crate) fn core_shares(roster: &Roster) -> Vec<usize> {
-    let count = |mask: &[u64]| mask.iter().map(|word| word.count_ones() as usize).sum::<usize>();
-    let (mut machines, mut containers) = (HashMap::<_, (usize, Vec<u64>)>::new(), HashMap::<_, usize>::new());
-    for member in &roster.members {
-        let (ranks, cpus) = machines.entry(member.machine_key).or_default();
-        cpus.resize(cpus.len().max(member.cpus.len()), 0);
-        cpus.iter_mut().zip(&member.cpus).for_each(|(all, own)| *all |= own);
-        *ranks += 1;
-        *containers.entry(member.host_key).or_default() += 1;
-    }
-    let share = |member: &Member| {
-        let (ranks, cpus) = &machines[&member.machine_key];
-        // A quota below the affinity comes from a control group, which the ranks of one container share.
-        let sharers = if member.cpu_quota < count(&member.cpus) { containers[&member.host_key] } else { 1 };
-        (member.cpu_quota / sharers).min(count(cpus) / ranks)
-    };
-    roster.members.iter().map(share).collect()
 }

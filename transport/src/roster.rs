@@ -1,5 +1,6 @@
 //! Who is in a job and where each rank can be reached.
 
+use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::{fmt, thread};
 
@@ -27,6 +28,45 @@ impl Roster {
     /// Whether every rank shares one kernel and one network namespace.
     pub fn is_on_one_host(&self) -> bool {
         self.members.windows(2).all(|pair| pair[0].host_key == pair[1].host_key)
+    }
+
+    /// For each rank, the cores that limit it.
+    pub fn cores(&self) -> Vec<Cores> {
+        let count = |mask: &[u64]| mask.iter().map(|word| word.count_ones() as usize).sum::<usize>();
+        let (mut machines, mut containers) = (HashMap::<_, (usize, Vec<u64>)>::new(), HashMap::<_, usize>::new());
+        for member in &self.members {
+            let (ranks, cpus) = machines.entry(member.machine_key).or_default();
+            cpus.resize(cpus.len().max(member.cpus.len()), 0);
+            cpus.iter_mut().zip(&member.cpus).for_each(|(all, own)| *all |= own);
+            *ranks += 1;
+            *containers.entry(member.host_key).or_default() += 1;
+        }
+        let limit = |member: &Member| {
+            let (ranks, cpus) = &machines[&member.machine_key];
+            let machine = Cores { count: count(cpus), ranks: *ranks };
+            // A quota below the affinity comes from a control group, which the ranks of one container share.
+            let is_shared = member.cpus.is_empty() || member.cpu_quota < count(&member.cpus);
+            let own =
+                Cores { count: member.cpu_quota, ranks: if is_shared { containers[&member.host_key] } else { 1 } };
+            if member.cpus.is_empty() || own.share() < machine.share() { own } else { machine }
+        };
+        self.members.iter().map(limit).collect()
+    }
+}
+
+/// Some cores, and the ranks that share them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cores {
+    /// How many cores there are.
+    pub count: usize,
+    /// How many ranks use them; at least one.
+    pub ranks: usize,
+}
+
+impl Cores {
+    /// How many cores each rank can count on: none if the ranks outnumber them.
+    pub fn share(self) -> usize {
+        self.count / self.ranks
     }
 }
 
@@ -161,5 +201,22 @@ mod tests {
     fn this_process_has_at_least_as_many_cores_as_its_quota() {
         let member = Member::of_this_process(Vec::new(), None);
         assert!(member.cpus.iter().map(|word| word.count_ones() as usize).sum::<usize>() >= member.cpu_quota);
+    }
+
+    #[test]
+    fn a_rank_is_limited_by_its_machine_its_affinity_or_its_quota() {
+        let cores = |ranks: &[(&[u64], usize)]| {
+            let member = |&(cpus, cpu_quota): &(&[u64], usize)| Member {
+                cpus: cpus.to_vec(),
+                cpu_quota,
+                ..Member::of_this_process(Vec::new(), None)
+            };
+            let Cores { count, ranks } = Roster { job: 0, members: ranks.iter().map(member).collect() }.cores()[0];
+            (count, ranks)
+        };
+        assert_eq!(cores(&[(&[0b11], 2), (&[0b11], 2), (&[0b11], 2)]), (2, 3));
+        assert_eq!(cores(&[(&[0b1], 1), (&[0b1110], 3)]), (1, 1));
+        assert_eq!(cores(&[(&[0xFF], 1), (&[0xFF], 1)]), (1, 2));
+        assert_eq!(cores(&[(&[], 8), (&[], 8)]), (8, 2));
     }
 }

@@ -76,13 +76,13 @@ pub fn main(options: &Options, invocation: &Invocation) -> Result<u8> {
 impl Host {
     fn inspect(survey: &Survey, ranks: &[usize]) -> Self {
         let (member, able) = (&survey.members()[survey.rank()], allhands::capabilities());
-        let (cores, ranks_on_cores) = survey.cores_and_ranks(survey.rank());
+        let cores = survey.cores(survey.rank());
         Self {
             name: member.host_name.clone(),
             ranks: ranks.into(),
             addresses: member.addresses.iter().map(|address| address.ip().to_string()).collect(),
-            cores,
-            ranks_on_cores,
+            cores: cores.count,
+            ranks_on_cores: cores.ranks,
             instruction_set: able.instruction_set.into(),
             shared_memory: able.shared_memory,
             cuda_devices: able.cuda_devices,

@@ -65,9 +65,9 @@ fn lead(survey: &Survey, links: &[(Kind, usize)], path: &Path) -> Result<()> {
     draft(path)?;
     let mut costs = CostModel::default();
     costs.copy_bytes_per_second = fit::copy_bytes_per_second();
-    let (cores, ranks) = survey.cores_and_ranks(0);
-    if ranks > cores {
-        costs.crowded_ranks_per_core = ranks as f64 / cores.max(1) as f64;
+    let cores = survey.cores(0);
+    if cores.share() == 0 {
+        costs.crowded_ranks_per_core = cores.ranks as f64 / cores.count.max(1) as f64;
     }
     let mut summary = String::new();
     for &(kind, peer) in links {
