@@ -5,8 +5,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use allhands_transport::{Fault, Membership};
 use allhands_transport::watch::{Action, Loss, Message, Report, Watch};
+use allhands_transport::{Fault, Membership};
 use arbitrary::Arbitrary;
 use bytes::BytesMut;
 
