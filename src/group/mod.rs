@@ -103,8 +103,11 @@ impl Group {
 
     /// What joins this rank to `peer`, if that is another rank of the group.
     pub fn link(&self, peer: usize) -> Option<LinkKind> {
-        let host = |rank| Some(self.driver.runtime.roster.members[self.world_rank(rank)?].host_key);
-        let is_shared = host(peer)? == host(self.rank())? && self.driver.settings.transport != Transport::Tcp;
+        let member = |rank| Some(&self.driver.runtime.roster.members[self.world_rank(rank)?]);
+        let (near, far) = (member(self.rank())?, member(peer)?);
+        // Shared memory is passed over a Unix socket, which not every system gives.
+        let is_local = near.host_key == far.host_key && near.local_name.is_some() && far.local_name.is_some();
+        let is_shared = is_local && self.driver.settings.transport != Transport::Tcp;
         (peer != self.rank()).then_some(if is_shared { LinkKind::SharedMemory } else { LinkKind::Tcp })
     }
 

@@ -131,7 +131,10 @@ fn limits(host: &Host, hosts: &[Host]) -> Vec<Finding> {
         );
     }
     if !host.shared_memory && host.ranks.len() > 1 {
-        warn(Kind::NoSharedMemory, "does not let its ranks share memory, so they use sockets. Allow memfd_create");
+        warn(
+            Kind::NoSharedMemory,
+            "does not let its ranks share memory, so they use sockets. On Linux, allow memfd_create",
+        );
     }
     if let Some(bytes) = host.tcp_buffer_bytes.filter(|&bytes| bytes < SMALL_TCP_BUFFER_BYTES && hosts.len() > 1) {
         let advice = "Raise the last numbers of net.ipv4.tcp_rmem and net.ipv4.tcp_wmem to 4194304 or more";
