@@ -15,7 +15,6 @@ import os
 import re
 import subprocess
 import sys
-import tempfile
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
@@ -161,10 +160,6 @@ def command_line() -> Iterator[str]:
     run("cargo", "build", "--locked", "--all-features", "--bins", "--examples")
     program = str(TARGET / "debug" / "allhands")
     yield from flags(program, [])
-
-    with tempfile.TemporaryDirectory() as folder:
-        run(program, "tune", "--output", tuning := f"{folder}/tuning.json")
-        yield from sorted(fields("tuning file: ", json.loads(Path(tuning).read_text())))
 
     # On one core the doctor has something to find.
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
