@@ -105,14 +105,10 @@ pub(crate) enum Venue {
 }
 
 impl Plan {
-    pub fn connect(self, aborted: &Arc<AtomicBool>) -> Result<Group> {
+    pub fn connect(mut self, aborted: &Arc<AtomicBool>) -> Result<Group> {
         let (start, patience) = (Instant::now(), self.settings.connect_timeout.min(MAX_CONNECT_TIMEOUT));
         self.check()?;
-        for (name, directory) in
-            [("flight_recorder", &self.settings.flight_recorder), ("timeline", &self.settings.timeline)]
-        {
-            directory.as_deref().map_or(Ok(()), |path| insight::make_directory(name, path)).map_err(bad_setting)?;
-        }
+        insight::prepare_directories(&mut self.settings).map_err(bad_setting)?;
         let costs =
             self.settings.tuning.as_deref().map_or(Ok(CostModel::default()), tuning::load).map_err(bad_setting)?;
 
@@ -131,10 +127,10 @@ impl Plan {
 
         let (runtime, world) = Runtime::start(self.disguise(roster), rank, switchboard, settings, costs, interrupt)?;
         let driver = Driver::new(&runtime, world, settings.clone())?;
-        let group =
-            Group::form(driver, settings.timeout, patience.saturating_sub(start.elapsed()).max(MIN_FORMING_PATIENCE))?;
+        let patience_left = || patience.saturating_sub(start.elapsed()).max(MIN_FORMING_PATIENCE);
+        let group = Group::form(driver, settings.timeout, patience_left())?;
         drop(server);
-        group.start_timeline(MIN_FORMING_PATIENCE.max(patience.saturating_sub(start.elapsed())))?;
+        group.start_timeline(patience_left())?;
         runtime.endpoint.await_watch(WATCH_PATIENCE);
         is_forming.store(false, Relaxed);
         tracing::info!(rank, size, took = ?start.elapsed(), "joined");

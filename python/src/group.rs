@@ -70,7 +70,7 @@ impl Group {
         Self::open(py, errors.wait(py, form)?, errors.clone())
     }
 
-    /// The ranks that are not known to have died or left. Pass them to `subgroup` after a failure.
+    /// The ranks that are not known to have died or closed this group. Pass them to `subgroup` after a failure.
     fn survivors(&self, py: Python<'_>) -> Vec<usize> {
         py.detach(|| self.handle.group.survivors())
     }

@@ -96,7 +96,7 @@ impl Driver {
         if let Some(mailroom) = slot {
             return Ok(mailroom);
         }
-        let mesh = self.runtime.mesh(self.membership(), net::Lane::Message, 0);
+        let mesh = self.runtime.mesh(self.membership(), &self.settings, net::Lane::Message, 0);
         let mesh = mesh.and_then(|mesh| self.runtime.worker.alarm.watch(&mesh).map(|()| mesh));
         let fail = |error| self.reporter.fail(Fault::exhausted(self.caller.rank, "setting up for messages", &error));
         let mesh = mesh.map_err(fail)?;

@@ -109,8 +109,8 @@ impl Driver {
             },
             report: Arc::new(move |report| endpoint.report(&group, report)),
         };
-        let mesh = runtime.mesh(&membership, net::Lane::Collective, settings.pinned_bytes.min(WINDOWS * window_bytes));
-        let mesh = mesh.map_err(|error| {
+        let staging_bytes = settings.pinned_bytes.min(WINDOWS * window_bytes);
+        let mesh = runtime.mesh(&membership, &settings, net::Lane::Collective, staging_bytes).map_err(|error| {
             reporter.fail(Fault::exhausted(rank, "setting up the group", &error));
             (reporter.report)(allhands_transport::watch::Report::Closed);
             Error::system("set up a group", &error)

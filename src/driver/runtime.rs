@@ -40,7 +40,6 @@ pub(crate) struct Runtime {
     /// What the groups have noted for the timeline, if there is one, and the thread that takes it away.
     pub backlog: Option<Arc<Backlog>>,
     pub courier: Mutex<Option<Courier>>,
-    streams: Option<usize>,
     pub(super) worker: Arc<Worker>,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
@@ -100,7 +99,6 @@ impl Runtime {
                 crew,
                 backlog: settings.timeline.as_ref().map(|_| Arc::new(Backlog::new())),
                 courier: Mutex::default(),
-                streams: settings.streams,
                 worker,
                 thread,
             }),
@@ -109,9 +107,15 @@ impl Runtime {
     }
 
     /// Makes the mesh of one of a group's lanes, with `window_bytes` of staging memory.
-    pub(super) fn mesh(&self, group: &Arc<Membership>, lane: Lane, window_bytes: usize) -> io::Result<Mesh> {
+    pub(super) fn mesh(
+        &self,
+        group: &Arc<Membership>,
+        settings: &Settings,
+        lane: Lane,
+        window_bytes: usize,
+    ) -> io::Result<Mesh> {
         let own = group.members()[group.rank()];
-        let streams = |&member: &usize| match self.streams {
+        let streams = |&member: &usize| match settings.streams {
             Some(streams) => streams,
             None if self.roster.members[member].host_key != self.roster.members[own].host_key => STREAMS,
             None => self.core_shares[member].min(self.core_shares[own]).clamp(1, STREAMS),

@@ -49,10 +49,10 @@ impl Group {
     pub(crate) fn start_timeline(&self, patience: Duration) -> Result<()> {
         let Driver { runtime, settings, reporter, .. } = &*self.driver;
         let (Some(backlog), Some(directory)) = (&runtime.backlog, &settings.timeline) else { return Ok(()) };
-        let settings = Settings { is_courier: true, flight_recorder: None, timing: false, ..settings.clone() };
+        // Rank 0 gets a link from every rank, and must not run out of descriptors for the sake of their stripes.
+        let settings =
+            Settings { is_courier: true, streams: Some(1), flight_recorder: None, timing: false, ..settings.clone() };
         let group = self.with_timeout(patience).derive(&Vec::from_iter(0..self.size()), settings)?;
-        // Rank 0 waits for as long as the others have nothing to say.
-        let group = group.with_timeout(Duration::MAX).ignoring_panics();
         *runtime.courier.lock() = Some(Courier::start(group, &reporter.names, backlog.clone(), directory)?);
         Ok(())
     }

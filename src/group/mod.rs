@@ -142,7 +142,8 @@ impl Group {
         Ok(group)
     }
 
-    /// For the test harness, which fails the group itself once it has caught the panic.
+    /// For the test harness, which fails the group itself once it has caught the panic, and for the timeline's group,
+    /// which must carry the last events of a rank that panics.
     pub(crate) fn ignoring_panics(mut self) -> Self {
         self.minds_panics = false;
         self

@@ -40,11 +40,15 @@ impl Group {
         self.subgroup(&ranks)
     }
 
-    /// The ranks that are not known to have died or left the job. Pass them to [`subgroup`](Self::subgroup) after a
-    /// failure. If another rank has died meanwhile, that fails too and can be tried again.
+    /// The ranks that are not known to have died or closed this group. Pass them to [`subgroup`](Self::subgroup) after
+    /// a failure. If another rank has died meanwhile, that fails too and can be tried again.
     pub fn survivors(&self) -> Vec<usize> {
-        let is_gone = |member| self.driver.is_inherited() || self.driver.runtime.endpoint.has_departed(member);
-        (0..self.size()).filter(|&rank| !is_gone(self.driver.membership().members()[rank])).collect()
+        if self.driver.is_inherited() {
+            return Vec::new();
+        }
+        let (membership, endpoint) = (self.driver.membership(), &self.driver.runtime.endpoint);
+        let is_gone = |rank| membership.left(rank).is_some() || endpoint.has_departed(membership.members()[rank]);
+        (0..self.size()).filter(|&rank| !is_gone(rank)).collect()
     }
 
     /// The number that `rank` of this group has in the first group, from which all others descend.

@@ -9,18 +9,40 @@ mod record;
 mod stats;
 pub(crate) mod timeline;
 
-use std::fs;
-use std::path::Path;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
 
 pub(crate) use self::messages::{Message, MessageLog, Ticket};
 pub(crate) use self::meter::Meter;
 pub(crate) use self::record::Record;
 pub(crate) use self::stats::delays;
 pub use self::stats::{CallStats, Stats};
+use crate::settings::Settings;
 
-/// Makes the directory that the setting `name` gives, so that a mistake shows at the start and not after a failure.
-pub(crate) fn make_directory(name: &str, path: &Path) -> Result<(), String> {
-    fs::create_dir_all(path).map_err(|error| format!("{name}: cannot make the directory {path:?}: {error}"))
+/// Makes the directories in `settings` and tries them, so that a mistake shows at the start and not after a failure.
+pub(crate) fn prepare_directories(settings: &mut Settings) -> Result<(), String> {
+    for (name, directory) in [("flight_recorder", &mut settings.flight_recorder), ("timeline", &mut settings.timeline)]
+    {
+        if let Some(path) = directory {
+            *path =
+                prepare(path).map_err(|error| format!("{name}: cannot write in the directory {path:?}: {error}"))?;
+        }
+    }
+    Ok(())
+}
+
+/// Returns the path in full, since the program may change its own directory.
+fn prepare(directory: &Path) -> io::Result<PathBuf> {
+    fs::create_dir_all(directory)?;
+    let trial = directory.join(format!(".allhands-{}", std::process::id()));
+    match File::create_new(&trial).map(drop) {
+        Ok(()) => _ = fs::remove_file(trial),
+        // It is that of a rank in this process, or of one with the same id on another host.
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+        Err(error) => return Err(error),
+    }
+    std::path::absolute(directory)
 }
 
 /// An identity as it appears in the names of files. These hold no text that a user or a peer chose.

@@ -1,6 +1,6 @@
 //! The flight record: one rank's recent calls in one group, as JSON. `docs/diagnosing.md` has the format.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -36,7 +36,6 @@ impl Record<'_> {
         let ended =
             self.ended_messages.iter().map(|sent| message(sent, if sent.has_failed { "failed" } else { "done" }));
         let unfinished = self.unfinished_messages.iter().take(KEPT_CALLS as usize);
-        let error = |error: &Error| json!({ "kind": format!("{:?}", error.kind()), "ranks": error.ranks(), "message": error.to_string() });
         let record = json!({
             "format": "allhands flight record",
             "version": VERSION,
@@ -62,8 +61,8 @@ impl Record<'_> {
         let (job, group, rank) = (short_id(roster.job), short_id(membership.id()), membership.rank());
         let path = directory.join(format!("flight-{job}-{group}-rank{rank}.json"));
         let draft = path.with_extension("draft");
-        File::create_new(&draft)?.write_all(self.to_json().as_bytes())?;
-        std::fs::rename(draft, &path)?;
+        let written = File::create_new(&draft)?.write_all(self.to_json().as_bytes());
+        written.and_then(|()| fs::rename(&draft, &path)).inspect_err(|_| _ = fs::remove_file(&draft))?;
         Ok(path)
     }
 
@@ -83,6 +82,10 @@ impl Record<'_> {
             "seconds": (!spent.time.is_zero()).then_some(spent.time.as_secs_f64()),
         })
     }
+}
+
+fn error(error: &Error) -> Value {
+    json!({ "kind": format!("{:?}", error.kind()), "ranks": error.ranks(), "message": error.to_string() })
 }
 
 fn message(message: &Message, state: &str) -> Value {

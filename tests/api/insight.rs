@@ -268,13 +268,26 @@ fn the_timeline_has_subgroups_and_messages_and_outlasts_the_first_group() {
 }
 
 #[test]
-fn a_directory_that_cannot_be_made_and_a_timeline_on_some_ranks_fail_the_start() {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    assert_fails(
-        Group::builder(0, 1).flight_recorder(file.path()).connect(),
-        ErrorKind::Settings,
-        &["flight_recorder"],
-    );
+fn rank_0_is_no_survivor_while_it_waits_for_the_last_events() {
+    let directory = TempDir::new().unwrap();
+    let path = directory.path().to_owned();
+    Harness::new(3).configure(move |builder| builder.timeline(&path)).run(|world| {
+        if world.rank() == 0 {
+            return world.close().unwrap();
+        }
+        assert_fails(world.barrier(), ErrorKind::Left, &[]);
+        assert_eq!(world.survivors(), [1, 2]);
+        world.subgroup(&[1, 2]).unwrap().barrier().unwrap();
+    });
+}
+
+#[test]
+fn a_directory_that_takes_no_files_and_a_timeline_on_some_ranks_fail_the_start() {
+    let (file, builder) = (tempfile::NamedTempFile::new().unwrap(), || Group::builder(0, 1));
+    for path in [file.path(), Path::new("/proc")] {
+        assert_fails(builder().flight_recorder(path).connect(), ErrorKind::Settings, &["flight_recorder"]);
+        assert_fails(builder().timeline(path).connect(), ErrorKind::Settings, &["timeline"]);
+    }
 
     let (directory, store) = (TempDir::new().unwrap(), std::sync::Arc::new(allhands::store::MemoryStore::new()));
     let other = Group::builder(1, 2).store(store.clone()).timeline("").start_connect().unwrap();

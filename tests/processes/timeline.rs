@@ -1,4 +1,4 @@
-//! What a job that ends badly leaves of its timeline.
+//! What a job that ends badly leaves of its timeline and flight records.
 
 use std::fs;
 use std::path::PathBuf;
@@ -9,7 +9,7 @@ use allhands::ErrorKind::Died;
 use allhands::Op;
 use serde_json::Value;
 
-use crate::job::{GENEROUS, Job, TRANSPORTS, side_by_side};
+use crate::job::{GENEROUS, Job, MOMENT, TRANSPORTS, side_by_side};
 use crate::rank::Rank;
 
 /// Three ranks that have made a broadcast, and of which 0 and 1 are stuck in an allreduce. All that is in the file.
@@ -68,4 +68,55 @@ fn ranks_that_exit_without_closing_leave_one_whole_file() {
     let [file] = &files(&job)[..] else { panic!("{:?}", files(&job)) };
     let events: Vec<Value> = serde_json::from_slice(&fs::read(file).unwrap()).unwrap();
     assert_eq!(ranks_of(&events, "all_reduce"), [0, 1, 2]);
+}
+
+#[test]
+fn a_rank_that_stops_in_the_middle_of_a_parcel_does_not_hold_up_the_close() {
+    side_by_side(TRANSPORTS, |transport| {
+        let mut job = Job::with_variables(2, transport, &[("ALLHANDS_TIMELINE", "trace")]).connected();
+        sleep(2 * MOMENT);
+        job.signal(0, libc::SIGSTOP);
+        // These are too many for one frame, so rank 1 announces them, and is stopped before it is asked for them.
+        job.run([1], |rank| {
+            let alone = rank.subgroup(&[1])?;
+            (0..2000).try_for_each(|_| alone.barrier())
+        });
+        sleep(2 * MOMENT);
+        job.signal(1, libc::SIGSTOP);
+        job.signal(0, libc::SIGCONT);
+        sleep(MOMENT);
+        job.run([0], Rank::close);
+    });
+}
+
+#[test]
+fn a_disk_that_fills_leaves_a_whole_file_and_a_sound_job() {
+    let mut job = Job::with_variables(2, "tcp", &[("ALLHANDS_TIMELINE", "trace")]).connected();
+    job.run([0], |_| {
+        // SAFETY: neither call has preconditions.
+        unsafe {
+            libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+            libc::setrlimit(libc::RLIMIT_FSIZE, &libc::rlimit { rlim_cur: 20_000, rlim_max: 20_000 });
+        }
+        Ok(())
+    });
+    job.run(job.all(), |rank| (0..500).try_for_each(|_| rank.barrier()));
+    job.tell(job.all(), Rank::close);
+    job.succeed(job.all());
+    let read = |file| serde_json::from_slice::<Vec<Value>>(&fs::read(file).unwrap()).unwrap();
+    let ranks = ranks_of(&files(&job).into_iter().flat_map(read).collect::<Vec<_>>(), "barrier");
+    let count = |rank| ranks.iter().filter(|&&found| found == rank).count();
+    assert!(count(0) < 500 && count(1) > 500, "{} and {}", count(0), count(1));
+}
+
+#[test]
+fn a_record_is_written_where_the_job_started() {
+    let mut job = Job::with_variables(1, "auto", &[("ALLHANDS_FLIGHT_RECORDER", "trace")]).connected();
+    job.run([0], |rank| {
+        std::env::set_current_dir("trace").unwrap();
+        rank.abort("on purpose");
+        rank.barrier().unwrap_err();
+        Ok(())
+    });
+    assert_eq!(files(&job).len(), 1);
 }

@@ -26,8 +26,10 @@ const CLOCK_INTERVAL: Duration = Duration::from_secs(2);
 const CLOCK_READINGS: usize = 8;
 /// How long a rank waits for rank 0 to answer.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
-/// How long rank 0, when it is done, waits for the others to be.
+/// How long a rank that is done waits for the others: rank 0 for their last parcels, and they for its answers.
 const PARTING_PATIENCE: Duration = Duration::from_secs(2);
+/// How long it then waits for its disk.
+const DISK_PATIENCE: Duration = Duration::from_secs(10);
 /// A parcel takes no further event once it has this size.
 const PARCEL_BYTES: usize = 256 << 10;
 const TAG: u64 = 0;
@@ -37,6 +39,8 @@ pub(crate) struct Courier {
     group: Group,
     /// Dropping it tells the thread to finish.
     running: Sender<()>,
+    /// Hangs up when the thread has.
+    ended: Receiver<()>,
     thread: JoinHandle<()>,
 }
 
@@ -59,6 +63,7 @@ impl Courier {
     pub fn start(group: Group, names: &Names, backlog: Arc<Backlog>, directory: &Path) -> Result<Self> {
         let (rank, job, members) = (group.rank(), short_id(names.roster.job), &names.roster.members);
         let name = if rank == 0 { format!("timeline-{job}.json") } else { format!("timeline-{job}-rank{rank}.json") };
+        let group = group.with_timeout(ANSWER_PATIENCE).ignoring_panics();
         let clock = Clock::new(members[rank].machine_key != members[0].machine_key);
         let ((running, receiver), path, latest) = (channel(), directory.join(name), HashMap::new());
         let mut round =
@@ -73,16 +78,28 @@ impl Courier {
             let refused = |error| Error::system(&format!("write the timeline in {directory:?}"), &error);
             round.write(&rows.collect::<Vec<_>>()).map_err(refused)?;
         }
-        let thread = thread::Builder::new().name("allhands-trace".into()).spawn(move || round.run());
-        Ok(Self { group, running, thread: thread.map_err(|error| Error::system("start a thread", &error))? })
+        let (ending, ended) = channel();
+        let thread = thread::Builder::new().name("allhands-trace".into()).spawn(move || {
+            round.run();
+            drop(ending);
+        });
+        Ok(Self { group, running, ended, thread: thread.map_err(|error| Error::system("start a thread", &error))? })
     }
 
-    /// Delivers what is left, and leaves the courier's group.
+    /// Delivers what is left, and leaves the courier's group. Neither a stopped rank nor a hung disk can hold it up.
     pub fn finish(self) {
         drop(self.running);
-        // A panic there has been printed already. The group's errors have sent events to other files, and no more.
-        let _ = self.thread.join();
-        let _ = self.group.close();
+        if !hangs_up(&self.ended, PARTING_PATIENCE) {
+            self.group.abort("it waits no longer for the timeline");
+        }
+        if hangs_up(&self.ended, DISK_PATIENCE) {
+            // A panic there has been printed already.
+            let _ = self.thread.join();
+        } else {
+            tracing::error!("the timeline's last events are not written, since the disk does not answer");
+        }
+        // The group's errors have sent events to other files, and no more.
+        let _ = self.group.with_timeout(PARTING_PATIENCE).close();
     }
 }
 
@@ -97,20 +114,17 @@ impl Round {
 
     /// On rank 0: writes all ranks' events, for as long as others may send any.
     fn collect(&mut self) -> io::Result<()> {
-        let (mut senders, mut parting, mut next_tick) = (self.group.size() - 1, None, Instant::now());
+        let (mut senders, mut next_tick) = (self.group.size() - 1, Instant::now());
+        // The others may have nothing to say for any length of time.
+        let patient = self.group.with_timeout(Duration::MAX);
         let mut buffer = vec![0u8; PARCEL_BYTES + MAX_EVENT_BYTES];
         while senders > 0 {
-            let Ok(work) = self.group.start_receive(buffer, None, TAG) else { break };
+            let Ok(work) = patient.start_receive(buffer, None, TAG) else { break };
             loop {
                 if Instant::now() >= next_tick {
                     let events = self.take_events();
                     self.write(&events)?;
                     next_tick = Instant::now() + TICK;
-                }
-                if self.is_finished(Duration::ZERO)
-                    && parting.get_or_insert_with(Instant::now).elapsed() > PARTING_PATIENCE
-                {
-                    return Ok(());
                 }
                 if work.wait_for(TICK) {
                     break;
@@ -175,10 +189,7 @@ impl Round {
     fn send(&mut self, parcel: Vec<u8>) -> bool {
         let asked = self.now();
         let Ok(work) = self.group.start_send_recv(parcel, 0, [0i64], 0, TAG) else { return false };
-        if !work.wait_for(ANSWER_PATIENCE) {
-            self.group.abort("rank 0 does not take the timeline");
-            return false;
-        }
+        while !work.wait_for(ANSWER_PATIENCE) {}
         work.wait().map(|(_, [theirs], _)| self.clock.observe(asked, theirs, self.now())).is_ok()
     }
 
@@ -203,12 +214,17 @@ impl Round {
 
     /// Waits up to `patience` for this rank to close its last group.
     fn is_finished(&self, patience: Duration) -> bool {
-        self.running.recv_timeout(patience) == Err(RecvTimeoutError::Disconnected)
+        hangs_up(&self.running, patience)
     }
 
     fn now(&self) -> i64 {
         self.backlog.epoch.elapsed().as_nanos() as i64
     }
+}
+
+/// Waits up to `patience` for the other end of a channel to be dropped, and says whether it has been.
+fn hangs_up(channel: &Receiver<()>, patience: Duration) -> bool {
+    channel.recv_timeout(patience) == Err(RecvTimeoutError::Disconnected)
 }
 
 #[cfg(test)]

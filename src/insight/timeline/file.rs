@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
+use std::io::{self, BufRead, BufReader, Read};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -100,6 +101,8 @@ struct LocalId {
 /// A file that is whole JSON after every append, so that a job that is killed leaves one that opens.
 pub(super) struct TraceFile {
     file: File,
+    /// Where the ending starts.
+    written_bytes: u64,
     room_bytes: u64,
 }
 
@@ -147,7 +150,8 @@ impl TraceFile {
     }
 
     fn starting_with(path: &Path, header: &Event, room_bytes: u64) -> io::Result<Self> {
-        let (mut file, mut text) = (Self { file: File::create_new(path)?, room_bytes }, b"[\n".to_vec());
+        let mut file = Self { file: File::create_new(path)?, written_bytes: 0, room_bytes };
+        let mut text = b"[\n".to_vec();
         header.write(&mut text);
         file.write_before_ending(text)?;
         Ok(file)
@@ -155,8 +159,14 @@ impl TraceFile {
 
     fn write_before_ending(&mut self, mut text: Vec<u8>) -> io::Result<()> {
         text.extend(ENDING.as_bytes());
-        self.file.write_all(&text)?;
-        self.file.seek(SeekFrom::Current(-(ENDING.len() as i64))).map(drop)
+        if let Err(error) = self.file.write_all_at(&text, self.written_bytes) {
+            // Even a full disk has room for the ending where it was.
+            self.file.set_len(self.written_bytes + ENDING.len() as u64)?;
+            self.file.write_all_at(ENDING.as_bytes(), self.written_bytes)?;
+            return Err(error);
+        }
+        self.written_bytes += (text.len() - ENDING.len()) as u64;
+        Ok(())
     }
 }
 
