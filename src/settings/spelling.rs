@@ -9,6 +9,7 @@ pub(super) const KNOWN: &[&str] = &[
     "ADDR",
     "ADVERTISE",
     "ALGORITHM",
+    "BF16_BETWEEN_HOSTS",
     "CACHE_ENTRIES",
     "CONNECT_TIMEOUT",
     "FLIGHT_RECORDER",
@@ -21,6 +22,8 @@ pub(super) const KNOWN: &[&str] = &[
     "PORTS",
     "REPRODUCIBLE",
     "STORE",
+    "STREAMS",
+    "THREADS",
     "TIMELINE",
     "TIMEOUT",
     "TIMING",
@@ -30,9 +33,6 @@ pub(super) const KNOWN: &[&str] = &[
     "TOKEN",
     "TRANSPORT",
     "TUNING",
-    "THREADS",
-    "STREAMS",
-    "BF16_BETWEEN_HOSTS",
 ];
 
 /// One line for each unknown name. Values are left out: a misspelt token is still a secret.
