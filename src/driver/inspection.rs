@@ -1,6 +1,6 @@
 //! Reading a group's counters and flight record. None of it needs the seat, so it works while a call is stuck.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::Driver;
 use crate::insight::{Message, Record};
@@ -20,8 +20,8 @@ impl Driver {
         Ok(self.record(error.or_else(|| self.fault())).to_json())
     }
 
-    /// Keeps the first error that a call has met, and writes the flight record if there is a directory for it. Call it
-    /// before the user hears of the error, who may exit at once.
+    /// Keeps the first error that a call has met, marks it on the timeline, and writes the flight record if there is a
+    /// directory for it. Call it before the user hears of the error, who may exit at once.
     #[cold]
     pub(super) fn note_failure(&self, error: &Error) {
         let mut failure = self.failure.lock();
@@ -31,6 +31,7 @@ impl Driver {
             return;
         }
         *failure = Some(error.clone());
+        self.meter.track.iter().for_each(|track| track.fail(Instant::now(), error));
         let Some(directory) = &self.settings.flight_recorder else { return };
         match self.record(failure.clone()).write(directory) {
             Ok(path) => tracing::warn!(?path, "wrote a flight record"),

@@ -30,7 +30,7 @@ pub(crate) struct Meter {
     is_measuring: AtomicBool,
     times: Mutex<Times>,
     membership: Arc<Membership>,
-    pub(super) track: Option<Track>,
+    pub track: Option<Track>,
 }
 
 #[derive(Default)]

@@ -282,6 +282,19 @@ fn rank_0_is_no_survivor_while_it_waits_for_the_last_events() {
 }
 
 #[test]
+fn the_timeline_marks_a_failure_that_keeps_a_call_from_beginning() {
+    let directory = TempDir::new().unwrap();
+    let group = Group::builder(0, 1).timeline(directory.path()).connect().unwrap();
+    group.abort("on purpose");
+    let error = assert_fails(group.barrier(), ErrorKind::Aborted, &[]);
+    drop(group);
+    let events = files(directory.path(), "timeline").swap_remove(0);
+    let errors: Vec<_> =
+        events.as_array().unwrap().iter().filter_map(|event| event["args"]["error"].as_str()).collect();
+    assert_eq!(errors, [error.to_string()]);
+}
+
+#[test]
 fn a_directory_that_takes_no_files_and_a_timeline_on_some_ranks_fail_the_start() {
     let (file, builder) = (tempfile::NamedTempFile::new().unwrap(), || Group::builder(0, 1));
     for path in [file.path(), Path::new("/proc")] {

@@ -53,7 +53,7 @@ fn survivors_go_on_in_files_of_their_own_which_merge() {
         allhands::merge_timelines(&parts, &merged).unwrap();
         let events: Vec<Value> = serde_json::from_slice(&fs::read(merged).unwrap()).unwrap();
         assert_eq!(ranks_of(&events, "broadcast"), [0, 1, 2]);
-        assert_eq!(ranks_of(&events, "without a goodbye"), [0, 1]);
+        assert_eq!(ranks_of(&events, "without a goodbye"), [0, 0, 1, 1], "in each call and each mark");
     });
 }
 

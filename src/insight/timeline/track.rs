@@ -51,6 +51,7 @@ enum What {
     End(Option<Error>),
     Message(u64, String),
     MessageEnd(u64, Option<Error>),
+    Failure(Error),
     LeftOut(u64),
 }
 
@@ -119,6 +120,11 @@ impl Track {
         }
     }
 
+    /// Marks the group's failure. A call that is made after it never begins, and so has no slice to show it.
+    pub fn fail(&self, at: Instant, error: &Error) {
+        self.backlog.begin(at, self.row, What::Failure(error.clone()));
+    }
+
     /// Returns what [`end_message`](Self::end_message) needs, unless the message is left out.
     pub fn begin_message(&self, at: Instant, label: String) -> Option<u64> {
         let id = self.backlog.next_id.fetch_add(1, Relaxed);
@@ -149,6 +155,7 @@ impl Note {
             What::End(error) => failed(event(Phase::End, "", ""), error),
             What::Message(id, label) => event(Phase::BeginAside, "message", &label).numbered(id),
             What::MessageEnd(id, error) => failed(event(Phase::EndAside, "message", "").numbered(id), error),
+            What::Failure(error) => failed(event(Phase::Instant, "failure", "failed"), Some(error)),
             What::LeftOut(count) => event(Phase::Instant, "gap", "slices left out").with("count", count),
         }
     }
