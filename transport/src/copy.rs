@@ -1,5 +1,6 @@
 //! Copies and reads that tell the processor what to do with its caches.
 
+#[cfg(target_arch = "x86_64")]
 const LINE_BYTES: usize = 64;
 /// Shorter copies are always left to the C library.
 #[cfg(target_arch = "x86_64")]
