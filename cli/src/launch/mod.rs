@@ -2,11 +2,11 @@
 
 mod cores;
 mod family;
+mod port;
 mod relay;
 
 use std::ffi::{OsString, c_int};
 use std::io::{self, IsTerminal, PipeWriter, Write};
-use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -19,6 +19,7 @@ use signal_hook::iterator::Signals;
 use signal_hook::low_level::{emulate_default_handler, signal_name};
 
 use self::family::Family;
+use self::port::Port;
 use self::relay::{Relay, Stream};
 use crate::SUCCESS;
 
@@ -56,9 +57,10 @@ impl Launch {
         let (sender, events) = mpsc::channel();
         catch_signals(sender.clone())?;
 
+        let port = Port::reserve().context("cannot find a free port")?;
         let mut relay = Relay::default();
         let mut pids = Vec::new();
-        for (rank, mut command) in self.commands()?.into_iter().enumerate() {
+        for (rank, mut command) in self.commands(port.number)?.into_iter().enumerate() {
             match self.spawn(rank, &mut command, &family, &mut relay) {
                 Ok(pid) => pids.push(pid),
                 Err(error) => {
@@ -82,10 +84,9 @@ impl Launch {
         Ok(status)
     }
 
-    fn commands(&self) -> Result<Vec<Command>> {
+    fn commands(&self, port: u16) -> Result<Vec<Command>> {
         let (program, args) = self.command.split_first().context("there is no program to start")?;
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot find a free port")?;
-        let (port, token) = (listener.local_addr()?.port(), token()?);
+        let token = token()?;
         let shares = if self.bind { cores::shares(self.ranks) } else { Vec::new() };
 
         let command = |rank: usize| {
