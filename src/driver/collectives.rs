@@ -224,7 +224,7 @@ impl Driver {
 
     /// Turns a panic into the group's fault. Unwinding would end a thread that serves other groups too, and leave
     /// started calls that nobody completes.
-    fn contain<T>(&self, work: impl FnOnce() -> T) -> Result<T, Fault> {
+    pub(super) fn contain<T>(&self, work: impl FnOnce() -> T) -> Result<T, Fault> {
         catch_unwind(AssertUnwindSafe(work))
             .map_err(|panic| self.reporter.raise(ErrorKind::Panicked, &format!("met a panic: {}", panic_text(&*panic))))
     }

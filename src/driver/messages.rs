@@ -27,7 +27,8 @@ impl Driver {
         self.check_open()?;
         let mailroom =
             self.open_mailroom(&mut guard).map_err(|fault| self.reporter.names.explain(&letters[0], &fault))?;
-        letters.into_iter().for_each(|letter| mailroom.post(letter.ending_in(completion.clone(), &mailroom.log)));
+        let letters = letters.map(|letter| letter.ending_in(completion.clone(), &mailroom.log));
+        self.contain_mail(mailroom, |mailroom| letters.into_iter().for_each(|letter| mailroom.post(letter)));
         if !will_wait {
             self.leave_mailroom(mailroom);
         }
@@ -43,7 +44,7 @@ impl Driver {
             let mut guard = self.mailroom.lock();
             let Some(mailroom) = &mut *guard else { return };
             mailroom.mesh.disarm();
-            let moved = mailroom.pump();
+            let moved = self.pump(mailroom);
             if completion.is_done() || moved && Instant::now() >= until {
                 return self.leave_mailroom(mailroom);
             }
@@ -72,9 +73,11 @@ impl Driver {
             mailroom.mesh.sleep(Duration::ZERO);
             mailroom.mesh.arm();
         }
-        match (mailroom.pump(), mailroom.is_busy()) {
+        match (self.pump(mailroom), mailroom.is_busy()) {
             (true, _) => Need::Now,
-            (false, true) if drowsy => Need::Within(mailroom.tend(Instant::now())),
+            (false, true) if drowsy => {
+                Need::Within(self.contain_mail(mailroom, |mailroom| mailroom.tend(Instant::now())))
+            }
             (false, true) => Need::Within(Duration::ZERO),
             (false, false) => Need::Nothing,
         }
@@ -84,11 +87,23 @@ impl Driver {
         // The first try may bring up the link whose memory there is to arm, so each try arms anew.
         let unfinished = (0..2).all(|_| {
             mailroom.mesh.arm();
-            mailroom.pump()
+            self.pump(mailroom)
         });
         if unfinished || mailroom.is_busy() {
             self.runtime.wake();
         }
+    }
+
+    fn pump(&self, mailroom: &mut Mailroom) -> bool {
+        self.contain_mail(mailroom, Mailroom::pump)
+    }
+
+    /// As [`contain`](Self::contain), but a panic also ends every letter, since a later pass may not get that far.
+    fn contain_mail<T: Default>(&self, mailroom: &mut Mailroom, work: impl FnOnce(&mut Mailroom) -> T) -> T {
+        self.contain(|| work(mailroom)).unwrap_or_else(|fault| {
+            let _ = self.contain(|| mailroom.fail_all(&fault));
+            T::default()
+        })
     }
 
     /// A mailroom that cannot be made fails the group, since peers may be waiting for this rank's messages.

@@ -1,16 +1,18 @@
-//! Panics inside the engine, which no public call can cause.
+//! Panics inside the engine and the mailroom, which no public call can cause.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use allhands_algorithms::{CostModel, Topology};
-use allhands_transport::Mesh;
+use allhands_transport::{Mesh, net};
 
 use super::Driver;
 use super::collectives::Seat;
 use crate::call::Caller;
 use crate::engine::{Engine, Planner, Reporter};
-use crate::{ErrorKind, testing};
+use crate::insight::MessageLog;
+use crate::mail::Mailroom;
+use crate::{ErrorKind, Work, testing};
 
 /// Gives rank 0 of two an engine with no links, whose planner knows of `planned_ranks` and whose reports panic. A call
 /// that the progress thread runs must then fail both ranks, and leave that thread serving another group.
@@ -22,14 +24,21 @@ fn panic_on_the_progress_thread(planned_ranks: usize) -> Vec<String> {
             *group.driver.seat.lock() = Some(Seat::new(faulty_engine(&group.driver, planned_ranks)));
         }
         let [doomed, sound] = [&group, &world].map(|group| group.start_barrier().unwrap());
-        while !(doomed.is_done() && sound.is_done()) {
-            std::thread::sleep(Duration::from_millis(1));
-        }
+        look_on_until(|| doomed.is_done() && sound.is_done());
         sound.wait().unwrap();
         let error = doomed.wait().unwrap_err().error;
         assert_eq!((error.kind(), error.ranks()), (ErrorKind::Panicked, &[0][..]), "{error}");
         error.to_string()
     })
+}
+
+/// Waits without helping, which leaves the work to the progress thread.
+fn look_on_until(is_done: impl Fn() -> bool) {
+    let start = Instant::now();
+    while !is_done() {
+        assert!(start.elapsed() < Duration::from_secs(30), "a call hangs");
+        std::thread::sleep(Duration::from_millis(1));
+    }
 }
 
 fn faulty_engine(driver: &Driver, planned_ranks: usize) -> Engine {
@@ -42,8 +51,17 @@ fn faulty_engine(driver: &Driver, planned_ranks: usize) -> Engine {
         lends: true,
         narrowing_hosts: None,
     };
-    let reporter = Reporter { report: Arc::new(|_| panic!("in a report")), ..driver.reporter.clone() };
-    Engine::new(Mesh::over_pipes(driver.membership().clone(), Vec::new()).unwrap(), planner, 1, reporter)
+    Engine::new(Mesh::over_pipes(driver.membership().clone(), Vec::new()).unwrap(), planner, 1, faulty_reporter(driver))
+}
+
+fn faulty_mailroom(driver: &Driver) -> Mailroom {
+    let mesh = driver.runtime.mesh(driver.membership(), &driver.settings, net::Lane::Message, 0).unwrap();
+    driver.runtime.worker.alarm.watch(&mesh).unwrap();
+    Mailroom::new(mesh, faulty_reporter(driver), MessageLog::new(driver.meter.clone()))
+}
+
+fn faulty_reporter(driver: &Driver) -> Reporter {
+    Reporter { report: Arc::new(|_| panic!("in a report")), ..driver.reporter.clone() }
 }
 
 #[test]
@@ -55,4 +73,29 @@ fn a_panic_while_a_call_begins_fails_only_its_group() {
 #[test]
 fn a_panic_while_a_call_is_tended_fails_only_its_group() {
     assert!(panic_on_the_progress_thread(2).iter().all(|text| text.contains("in a report")));
+}
+
+/// The mailroom reports a receive that has waited, which it keeps, and one of the wrong type, which it has in hand.
+#[test]
+fn a_panic_in_the_mailroom_ends_its_letters_and_fails_only_its_group() {
+    for is_mistyped in [false, true] {
+        testing::run(2, move |world| {
+            let group = world.subgroup(&[0, 1]).unwrap();
+            if group.rank() == 0 {
+                *group.driver.mailroom.lock() = Some(faulty_mailroom(&group.driver));
+            }
+            world.barrier().unwrap();
+            let receives = [0, 1].map(|tag| group.start_receive(vec![0i32], 1 - group.rank(), tag).unwrap());
+            if group.rank() == 1 && is_mistyped {
+                drop(group.start_send(vec![0f32], 0, 0));
+            }
+            look_on_until(|| receives.iter().all(Work::is_done));
+            for error in receives.map(|receive| receive.wait().unwrap_err().error) {
+                assert_eq!((error.kind(), error.ranks()), (ErrorKind::Panicked, &[0][..]), "{error}");
+            }
+            let sound = world.start_barrier().unwrap();
+            look_on_until(|| sound.is_done());
+            sound.wait().unwrap();
+        });
+    }
 }

@@ -13,7 +13,7 @@ use crate::call::{Caller, dtype_code};
 use crate::device::Gate;
 use crate::insight::{Message, MessageLog, Ticket};
 use crate::work::Completion;
-use crate::{Error, Place, Result};
+use crate::{Error, ErrorKind, Place, Result};
 
 /// What a receive got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,6 +27,7 @@ pub struct Received {
 
 /// A send or a receive whose arguments have been checked.
 pub(crate) struct Letter {
+    rank: usize,
     pub(super) is_send: bool,
     /// Missing in a receive from anyone, until it is matched.
     pub(super) peer: Option<usize>,
@@ -42,7 +43,7 @@ pub(crate) struct Letter {
     pub(super) gate: Gate,
     /// The way to a buffer on a device, once the gate has opened.
     pub(super) passage: Option<Box<Passage>>,
-    /// Set when it is posted.
+    /// Set when it is posted, and taken when it ends.
     completion: Option<Arc<Completion>>,
     ticket: Option<Ticket>,
 }
@@ -64,7 +65,9 @@ impl Letter {
         tag: u64,
         timeout: Duration,
     ) -> Result<Self> {
+        let Caller { rank, size, .. } = caller;
         let mut letter = Self {
+            rank,
             is_send,
             peer,
             tag,
@@ -78,7 +81,6 @@ impl Letter {
             completion: None,
             ticket: None,
         };
-        let Caller { rank, size, .. } = caller;
         let reason = match peer {
             Some(peer) if peer >= size => format!("rank {peer} is outside a group of {size} ranks"),
             Some(peer) if peer == rank => format!("rank {rank} is the caller itself"),
@@ -92,8 +94,9 @@ impl Letter {
         Err(Error::invalid(format!("{letter}: {reason}")))
     }
 
-    pub fn ending_in(self, completion: Arc<Completion>, log: &MessageLog) -> Self {
-        Self { completion: Some(completion), ticket: log.begin(&self), ..self }
+    pub fn ending_in(mut self, completion: Arc<Completion>, log: &MessageLog) -> Self {
+        (self.completion, self.ticket) = (Some(completion), log.begin(&self));
+        self
     }
 
     /// Whether the two use the same memory.
@@ -156,19 +159,36 @@ impl Letter {
         Message { is_send, peer, tag, bytes, waited: since.map_or(Duration::ZERO, Instant::elapsed), has_failed: false }
     }
 
-    pub(super) fn succeed(self, log: &mut MessageLog) {
+    pub(super) fn succeed(mut self, log: &mut MessageLog) {
         if let Some(Err(error)) = self.passage.as_ref().map(|passage| passage.close(&self)) {
             return self.fail(error, log);
         }
         log.end(self.summary(), self.ticket, None);
         let received = Received { from: self.peer.unwrap_or(0), count: self.bytes / self.view.element.bytes };
-        self.completion.inspect(|completion| completion.complete(Ok((!self.is_send).then_some(received))));
+        self.complete(Ok((!self.is_send).then_some(received)));
     }
 
-    pub(super) fn fail(self, error: Error, log: &mut MessageLog) {
+    pub(super) fn fail(mut self, error: Error, log: &mut MessageLog) {
         let _ = self.passage.as_ref().map(|passage| passage.close(&self));
         log.end(self.summary(), self.ticket, Some(&error));
-        self.completion.inspect(|completion| completion.complete(Err(error)));
+        self.complete(Err(error));
+    }
+
+    fn complete(&mut self, outcome: Result<Option<Received>>) {
+        if let Some(completion) = self.completion.take() {
+            completion.complete(outcome);
+        }
+    }
+}
+
+/// Only a panic drops a letter that has been posted and has not ended. Its caller must not be left waiting.
+impl Drop for Letter {
+    fn drop(&mut self) {
+        if self.completion.is_some() {
+            let _ = self.passage.as_ref().map(|passage| passage.close(&self));
+            let text = format!("{self} failed: rank {} met a panic", self.rank);
+            self.complete(Err(Error::new(ErrorKind::Panicked, [self.rank], text)));
+        }
     }
 }
 

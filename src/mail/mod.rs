@@ -189,6 +189,14 @@ impl Mailroom {
         nap
     }
 
+    /// Ends every letter with the group's `fault`. No link is read or written again.
+    pub fn fail_all(&mut self, fault: &Fault) {
+        self.has_failed = true;
+        let under_way = self.correspondents.values_mut().flat_map(Correspondent::take_letters);
+        let letters: Vec<_> = self.posted.drain(..).chain(under_way).chain(self.gated.drain(..)).collect();
+        letters.into_iter().for_each(|letter| self.fail(letter, fault));
+    }
+
     /// Gives a letter on `device` its way there if its gate has opened, and says whether it has.
     fn open_passage(&mut self, letter: &mut Letter, device: usize) -> crate::Result<bool> {
         if !letter.gate.is_open()? {
@@ -255,12 +263,7 @@ impl Mailroom {
             return;
         }
         if let Some(fault) = membership.fault() {
-            self.has_failed = true;
-            let under_way: Vec<_> = self.correspondents.values_mut().flat_map(Correspondent::take_letters).collect();
-            return std::mem::take(&mut self.posted)
-                .into_iter()
-                .chain(under_way)
-                .for_each(|letter| self.fail(letter, &fault));
+            return self.fail_all(&fault);
         }
         let busy = self.correspondents.iter().filter(|(_, correspondent)| correspondent.is_busy());
         for (peer, fault) in busy.filter_map(|(&peer, _)| Some((peer, self.exhaustion(peer)?))).collect::<Vec<_>>() {
