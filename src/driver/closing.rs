@@ -117,7 +117,7 @@ impl Driver {
             if start.elapsed() >= patience {
                 return false;
             }
-            thread::sleep(nap);
+            thread::sleep(self.stand_in(nap));
             nap = (nap + nap / 4).min(STALL_INTERVAL / 4);
             if start.elapsed() > STALL_INTERVAL && !IS_EXITING.load(SeqCst) {
                 self.nap(None);

@@ -168,7 +168,7 @@ impl Driver {
         }
         while !completion.is_done() {
             let Some(nap) = self.nap(deadline) else { return };
-            completion.sleep(nap);
+            completion.sleep(self.stand_in(nap));
         }
     }
 

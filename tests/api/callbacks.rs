@@ -4,6 +4,7 @@ use std::pin::pin;
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Wake};
+use std::time::Duration;
 
 use allhands::testing::Harness;
 use allhands::{ErrorKind, Group, Reduction};
@@ -65,6 +66,31 @@ fn a_custom_reduction_can_call_another_group() {
     on_each_transport(2, |group| {
         let other = group.subgroup(&[group.rank()]).unwrap();
         group.all_reduce(&mut [0u8], Reduction::custom::<u8>(move |_, _| assert_usable(&other))).unwrap();
+    });
+}
+
+#[test]
+fn a_custom_reduction_on_the_progress_thread_can_wait_for_a_message_of_another_group() {
+    on_each_transport(2, |group| {
+        let other = group.subgroup(&[0, 1]).unwrap();
+        let (receiver, (outcomes, heard)) = (other.clone(), mpsc::channel());
+        let reduction = Reduction::custom::<u8>(move |_, _| {
+            if receiver.rank() == 0 {
+                let receive = receiver.start_receive(vec![0u8], 1, 0).unwrap();
+                let _request = receiver.start_send(vec![0u8], 1, 0).unwrap();
+                outcomes.send(receive.wait_for(GENEROUS)).unwrap();
+            }
+        });
+        let work = group.start_all_reduce(vec![0u8], reduction).unwrap();
+        if group.rank() == 0 {
+            assert!(heard.recv().unwrap());
+        } else {
+            other.receive(&mut [0u8], 0, 0).unwrap();
+            // By then the receiver has stopped spinning.
+            std::thread::sleep(Duration::from_millis(200));
+            other.send(&[7u8], 0, 0).unwrap();
+        }
+        work.wait().unwrap();
     });
 }
 
