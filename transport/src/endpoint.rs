@@ -199,8 +199,10 @@ impl Shared {
             let deadline = control.advance(events.iter().map(|event| event.token().0));
             drop(control);
             self.changed.notify_all();
-            // The only error that a valid epoll descriptor gives is a signal's interruption.
-            let _ = poll.poll(&mut events, deadline.map(|due| due.saturating_duration_since(Instant::now())));
+            // Being stopped and continued interrupts the wait. What came meanwhile must be read before any timer fires,
+            // since timers blame ranks for want of news.
+            let patience = || deadline.map(|due| due.saturating_duration_since(Instant::now()));
+            while poll.poll(&mut events, patience()).is_err_and(|error| error.kind() == io::ErrorKind::Interrupted) {}
         }
     }
 }
