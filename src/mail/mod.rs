@@ -31,7 +31,7 @@ use crate::{Error, ErrorKind};
 /// How many frames one link may move each way before the others have their turn.
 const FRAMES_PER_TURN: usize = 8;
 
-/// One rank's sends and receives in one group. Like the engine, it never blocks.
+/// One rank's sends and receives in one group. It blocks only to tell a sender of a mismatch.
 pub(crate) struct Mailroom {
     pub mesh: Mesh,
     pub staging: device::Options,

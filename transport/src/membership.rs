@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex};
 
 use sha2::{Digest, Sha256};
@@ -151,7 +151,7 @@ impl Membership {
     /// A count that rises with every fault, departure and new link.
     #[inline]
     pub fn news(&self) -> u64 {
-        self.news.load(std::sync::atomic::Ordering::Acquire)
+        self.news.load(Acquire)
     }
 
     /// Records `fault` on this rank and wakes its callers. The first cause stands.

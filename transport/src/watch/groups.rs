@@ -29,7 +29,7 @@ pub enum Report {
     TimedOut(Duration, Vec<usize>),
     /// The group must fail on all ranks.
     Failed(Fault),
-    /// The same, because of what this rank sent. It may take its call for done, so it is asked until it knows.
+    /// The same, because of what the given rank sent. That may take its call for done, so it is probed until it knows.
     Differs(usize, Fault),
     /// This rank is done with the group.
     Closed,
@@ -72,6 +72,11 @@ impl Groups {
         self.records.get(&group).is_some_and(|record| record.fault.is_some())
     }
 
+    /// If `member` has closed `group`, the last call that it finished, if any.
+    pub fn last_call(&self, group: u128, member: usize) -> Option<Option<Stamp>> {
+        self.records.get(&group)?.closed.get(&member).copied()
+    }
+
     fn record(&mut self, group: u128) -> &mut Record {
         if !self.records.contains_key(&group) {
             if self.oldest_first.len() >= KEPT_RECORDS + self.entered.len() {
@@ -81,10 +86,6 @@ impl Groups {
             self.oldest_first.push_back(group);
         }
         self.records.entry(group).or_default()
-    }
-
-    pub fn last_call(&self, group: u128, rank: usize) -> Option<Option<Stamp>> {
-        self.records.get(&group)?.closed.get(&rank).copied()
     }
 }
 
@@ -258,10 +259,11 @@ impl Watch {
         }
     }
 
-    /// Floods news of these groups. A neighbour that is not known to be in one is only offered it, so that a stopped
-    /// rank's backlog does not grow with all that the rest of the job does.
+    /// Floods news of these groups. A neighbour that is not known to be in one is only offered it, as all are if there
+    /// are none, so that a stopped rank's backlog does not grow with all that the rest of the job does.
     pub(super) fn flood_about(&mut self, ids: &[u128], source: Option<usize>, message: Message) {
-        let is_member = |&peer: &usize| ids.iter().filter_map(|&id| self.group(id)?.rank_of(peer)).next().is_some();
+        let is_member =
+            |&peer: &usize| ids.iter().any(|&id| self.group(id).and_then(|group| group.rank_of(peer)).is_some());
         let (members, others) = self.neighbours(source).partition(is_member);
         self.actions.extend([Action::Send(members, message.clone()), Action::Offer(others, message)]);
     }

@@ -141,6 +141,7 @@ impl Watch {
         let Some(group) = self.group(answer.group).cloned() else { return };
         let Some(rank) = group.rank_of(answer.from) else { return };
         group.note_progress(rank, answer.whereabouts.finished_calls());
+        // The fault is still on its way there. See `Report::Differs`.
         if was_asked && answer.is_sound && self.groups.has_failed(group.id) {
             self.ask(&group, answer.from);
         }
