@@ -11,6 +11,7 @@ use serde_json::Value;
 
 use crate::job::{GENEROUS, Job, MOMENT, TRANSPORTS, side_by_side};
 use crate::rank::Rank;
+use crate::recovery;
 
 /// Three ranks that have made a broadcast, and of which 0 and 1 are stuck in an allreduce. All that is in the file.
 fn stuck_job(transport: &str) -> Job {
@@ -55,6 +56,19 @@ fn survivors_go_on_in_files_of_their_own_which_merge() {
         assert_eq!(ranks_of(&events, "broadcast"), [0, 1, 2]);
         assert_eq!(ranks_of(&events, "without a goodbye"), [0, 0, 1, 1], "in each call and each mark");
     });
+}
+
+#[test]
+fn survivors_of_rank_0_regroup_and_each_has_a_file_and_a_record() {
+    let variables = [("ALLHANDS_TIMELINE", "trace"), ("ALLHANDS_FLIGHT_RECORDER", "trace")];
+    let mut job = Job::with_variables(4, "auto", &variables).connected();
+    recovery::from_kills(&mut job, &[0]);
+    job.run([1, 2, 3], Rank::close);
+    let names: Vec<_> = files(&job).iter().map(|file| file.file_name().unwrap().display().to_string()).collect();
+    for kind in ["timeline", "flight"] {
+        let has = |rank| names.iter().any(|name| name.starts_with(kind) && name.ends_with(&format!("rank{rank}.json")));
+        assert_eq!([0, 1, 2, 3].map(has), [false, true, true, true], "{names:?}");
+    }
 }
 
 #[test]
