@@ -6,7 +6,7 @@ use std::time::Duration;
 use allhands::ErrorKind::Timeout;
 use allhands::Op;
 
-use crate::job::{MOMENT, on_each_transport};
+use crate::job::{Job, MOMENT, on_each_transport};
 use crate::workload::every_call;
 
 const SHORT: Duration = Duration::from_millis(500);
@@ -36,6 +36,24 @@ fn a_monitored_barrier_names_a_busy_and_a_stopped_rank() {
         let doings = ["rank 1 does not answer and may be stopped", "rank 3 last finished barrier #1"];
         job.fail([0, 2], Timeout, &[1, 3], &doings);
     });
+}
+
+#[test]
+fn a_rank_that_is_continued_reads_its_answers_before_it_blames() {
+    // Rank 0 must be stopped in the half second for which it awaits answers, which a busy machine may miss.
+    let has_read_the_answer = |_| {
+        let mut job = Job::new(2, "tcp");
+        job.signal(1, libc::SIGSTOP);
+        job.tell([0], |rank| rank.monitored_barrier(SHORT));
+        sleep(SHORT + MOMENT);
+        job.signal(0, libc::SIGSTOP);
+        sleep(MOMENT);
+        job.signal(1, libc::SIGCONT);
+        sleep(SHORT);
+        job.signal(0, libc::SIGCONT);
+        job.hear(0).failure.unwrap().text.contains("rank 1 has made no call yet")
+    };
+    assert!((0..10).any(has_read_the_answer));
 }
 
 #[test]
