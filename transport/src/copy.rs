@@ -6,8 +6,8 @@ const LINE_BYTES: usize = 64;
 #[cfg(target_arch = "x86_64")]
 const LONG_BYTES: usize = 2048;
 
-/// The C library makes long copies with `rep movsb`. On AMD processors that runs at as little as a third of the speed
-/// when source and destination are aligned differently, as a user's buffer and shared memory usually are.
+/// The C library and the kernel make long copies with `rep movsb`. On AMD processors that runs at as little as a third
+/// of the speed when source and destination are aligned differently, as a user's buffer and shared memory usually are.
 #[cfg(target_arch = "x86_64")]
 static PREFERS_VECTORS: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
     // SAFETY: all x86-64 processors have the instruction.
@@ -84,6 +84,17 @@ unsafe fn by_lines<Vector>(source: *const u8, destination: *mut u8, bytes: usize
         }
         destination.add(end).copy_from_nonoverlapping(source.add(end), bytes - end);
     }
+}
+
+/// How far `destination` lies beyond `source` within a page, if that makes the kernel's copy crawl. On AMD processors,
+/// 1 to 31 bytes slow it to a sixth, and two buffers that were allocated one after the other are often 16 apart.
+pub(crate) fn slow_distance(source: usize, destination: *const u8) -> Option<usize> {
+    let distance = destination.addr().wrapping_sub(source) % 4096;
+    #[cfg(target_arch = "x86_64")]
+    let is_affected = *PREFERS_VECTORS;
+    #[cfg(not(target_arch = "x86_64"))]
+    let is_affected = false;
+    (is_affected && (1..32).contains(&distance)).then_some(distance)
 }
 
 /// Starts fetching the first of `bytes` at `data`. A short payload ends before the processor's own prefetcher has

@@ -7,6 +7,7 @@ use std::os::fd::AsFd;
 
 use rustix::process::Pid;
 
+use crate::copy::slow_distance;
 use crate::frame::Run;
 use crate::os;
 
@@ -32,12 +33,49 @@ impl Remote {
     /// # Safety
     /// `destination` is writable.
     pub unsafe fn read(&self, address: usize, destination: Run) -> io::Result<()> {
+        let shift = slow_distance(address, destination.data).filter(|&shift| shift < destination.bytes);
+        // SAFETY: the caller's promise.
+        unsafe {
+            shift.map_or_else(|| self.read_once(address, destination), |by| self.read_shifted(address, destination, by))
+        }
+    }
+
+    /// Reads all but the first `shift` bytes that much too low, moves them up, and then reads the rest.
+    unsafe fn read_shifted(&self, address: usize, Run { data, bytes }: Run, shift: usize) -> io::Result<()> {
+        // SAFETY: all of this stays within the destination, which is writable and longer than `shift`.
+        unsafe {
+            self.read_once(address.wrapping_add(shift), Run { data, bytes: bytes - shift })?;
+            data.copy_to(data.add(shift), bytes - shift);
+            self.read_once(address, Run { data, bytes: shift })
+        }
+    }
+
+    unsafe fn read_once(&self, address: usize, destination: Run) -> io::Result<()> {
         let mut secret = 0u64;
         let parts = [(address, destination), (self.secret_address, Run { data: (&raw mut secret).cast(), bytes: 8 })];
         // SAFETY: one run is the caller's to write, and the other is a local.
         match unsafe { os::read_process_memory(self.pid, parts) }? {
             read if read == destination.bytes + 8 && secret == self.secret => Ok(()),
             _ => Err(io::Error::other("the sender's memory has gone")),
+        }
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shifted_read_is_exact_and_stays_in_its_destination() {
+        let (secret, source) = (7u64, Vec::from_iter((0..9000u32).map(|at| (at % 251) as u8 + 1)));
+        let remote =
+            Remote { pid: rustix::process::getpid(), secret_address: (&raw const secret).expose_provenance(), secret };
+        for (shift, bytes) in [(1, 2), (16, 17), (16, 8192), (31, 8999)] {
+            let mut destination = vec![0; bytes + 2];
+            let run = Run { data: destination[1..].as_mut_ptr(), bytes };
+            // SAFETY: the run lies within the vector.
+            unsafe { remote.read_shifted(source.as_ptr().expose_provenance(), run, shift) }.unwrap();
+            assert!(destination == [&[0], &source[..bytes], &[0]].concat(), "{bytes} bytes shifted by {shift}");
         }
     }
 }
