@@ -3,7 +3,7 @@
 use std::iter;
 
 use crate::topology::LinkKind;
-use crate::{Request, Sizes, Topology};
+use crate::{Collective, Request, Sizes, Topology};
 
 const KIB: usize = 1024;
 
@@ -24,7 +24,9 @@ const LOOPBACK_BYTES: usize = 256 * KIB;
 /// The least that a pipeline's segments shrink to between hosts.
 const TCP_PIPELINE_BYTES: usize = 32 * KIB;
 
-const IN_FLIGHT_ON_ONE_HOST: usize = 2;
+const IN_FLIGHT_IN_SHARED_MEMORY: usize = 2;
+/// On loopback this much of a block is in flight, which keeps a rank sending while its peer is busy receiving.
+const LOOPBACK_FLIGHT_BYTES: usize = 1024 * KIB;
 /// More, to cover a network's round trip.
 const IN_FLIGHT_ACROSS_HOSTS: usize = 4;
 /// A chain has no round trip to cover, and each of its ranks holds this many segments back before it forwards any.
@@ -62,11 +64,14 @@ impl Segments {
         pipelining: Pipelining,
     ) -> impl Iterator<Item = Self> + use<> {
         let (smallest, target) = match LinkKind::slowest(topology) {
-            LinkKind::SharedMemory => (
-                SHARED_MEMORY_BYTES,
-                grown(request.bytes, SHARED_MEMORY_BYTES, SHARED_MEMORY_LARGE_BYTES)
-                    .min(SHARED_MEMORY_WINDOW_BYTES / blocks),
-            ),
+            LinkKind::SharedMemory => {
+                // What is only exchanged is read once, so fewer hand-overs gain more than a warm cache.
+                let target = match request.collective {
+                    Collective::AllGather | Collective::AllToAll => SHARED_MEMORY_LARGE_BYTES,
+                    _ => grown(request.bytes, SHARED_MEMORY_BYTES, SHARED_MEMORY_LARGE_BYTES),
+                };
+                (SHARED_MEMORY_BYTES, target.min(SHARED_MEMORY_WINDOW_BYTES / blocks))
+            }
             LinkKind::Loopback => (LOOPBACK_BYTES, grown(request.bytes, LOOPBACK_BYTES, TCP_BYTES)),
             LinkKind::Network => (TCP_PIPELINE_BYTES, TCP_BYTES),
         };
@@ -80,7 +85,8 @@ impl Segments {
         let in_flight = match pipelining {
             Pipelining::Chain => IN_FLIGHT_IN_A_CHAIN,
             _ if topology.hosts() > 1 => IN_FLIGHT_ACROSS_HOSTS,
-            _ => IN_FLIGHT_ON_ONE_HOST,
+            _ if !topology.shared_memory => LOOPBACK_FLIGHT_BYTES / target,
+            _ => IN_FLIGHT_IN_SHARED_MEMORY,
         };
         let element_bytes = request.element_bytes;
         let halve =

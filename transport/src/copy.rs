@@ -2,6 +2,8 @@
 
 #[cfg(target_arch = "x86_64")]
 const LINE_BYTES: usize = 64;
+/// See [`slow_distance`].
+pub(crate) const SLOW_DISTANCES: std::ops::Range<usize> = 1..32;
 /// Shorter copies are always left to the C library.
 #[cfg(target_arch = "x86_64")]
 const LONG_BYTES: usize = 2048;
@@ -94,7 +96,7 @@ pub(crate) fn slow_distance(source: usize, destination: *const u8) -> Option<usi
     let is_affected = *PREFERS_VECTORS;
     #[cfg(not(target_arch = "x86_64"))]
     let is_affected = false;
-    (is_affected && (1..32).contains(&distance)).then_some(distance)
+    (is_affected && SLOW_DISTANCES.contains(&distance)).then_some(distance)
 }
 
 /// Starts fetching the first of `bytes` at `data`. A short payload ends before the processor's own prefetcher has

@@ -150,6 +150,7 @@ fn segments_meet_their_targets() {
     };
     assert_eq!(cut(MIB, cluster(1, 2)), (128 * KIB, 2));
     assert_eq!(cut(16 * MIB, cluster(1, 2)), (512 * KIB, 2));
+    assert_eq!(cut(4 * MIB, loopback(2, false)), (256 * KIB, 4));
     assert_eq!(cut(16 * MIB, loopback(2, false)), (512 * KIB, 2));
     assert_eq!(cut(16 * MIB, cluster(4, 1)), (512 * KIB, 4));
 }

@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 
 use rustix::process::Pid;
 
-use crate::copy::slow_distance;
+use crate::copy::{SLOW_DISTANCES, slow_distance};
 use crate::frame::Run;
 use crate::os;
 
@@ -35,29 +35,29 @@ impl Remote {
     pub unsafe fn read(&self, address: usize, destination: Run) -> io::Result<()> {
         let shift = slow_distance(address, destination.data).filter(|&shift| shift < destination.bytes);
         // SAFETY: the caller's promise.
-        unsafe {
-            shift.map_or_else(|| self.read_once(address, destination), |by| self.read_shifted(address, destination, by))
-        }
+        unsafe { self.read_shifted(address, destination, shift.unwrap_or(0)) }
     }
 
-    /// Reads all but the first `shift` bytes that much too low, moves them up, and then reads the rest.
+    /// Has the kernel put all but the first `shift` bytes that much too low, and then moves them up.
     unsafe fn read_shifted(&self, address: usize, Run { data, bytes }: Run, shift: usize) -> io::Result<()> {
-        // SAFETY: all of this stays within the destination, which is writable and longer than `shift`.
-        unsafe {
-            self.read_once(address.wrapping_add(shift), Run { data, bytes: bytes - shift })?;
-            data.copy_to(data.add(shift), bytes - shift);
-            self.read_once(address, Run { data, bytes: shift })
+        let (mut head, mut secret) = ([0u8; SLOW_DISTANCES.end], 0u64);
+        let parts = [
+            (address, Run { data: head[..shift].as_mut_ptr(), bytes: shift }),
+            (address.wrapping_add(shift), Run { data, bytes: bytes - shift }),
+            (self.secret_address, Run { data: (&raw mut secret).cast(), bytes: 8 }),
+        ];
+        // SAFETY: one run is the caller's to write, and the others are locals.
+        if unsafe { os::read_process_memory(self.pid, parts) }? != bytes + 8 || secret != self.secret {
+            return Err(io::Error::other("the sender's memory has gone"));
         }
-    }
-
-    unsafe fn read_once(&self, address: usize, destination: Run) -> io::Result<()> {
-        let mut secret = 0u64;
-        let parts = [(address, destination), (self.secret_address, Run { data: (&raw mut secret).cast(), bytes: 8 })];
-        // SAFETY: one run is the caller's to write, and the other is a local.
-        match unsafe { os::read_process_memory(self.pid, parts) }? {
-            read if read == destination.bytes + 8 && secret == self.secret => Ok(()),
-            _ => Err(io::Error::other("the sender's memory has gone")),
+        if shift > 0 {
+            // SAFETY: both copies stay within the destination.
+            unsafe {
+                data.copy_to(data.add(shift), bytes - shift);
+                data.copy_from_nonoverlapping(head.as_ptr(), shift);
+            }
         }
+        Ok(())
     }
 }
 
@@ -70,7 +70,7 @@ mod tests {
         let (secret, source) = (7u64, Vec::from_iter((0..9000u32).map(|at| (at % 251) as u8 + 1)));
         let remote =
             Remote { pid: rustix::process::getpid(), secret_address: (&raw const secret).expose_provenance(), secret };
-        for (shift, bytes) in [(1, 2), (16, 17), (16, 8192), (31, 8999)] {
+        for (shift, bytes) in [(0, 100), (1, 2), (16, 17), (16, 8192), (31, 8999)] {
             let mut destination = vec![0; bytes + 2];
             let run = Run { data: destination[1..].as_mut_ptr(), bytes };
             // SAFETY: the run lies within the vector.

@@ -24,7 +24,7 @@ const UNSENT_BYTES: u32 = 128 << 10;
 
 /// A non-blocking stream: TCP without Nagle's delay, TLS over TCP, or a Unix socket.
 ///
-/// Reads and writes never raise `SIGPIPE` and never return `Interrupted`. Without TLS each is one system call. With
+/// Reads and writes never raise `SIGPIPE` and never return `Interrupted`. With
 /// TLS, `write` may keep a bounded amount back, and `flush` returns `WouldBlock` until all of it is in the socket.
 /// `read` returns `WouldBlock` only once the socket itself has. A read that fills its buffer may leave data in the
 /// TLS session, where no poll can see it, so read again before waiting.
@@ -264,6 +264,9 @@ const NO_SIGNAL: SendFlags = SendFlags::from_bits_retain(libc::MSG_NOSIGNAL as u
 
 /// Up to here, copying a header and its payload into one piece is quicker than having the kernel fetch a list of two.
 const JOINED_BYTES: usize = 1280;
+/// From here a read first polls. Trying an empty socket takes its lock, which slows the delivery of a long frame by up
+/// to half. Polling takes none, but is one more system call.
+const POLLED_FROM_BYTES: usize = 64 << 10;
 
 impl Read for Wire {
     #[inline]
@@ -279,6 +282,12 @@ impl Read for Wire {
             let mut joined = [0; JOINED_BYTES];
             let bytes = self.read(&mut joined[..head.len() + rest.len()])?;
             return (&joined[..bytes]).read_vectored(buffers);
+        }
+        if buffers.iter().map(|buffer| buffer.len()).sum::<usize>() >= POLLED_FROM_BYTES {
+            let mut socket = [PollFd::new(&self.0, PollFlags::IN)];
+            if rustix::event::poll(&mut socket, Some(&Timespec::default())) == Ok(0) {
+                return Err(io::ErrorKind::WouldBlock.into());
+            }
         }
         let count = buffers.len().min(MAX_SLICES);
         let mut control = RecvAncillaryBuffer::default();
