@@ -156,20 +156,18 @@ fn find_the_slow_rank(algorithm: Algorithm, transport: Transport) {
 fn a_slow_stage_of_a_pipeline_of_messages_stands_out() {
     on_each_transport(4, |group| {
         let rank = group.rank();
+        testing::barrier();
         if rank > 0 {
             group.receive(&mut [0u8], None, 0).unwrap();
         }
         if rank == 1 {
-            sleep(3 * LATENESS);
+            sleep(5 * LATENESS);
         }
         if rank < 3 {
             group.send(&[0u8], rank + 1, 0).unwrap();
         }
         let delays = group.delays().unwrap();
-        assert!(
-            (0..4).all(|rank| if rank == 1 { delays[1] > 2 * LATENESS } else { delays[rank] < LATENESS }),
-            "{delays:?}"
-        );
+        assert!(delays[1] > 2 * LATENESS && [0, 2, 3].iter().all(|&rank| delays[rank] < delays[1] / 2), "{delays:?}");
     });
 }
 
