@@ -100,9 +100,10 @@ def rust_item(page: str) -> Iterator[str]:
 
 
 def plain(markup: str) -> str:
-    """Code on one line."""
+    """Code on one line, with the errors of `std::io` told from ours, and without the values that rustdoc adds."""
+    markup = re.sub(r'(<a [^>]*title="\w+ (?:std|core)::io::[^>]*>)', r"\1io::", markup)
     text = html.unescape(re.sub(r"<.*?>", "", re.sub(r"</?div.*?>", " ", markup))).replace("ⓘ", "")
-    return " ".join(text.split()).replace("( ", "(").replace(", )", ")")
+    return " ".join(re.sub(r" = _;.*", ";", text).split()).replace("( ", "(").replace(", )", ")")
 
 
 def python() -> Iterator[str]:
