@@ -7,8 +7,8 @@ from typing import Any
 class Error(RuntimeError):
     """Why a call failed.
 
-    After the kind "invalid_argument" the group is as it was. Other errors are sticky: every later call repeats the
-    cause, and the survivors go on in a subgroup.
+    After the kind "invalid_argument" the group is as it was, and after "left" the other ranks can still send and
+    receive. Other errors are sticky: every later call repeats the cause, and the survivors go on in a subgroup.
 
     Attributes:
         kind: What went wrong, such as "died", "timeout", "mismatch", "left" or "aborted": the name of Rust's

@@ -24,8 +24,9 @@ const UNSENT_BYTES: u32 = 128 << 10;
 
 /// A non-blocking stream: TCP without Nagle's delay, TLS over TCP, or a Unix socket.
 ///
-/// Reads and writes never raise `SIGPIPE` and never return `Interrupted`. With
-/// TLS, `write` may keep a bounded amount back, and `flush` returns `WouldBlock` until all of it is in the socket.
+/// Reads and writes never raise `SIGPIPE` and never return `Interrupted`.
+///
+/// With TLS, `write` may keep a bounded amount back, and `flush` returns `WouldBlock` until all of it is in the socket.
 /// `read` returns `WouldBlock` only once the socket itself has. A read that fills its buffer may leave data in the
 /// TLS session, where no poll can see it, so read again before waiting.
 #[derive(Debug)]

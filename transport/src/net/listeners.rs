@@ -27,6 +27,7 @@ pub struct Listeners {
 
 impl Listeners {
     /// Starts to listen. `store_route` is this host's address on its connection to the store, if it has one.
+    /// With `loopback_only`, or with no address that another host could dial, the TCP port is on loopback alone.
     ///
     /// # Errors
     ///

@@ -22,7 +22,6 @@ mod tests;
 #[cfg_attr(not(feature = "tls"), path = "tls_absent.rs")]
 mod tls;
 
-pub use addresses::{Interface, interfaces};
 pub use connection::Connection;
 pub use credentials::Credentials;
 pub use dial_error::{DialError, DialFailure};
