@@ -56,9 +56,8 @@ def turns(
     device, host = (Contenders(program, folder, "cuda"), Contenders(program, folder, "cpu"))
 
     def run_floor() -> Times:
-        sizes = ",".join(str(cell.size) for cell in cells)
-        text = contenders.output([floor, ranks, FLOOR_SEGMENT_BYTES], SIZES=sizes) if floor else ""
-        return contenders.parse("\n".join(f"all_reduce {line}" for line in text.splitlines()))
+        sizes = [cell.size for cell in cells]
+        return contenders.run_floor([floor, ranks, FLOOR_SEGMENT_BYTES], sizes) if floor else {}
 
     return {
         "allhands": lambda: device.allhands(cells, ["--ranks", ranks]),

@@ -90,8 +90,7 @@ class Contenders:
         if ranks != 2 or CORES < 2 or not sizes or not self._floor_program:
             return {}
         segment_bytes = 512 << 10 if transport == "tcp" else 128 << 10
-        text = output([self._floor_program, transport, segment_bytes], SIZES=",".join(map(str, sizes)))
-        return parse("\n".join(f"all_reduce {line}" for line in text.splitlines()))
+        return run_floor([self._floor_program, transport, segment_bytes], sizes)
 
     @cached_property
     def gloo_source(self) -> str | None:
@@ -183,6 +182,12 @@ def output(command: Command, **variables: str) -> str:
     if process.returncode:
         raise RunError(f"{' '.join(args)} exited with status {process.returncode}:\n{complaints[-2000:]}")
     return text
+
+
+def run_floor(command: Command, sizes: Iterable[int]) -> Times:
+    """The floor programs take their sizes from a variable, and time only the allreduce."""
+    text = output(command, SIZES=",".join(map(str, sizes)))
+    return parse("\n".join(f"all_reduce {line}" for line in text.splitlines()))
 
 
 def parse(text: str) -> Times:

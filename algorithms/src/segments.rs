@@ -63,7 +63,8 @@ impl Segments {
         blocks: usize,
         pipelining: Pipelining,
     ) -> impl Iterator<Item = Self> + use<> {
-        let (smallest, target) = match LinkKind::slowest(topology) {
+        let kind = LinkKind::slowest(topology);
+        let (smallest, target) = match kind {
             LinkKind::SharedMemory => {
                 // What is only exchanged is read once, so fewer hand-overs gain more than a warm cache.
                 let target = match request.collective {
@@ -82,11 +83,11 @@ impl Segments {
             // The sizes differ from rank to rank and the plan must not, so it assumes one full segment.
             Sizes::Private => largest as u64,
         };
-        let in_flight = match pipelining {
-            Pipelining::Chain => IN_FLIGHT_IN_A_CHAIN,
-            _ if topology.hosts() > 1 => IN_FLIGHT_ACROSS_HOSTS,
-            _ if !topology.shared_memory => LOOPBACK_FLIGHT_BYTES / target,
-            _ => IN_FLIGHT_IN_SHARED_MEMORY,
+        let in_flight = match kind {
+            _ if pipelining == Pipelining::Chain => IN_FLIGHT_IN_A_CHAIN,
+            LinkKind::SharedMemory => IN_FLIGHT_IN_SHARED_MEMORY,
+            LinkKind::Loopback => LOOPBACK_FLIGHT_BYTES / target,
+            LinkKind::Network => IN_FLIGHT_ACROSS_HOSTS,
         };
         let element_bytes = request.element_bytes;
         let halve =

@@ -195,7 +195,7 @@ impl Step {
 
     /// The ranks whose frames it reads.
     #[inline]
-    pub fn peers(&self) -> impl Iterator<Item = usize> + Clone {
+    pub fn peers(&self) -> impl Iterator<Item = usize> {
         self.operands.iter().filter_map(Operand::peer)
     }
 }
