@@ -6,7 +6,7 @@ use std::time::Duration;
 
 #[cfg(not(feature = "cuda-unversioned"))]
 pub(crate) use self::absent::{Gate, Pipeline, Relay, device_count, drop_keeping_context};
-use crate::cache::Counters;
+use crate::collective::Counters;
 #[cfg(feature = "cuda-unversioned")]
 pub(crate) use crate::cuda::{Gate, Pipeline, Relay, device_count, drop_keeping_context};
 use crate::settings::Settings;
@@ -80,7 +80,7 @@ mod absent {
 
     use super::Options;
     use crate::buffer::View;
-    use crate::cache::Guard;
+    use crate::collective::Guard;
     use crate::executor::{Job, Memory};
     use crate::{Error, ErrorKind, Place, Result};
 
@@ -115,6 +115,10 @@ mod absent {
         }
 
         pub fn begin(&mut self, _: Job, _: &mut Guard, _: Run, _: &mut Mesh) -> Result<()> {
+            match *self {}
+        }
+
+        pub fn poll_gate(&mut self, _: &Gate) -> Result<()> {
             match *self {}
         }
 

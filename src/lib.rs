@@ -23,57 +23,52 @@
 //! | `log` | `log_from_env` |
 
 mod buffer;
-mod builder;
-mod cache;
-mod call;
+mod callback;
 mod capabilities;
+mod collective;
+mod completion;
 #[cfg(feature = "cuda-unversioned")]
 pub mod cuda;
 mod device;
-mod driver;
 mod dtype;
-mod engine;
 mod error;
 mod executor;
 mod group;
 mod insight;
-mod joining;
 #[cfg(feature = "log")]
 mod log;
-mod mail;
+mod message;
+mod progress;
 mod reduce;
 mod settings;
+mod signature;
 #[cfg(test)]
 mod simulation;
 pub mod testing;
 #[doc(hidden)]
 pub mod tuning;
-mod work;
+mod unwind;
 
 pub use allhands_algorithms::{Algorithm, Collective, UnknownName};
 pub use half::{bf16, f16};
 
 pub use crate::buffer::{Buffer, BufferMut, Place, RawBuffer};
-pub use crate::builder::Builder;
-pub use crate::cache::CacheStats;
 pub use crate::capabilities::{Capabilities, capabilities, version};
+pub use crate::completion::Received;
 pub use crate::dtype::DType;
 pub use crate::error::{Error, ErrorKind, Failed, Result};
-pub use crate::group::{Group, LinkKind, Started};
+#[doc(hidden)]
+pub use crate::group::Gathering;
+pub use crate::group::{Builder, Connecting, Group, LinkKind, Started, Work};
 #[doc(hidden)]
 pub use crate::insight::timeline::merge as merge_timelines;
-pub use crate::insight::{CallStats, Stats};
-pub use crate::joining::Connecting;
-#[doc(hidden)]
-pub use crate::joining::Gathering;
+pub use crate::insight::{CacheStats, CallStats, Stats};
 #[cfg(feature = "log")]
 pub use crate::log::log_from_env;
-pub use crate::mail::Received;
 pub use crate::reduce::{Op, Reduction};
 pub use crate::settings::Transport;
 #[doc(hidden)]
 pub use crate::settings::parse;
-pub use crate::work::Work;
 
 /// Key-value stores, through which ranks find each other. See [`Builder::store`].
 pub mod store {

@@ -21,9 +21,9 @@ use std::time::{Duration, Instant};
 use crossbeam::channel;
 use parking_lot::{Condvar, Mutex};
 
-use crate::engine::panic_text;
 use crate::error::list;
 use crate::store::MemoryStore;
+use crate::unwind::panic_text;
 use crate::{Builder, Group};
 
 /// How long the other ranks get to end once one has panicked or hung.

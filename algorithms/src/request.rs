@@ -1,6 +1,6 @@
 //! What a plan is asked to do.
 
-use crate::segments::DEFAULT_WINDOW_BYTES;
+use crate::segments::DEFAULT_SLICE_BYTES;
 use crate::{Algorithm, Collective};
 
 /// One call, reduced to what is equal on every rank.
@@ -22,11 +22,11 @@ pub struct Request {
     /// [`Order::Serial`].
     pub forced: Option<Algorithm>,
     /// The most that one segment of every block may add up to, unless that leaves less than an element a block.
-    pub window_bytes: usize,
+    pub slice_bytes: usize,
 }
 
 impl Request {
-    /// A request for even blocks of single bytes, rooted at rank 0, in any order, with a window of 4 MiB.
+    /// A request for even blocks of single bytes, rooted at rank 0, in any order, with a slice of 4 MiB.
     pub fn new(collective: Collective, bytes: u64) -> Self {
         Self {
             collective,
@@ -36,7 +36,7 @@ impl Request {
             sizes: Sizes::Even,
             order: Order::Any,
             forced: None,
-            window_bytes: DEFAULT_WINDOW_BYTES,
+            slice_bytes: DEFAULT_SLICE_BYTES,
         }
     }
 

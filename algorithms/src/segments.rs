@@ -7,7 +7,7 @@ use crate::{Collective, Request, Sizes, Topology};
 
 const KIB: usize = 1024;
 
-pub(crate) const DEFAULT_WINDOW_BYTES: usize = 4096 * KIB;
+pub(crate) const DEFAULT_SLICE_BYTES: usize = 4096 * KIB;
 
 /// Small enough for a segment to stay in cache between its writer and its reader.
 const SHARED_MEMORY_BYTES: usize = 128 * KIB;
@@ -16,7 +16,7 @@ const SHARED_MEMORY_LARGE_BYTES: usize = 512 * KIB;
 /// Within a host, segments grow once a message has this many of them: they are at their largest from 16 MiB.
 const GROWTH_SEGMENTS: u64 = 32;
 /// The most that a segment of all blocks takes there. A rank's resident memory counts this twice for each peer.
-const SHARED_MEMORY_WINDOW_BYTES: usize = 2048 * KIB;
+const SHARED_MEMORY_SLICE_BYTES: usize = 2048 * KIB;
 /// Large enough to hide a system call.
 const TCP_BYTES: usize = 512 * KIB;
 /// On loopback a message of a megabyte already gains from having two segments in flight.
@@ -71,12 +71,12 @@ impl Segments {
                     Collective::AllGather | Collective::AllToAll => SHARED_MEMORY_LARGE_BYTES,
                     _ => grown(request.bytes, SHARED_MEMORY_BYTES, SHARED_MEMORY_LARGE_BYTES),
                 };
-                (SHARED_MEMORY_BYTES, target.min(SHARED_MEMORY_WINDOW_BYTES / blocks))
+                (SHARED_MEMORY_BYTES, target.min(SHARED_MEMORY_SLICE_BYTES / blocks))
             }
             LinkKind::Loopback => (LOOPBACK_BYTES, grown(request.bytes, LOOPBACK_BYTES, TCP_BYTES)),
             LinkKind::Network => (TCP_PIPELINE_BYTES, TCP_BYTES),
         };
-        let largest = target.min(request.window_bytes / blocks);
+        let largest = target.min(request.slice_bytes / blocks);
         let block_bytes = match request.sizes {
             Sizes::Even => request.bytes.div_ceil(blocks as u64),
             Sizes::Shared { largest_bytes } => largest_bytes,
@@ -100,12 +100,12 @@ impl Segments {
     }
 
     /// How many times the schedule is run through, `in_flight` segments at a time.
-    pub fn windows(&self) -> f64 {
+    pub fn batches(&self) -> f64 {
         self.count.div_ceil(self.in_flight as u64) as f64
     }
 
-    /// The fraction of the message that is in the first window.
-    pub fn window_fraction(&self) -> f64 {
+    /// The fraction of the message that is in the first batch.
+    pub fn batch_fraction(&self) -> f64 {
         (self.in_flight as f64 / self.count as f64).min(1.0)
     }
 }

@@ -1,4 +1,4 @@
-//! Any request, layout of ranks and costs. The plan that is chosen must keep to the window and pass the checker.
+//! Any request, layout of ranks and costs. The plan that is chosen must keep to the slice and pass the checker.
 #![no_main]
 
 use allhands_algorithms::{Algorithm, Collective, CostModel, Order, Request, Sizes, Topology};
@@ -14,7 +14,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
 
     let (element_bytes, schedule) = (request.element_bytes.max(1), plan.schedule(0, &topology));
     assert!(plan.segment_bytes() > 0 && plan.segment_bytes().is_multiple_of(element_bytes));
-    assert!(plan.segment_bytes() <= (request.window_bytes / schedule.blocks).max(element_bytes));
+    assert!(plan.segment_bytes() <= (request.slice_bytes / schedule.blocks).max(element_bytes));
     assert!(plan.in_flight() > 0 && schedule.rounds.len() <= plan.rounds());
     assert!(!plan.predicted_seconds().is_nan());
 });
@@ -29,7 +29,7 @@ fn draw(input: &mut Unstructured) -> Result<(Request, Topology, CostModel)> {
         sizes: *input.choose(&sizes)?,
         order: *input.choose(&[Order::Any, Order::RoundOnce, Order::Serial])?,
         forced: Algorithm::ALL.get(input.int_in_range(0..=Algorithm::ALL.len())?).copied(),
-        window_bytes: magnitude(input)? as usize,
+        slice_bytes: magnitude(input)? as usize,
     };
     let hosts = (0..input.int_in_range(0..=MOST_RANKS)?).map(|_| input.int_in_range(0..=MOST_RANKS));
     let topology = Topology::new(&hosts.collect::<Result<Vec<_>>>()?, input.arbitrary()?, input.arbitrary()?);

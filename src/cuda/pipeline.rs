@@ -17,12 +17,12 @@ use allhands_transport::{Header, Mesh, Run};
 
 use super::copier::{Copiers, Ticket};
 use super::driver::failure;
+use super::gate::Gate;
 use super::pinned::{Pinned, Span};
 use crate::Result;
-use crate::cache::Guard;
-use crate::call::Division;
+use crate::collective::Guard;
 use crate::device::Options;
-use crate::executor::{Halt, InPlace, Job, Memory, holds_only_own_block};
+use crate::executor::{Division, Halt, InPlace, Job, Memory, holds_only_own_block};
 
 /// How many segments may be between their fetch and their recycling.
 const MOST_WINDOWS: usize = 8;
@@ -106,13 +106,13 @@ impl Pipeline {
 
     /// Sets up for `job`, which keeps `buffers` locked until it is settled or has been [drained](Self::drain).
     pub fn begin(&mut self, job: Job, buffers: &mut Guard, scratch: Run, mesh: &mut Mesh) -> Result<()> {
-        let (Job { call, program }, geometry) = (job, &job.program.geometry);
-        let devices = [&call.input, &call.output].map(|view| view.place.device().filter(|_| view.bytes() > 0));
-        let window_bytes = geometry.window_bytes().next_multiple_of(WINDOW_ALIGNMENT);
+        let (Job { data, program }, geometry) = (job, &job.program.geometry);
+        let devices = [&data.input, &data.output].map(|view| view.place.device().filter(|_| view.bytes() > 0));
+        let window_bytes = geometry.slice_bytes().next_multiple_of(WINDOW_ALIGNMENT);
         let limit = self.options.collective_bytes();
         // With nobody to lend to, a reduction works in place, on cache lines that it has just read.
         let is_in_place = devices.iter().all(Option::is_some)
-            && matches!(call.division, Division::Sliced(_))
+            && matches!(data.division, Division::Sliced(_))
             && mesh.windows().is_none();
         let rings = [devices[0].is_some(), devices[1].is_some() && !is_in_place].map(usize::from);
         let room = limit / (window_bytes * (rings[0] + rings[1])).max(1);
@@ -142,6 +142,12 @@ impl Pipeline {
         Ok(())
     }
 
+    /// Lets the call go on once its `gate` has opened.
+    pub fn poll_gate(&mut self, gate: &Gate) -> Result<()> {
+        self.call.is_open = self.call.is_open || gate.is_open()?;
+        Ok(())
+    }
+
     /// Whether the call has yet to see its caller's streams get to it.
     pub fn is_gated(&self) -> bool {
         !self.call.is_open
@@ -161,7 +167,6 @@ impl Pipeline {
 
     /// Moves every segment on as far as it can go, and returns how many have been admitted.
     fn advance(&mut self, job: Job, mesh: &mut Mesh, finished: usize) -> Result<usize> {
-        self.call.is_open = self.call.is_open || job.call.gate.is_open()?;
         if !self.call.is_open {
             return Ok(0);
         }
@@ -204,7 +209,7 @@ impl Pipeline {
             let (window, fetcher) = (self.window(side, segment), self.fetchers.on(side.device)?);
             // SAFETY: the window is recycled, and the call does not end before its copies have.
             each_stretch(job, &self.selection, segment, window, |span, offset| unsafe {
-                fetcher.fetch(&job.call.input, offset, span)
+                fetcher.fetch(&job.data.input, offset, span)
             })?;
             self.windows[index].fetch = fetcher.ticket()?;
         }
@@ -221,7 +226,7 @@ impl Pipeline {
             let (window, storer) = (self.window(side, segment), self.storers.on(side.device)?);
             // SAFETY: the executor has finished with the window, and the call does not end before its copies have.
             each_stretch(job, &self.selection, segment, window, |span, offset| unsafe {
-                storer.store(span, &job.call.output, offset)
+                storer.store(span, &job.data.output, offset)
             })?;
             self.windows[index].store = storer.ticket()?;
         }
@@ -233,7 +238,7 @@ impl Pipeline {
     /// Selects the blocks that `buffer` holds and that were not adopted in the window of this `index`.
     fn select(&mut self, job: Job, buffer: Buffer, index: usize) {
         let blocks = job.program.geometry.blocks;
-        let held = if holds_only_own_block(job.call.collective, buffer) { self.rank..self.rank + 1 } else { 0..blocks };
+        let held = if holds_only_own_block(job.data.collective, buffer) { self.rank..self.rank + 1 } else { 0..blocks };
         self.selection.buffer = buffer;
         self.selection.ranges.clear();
         let wanted = held.filter(|block| !self.adopted[index * blocks + block]);
@@ -281,9 +286,9 @@ unsafe impl Memory for Pipeline {
         };
         let Some(side) = side else { return self.call.host.locate(job, blocks, segment, emit) };
         let window = self.window(side, segment);
-        job.program.geometry.pieces(job.call, blocks, segment, |piece| {
+        job.program.geometry.pieces(job.data, blocks, segment, |piece| {
             if piece.bytes > 0 {
-                emit(window.part(piece.window_offset, piece.bytes).run());
+                emit(window.part(piece.slice_offset, piece.bytes).run());
             }
         });
     }
@@ -304,10 +309,10 @@ unsafe impl Memory for Pipeline {
 
         let storer = self.storers.on(side.device).map_err(Halt::Local)?;
         let (mut start, mut outcome) = (0, Ok(()));
-        job.program.geometry.pieces(job.call, blocks, segment, |piece| {
+        job.program.geometry.pieces(job.data, blocks, segment, |piece| {
             if outcome.is_ok() {
                 // SAFETY: the frame is held until the copy has landed, and the segment's input has been fetched.
-                outcome = unsafe { storer.store(frame.part(start, piece.bytes), &job.call.output, piece.offset) };
+                outcome = unsafe { storer.store(frame.part(start, piece.bytes), &job.data.output, piece.offset) };
             }
             start += piece.bytes;
         });
@@ -356,15 +361,15 @@ fn each_stretch(
     window: Span,
     mut copy: impl FnMut(Span, usize) -> Result<()>,
 ) -> Result<()> {
-    let (mut offset, mut window_offset, mut bytes, mut outcome) = (0, 0, 0, Ok(()));
-    job.program.geometry.pieces(job.call, blocks, segment, |piece| {
-        if piece.bytes > 0 && (piece.offset, piece.window_offset) != (offset + bytes, window_offset + bytes) {
+    let (mut offset, mut slice_offset, mut bytes, mut outcome) = (0, 0, 0, Ok(()));
+    job.program.geometry.pieces(job.data, blocks, segment, |piece| {
+        if piece.bytes > 0 && (piece.offset, piece.slice_offset) != (offset + bytes, slice_offset + bytes) {
             if bytes > 0 && outcome.is_ok() {
-                outcome = copy(window.part(window_offset, bytes), offset);
+                outcome = copy(window.part(slice_offset, bytes), offset);
             }
-            (offset, window_offset, bytes) = (piece.offset, piece.window_offset, 0);
+            (offset, slice_offset, bytes) = (piece.offset, piece.slice_offset, 0);
         }
         bytes += piece.bytes;
     });
-    outcome.and_then(|()| copy(window.part(window_offset, bytes), offset))
+    outcome.and_then(|()| copy(window.part(slice_offset, bytes), offset))
 }

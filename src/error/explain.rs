@@ -8,7 +8,7 @@ use allhands_transport::roster::{Roster, plain_text};
 use allhands_transport::{Fault, Membership, Stamp, Whereabouts};
 
 use super::{Error, ErrorKind};
-use crate::call::Signature;
+use crate::signature::Signature;
 
 /// A message lists this many ranks at most. [`Error::ranks`] has them all.
 const LISTED_RANKS: usize = 32;

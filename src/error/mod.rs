@@ -1,11 +1,13 @@
 //! Errors, which say who, what and what to do.
 
 mod explain;
+mod reporter;
 
 use std::fmt;
 use std::sync::Arc;
 
 pub(crate) use self::explain::{Names, list, raised, seconds};
+pub(crate) use self::reporter::{Reporter, STALL_INTERVAL};
 
 /// The result of a call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

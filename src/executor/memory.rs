@@ -3,14 +3,14 @@
 use allhands_algorithms::{Blocks, Buffer};
 use allhands_transport::{Header, Mesh, Run};
 
+use super::data::Data;
 use super::geometry::Piece;
 use super::{Halt, Program};
-use crate::call::Call;
 
 /// What is being run, as [`Memory`] needs to see it.
 #[derive(Clone, Copy)]
 pub(crate) struct Job<'a> {
-    pub call: &'a Call,
+    pub data: &'a Data,
     pub program: &'a Program,
 }
 
@@ -69,20 +69,20 @@ pub(crate) unsafe trait Memory {
 /// Host buffers, which are sent from and received into where they lie.
 #[derive(Clone, Copy)]
 pub(crate) struct InPlace {
-    /// A window for each segment in flight, if the program uses scratch.
+    /// A slice for each segment in flight, if the program uses scratch.
     pub scratch: Run,
 }
 
 // SAFETY: a call's buffers outlive it and overlap only block for block, and segments that are in flight together use
-// different windows of the scratch.
+// different slices of the scratch.
 unsafe impl Memory for InPlace {
     const IS_IN_PLACE: bool = true;
 
     #[inline]
     fn locate(&self, job: Job, blocks: &Blocks, segment: usize, mut emit: impl FnMut(Run)) {
-        job.program.geometry.pieces(job.call, blocks, segment, |piece| match blocks.buffer {
-            Buffer::Input => job.call.input.locate(piece.offset, piece.bytes, &mut emit),
-            Buffer::Output => job.call.output.locate(piece.offset, piece.bytes, &mut emit),
+        job.program.geometry.pieces(job.data, blocks, segment, |piece| match blocks.buffer {
+            Buffer::Input => job.data.input.locate(piece.offset, piece.bytes, &mut emit),
+            Buffer::Output => job.data.output.locate(piece.offset, piece.bytes, &mut emit),
             Buffer::Scratch if piece.bytes == 0 => {}
             Buffer::Scratch => emit(self.in_scratch(job, piece, segment)),
         });
@@ -90,23 +90,23 @@ unsafe impl Memory for InPlace {
 
     #[inline(always)]
     fn only_run(&self, job: Job, blocks: &Blocks, segment: usize) -> Option<Run> {
-        let piece = job.program.geometry.only_piece(job.call, blocks, segment)?;
+        let piece = job.program.geometry.only_piece(job.data, blocks, segment)?;
         match blocks.buffer {
-            Buffer::Input => job.call.input.only_run(piece.offset, piece.bytes),
-            Buffer::Output => job.call.output.only_run(piece.offset, piece.bytes),
+            Buffer::Input => job.data.input.only_run(piece.offset, piece.bytes),
+            Buffer::Output => job.data.output.only_run(piece.offset, piece.bytes),
             Buffer::Scratch => Some(self.in_scratch(job, piece, segment)),
         }
     }
 
     #[inline(always)]
     fn whole_buffers(&self, job: Job) -> Option<[Run; 3]> {
-        Some([job.call.input.as_run()?, job.call.output.as_run()?, self.scratch])
+        Some([job.data.input.as_run()?, job.data.output.as_run()?, self.scratch])
     }
 }
 
 impl InPlace {
     fn in_scratch(&self, job: Job, piece: Piece, segment: usize) -> Run {
-        let offset = segment % job.program.in_flight * job.program.geometry.window_bytes() + piece.window_offset;
+        let offset = segment % job.program.in_flight * job.program.geometry.slice_bytes() + piece.slice_offset;
         assert!(piece.bytes == 0 || offset + piece.bytes <= self.scratch.bytes);
         Run { data: self.scratch.data.wrapping_add(offset), bytes: piece.bytes }
     }

@@ -3,12 +3,13 @@
 //! A **slot** is one round of one segment. With W segments in flight, every rank takes slots in the order
 //! (segment / W, round, segment), which is therefore the order of frames on every link. Two cursors walk that order,
 //! one sending and one doing the steps. Each may pass the other, but not beyond the slot W places back, which is the
-//! same segment's previous round, or the last round of the segment that had its scratch window.
+//! same segment's previous round, or the last round of the segment that had its slice of scratch.
 //!
 //! This cannot deadlock. Take the earliest slot that some rank has not finished: every earlier frame has been
 //! consumed, so each link has room for this slot's, and within a slot all sends and steps are tried together.
 
 mod combine;
+mod data;
 mod geometry;
 mod memory;
 mod narrow;
@@ -19,6 +20,7 @@ use allhands_algorithms::{Blocks, Source};
 use allhands_transport::{Header, Lend, LinkError, Mesh, Run, Stamp};
 
 use self::combine::Combination;
+pub(crate) use self::data::{Data, Division, Offsets};
 #[cfg(feature = "cuda-unversioned")]
 pub(crate) use self::geometry::holds_only_own_block;
 pub(crate) use self::memory::{InPlace, Job, Memory};
@@ -27,7 +29,6 @@ use self::program::Step;
 pub(crate) use self::program::{Program, Target};
 use self::shortcut::Stop;
 use crate::Error;
-use crate::call::Division;
 use crate::reduce::{Kernel, Term};
 
 /// Why an execution cannot go on.
@@ -66,7 +67,7 @@ struct Cursor {
     /// The first segment of those in flight.
     base: usize,
     round: usize,
-    lane: usize,
+    offset: usize,
     /// The slot's place in the order, as if the last segments in flight were as many as the others.
     place: usize,
     /// Which of the slot's sends or steps are done. Empty until one must wait.
@@ -80,7 +81,7 @@ impl Executor {
         (self.stamp, self.is_fresh) = (stamp, true);
         self.width = job.program.in_flight.min(job.program.geometry.segments);
         for cursor in [&mut self.sending, &mut self.stepping] {
-            (cursor.base, cursor.round, cursor.lane, cursor.place) = (0, 0, 0, 0);
+            (cursor.base, cursor.round, cursor.offset, cursor.place) = (0, 0, 0, 0);
             cursor.done.clear();
         }
     }
@@ -275,18 +276,18 @@ impl Executor {
 impl Cursor {
     #[inline]
     fn segment(&self) -> usize {
-        self.base + self.lane
+        self.base + self.offset
     }
 
     /// Moves to the next slot. After the last, `base` is the number of segments.
     #[inline]
     fn next(&mut self, job: Job, width: usize) {
         let segments = job.program.geometry.segments;
-        if self.lane + 1 < width && self.segment() + 1 < segments {
-            (self.lane, self.place) = (self.lane + 1, self.place + 1);
+        if self.offset + 1 < width && self.segment() + 1 < segments {
+            (self.offset, self.place) = (self.offset + 1, self.place + 1);
             return;
         }
-        (self.place, self.lane, self.round) = (self.place + width - self.lane, 0, self.round + 1);
+        (self.place, self.offset, self.round) = (self.place + width - self.offset, 0, self.round + 1);
         if self.round == job.program.rounds.len() {
             (self.round, self.base) = (0, segments.min(self.base + width));
         }
@@ -358,8 +359,8 @@ fn locate(job: Job, memory: &impl Memory, blocks: &Blocks, segment: usize, runs:
 /// The stamp of a frame that holds `blocks`. Where only two ranks know a block's size, they compare it here.
 #[inline]
 fn frame_stamp(job: Job, mut stamp: Stamp, blocks: &Blocks) -> Stamp {
-    if let (Division::Private { .. }, Some(range)) = (&job.call.division, blocks.ranges.first()) {
-        stamp.signature[1] = geometry::extent(job.call, blocks.buffer, range.start).len() as u64;
+    if let (Division::Private { .. }, Some(range)) = (&job.data.division, blocks.ranges.first()) {
+        stamp.signature[1] = geometry::extent(job.data, blocks.buffer, range.start).len() as u64;
     }
     stamp
 }

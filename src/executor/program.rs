@@ -3,9 +3,9 @@
 use allhands_algorithms::{self as algorithms, Algorithm, Blocks, Buffer, Collective, Operand, Plan, Source, Topology};
 use allhands_transport::Landing;
 
+use super::data::Data;
 use super::geometry::Geometry;
 use super::shortcut::Shortcut;
-use crate::call::Call;
 
 /// One rank's schedule for one kind and size of call, ready to run.
 #[derive(Debug)]
@@ -56,6 +56,8 @@ pub(crate) struct Step {
 #[derive(Clone, Copy)]
 pub(crate) struct Target<'a> {
     pub collective: Collective,
+    /// The unit into which the data may be cut.
+    pub grain_bytes: usize,
     pub rank: usize,
     pub topology: &'a Topology,
     /// Whether frames of one peer are lent from the caller's memory where they can be.
@@ -67,30 +69,30 @@ pub(crate) struct Target<'a> {
 }
 
 impl Program {
-    pub fn new(call: &Call, plan: &Plan, target: Target) -> Self {
+    pub fn new(data: &Data, plan: &Plan, target: Target) -> Self {
         let schedule = plan.schedule(target.rank, target.topology);
-        let mut future = Future::new(schedule.blocks, target);
-        let mut rounds: Vec<_> = schedule.rounds.into_iter().rev().map(|round| future.prepend(round)).collect();
+        let mut later = LaterRounds::new(schedule.blocks, target);
+        let mut rounds: Vec<_> = schedule.rounds.into_iter().rev().map(|round| later.prepend(round)).collect();
         rounds.reverse();
         if rounds.is_empty() {
             rounds.push(Round::default());
         }
         let mut steps = rounds.iter().flat_map(|round| &round.steps);
         let uses_scratch = steps.any(|step| step.destination.buffer == Buffer::Scratch);
-        let geometry = Geometry::new(call, schedule.blocks, plan.segment_bytes(), target.rank);
+        let geometry = Geometry::new(data, target.grain_bytes, schedule.blocks, plan.segment_bytes(), target.rank);
         let (algorithm, in_flight) = (plan.algorithm(), plan.in_flight());
         let program = Self { algorithm, geometry, in_flight, uses_scratch, rounds, shortcut: None };
-        Self { shortcut: Shortcut::new(call, &program), ..program }
+        Self { shortcut: Shortcut::new(data, &program), ..program }
     }
 
-    /// The size of a window of scratch for each segment in flight.
+    /// The size of a slice of scratch for each segment in flight.
     pub fn scratch_bytes(&self) -> usize {
-        self.geometry.window_bytes() * self.in_flight.min(self.geometry.segments)
+        self.geometry.slice_bytes() * self.in_flight.min(self.geometry.segments)
     }
 }
 
 /// What the later rounds do, for a walk from the last round to the first.
-struct Future<'a> {
+struct LaterRounds<'a> {
     target: Target<'a>,
     read: BlockSet,
     written: BlockSet,
@@ -100,7 +102,7 @@ struct Future<'a> {
     sent: BlockSet,
 }
 
-impl<'a> Future<'a> {
+impl<'a> LaterRounds<'a> {
     fn new(blocks: usize, target: Target<'a>) -> Self {
         let [read, written, changed, sent] = std::array::from_fn(|_| BlockSet::new(blocks));
         Self { target, read, written, changed, sent }

@@ -8,9 +8,9 @@
 use allhands_algorithms::{Blocks, Buffer, Source};
 use allhands_transport::{Header, Landing, Lend, Mesh, Run, Stamp};
 
+use super::data::{Data, Division};
 use super::program::{Send, Step};
 use super::{Halt, Job, Program};
-use crate::call::{Call, Division};
 use crate::reduce::{Kernel, Term};
 
 /// Larger blocks take so long to move that a shortcut saves nothing.
@@ -36,17 +36,17 @@ pub(super) enum Stop {
 #[derive(Debug)]
 enum Move {
     Send {
-        from: Spot,
+        from: Extent,
         peers: Vec<usize>,
     },
     /// Wakes whoever was sent to, and starts to fetch the frames of these peers. It never has to wait.
     Expect(Vec<usize>),
     Receive {
-        to: Spot,
+        to: Extent,
         peer: usize,
     },
     Combine {
-        to: Spot,
+        to: Extent,
         /// Each with its weight.
         operands: Vec<(Origin, usize)>,
     },
@@ -54,13 +54,13 @@ enum Move {
 
 #[derive(Clone, Copy, Debug)]
 enum Origin {
-    Local(Spot),
+    Local(Extent),
     Peer(usize),
 }
 
 /// A contiguous part of one of the call's buffers.
 #[derive(Clone, Copy, Debug)]
-struct Spot {
+struct Extent {
     buffer: Buffer,
     offset: usize,
     bytes: usize,
@@ -68,12 +68,12 @@ struct Spot {
 
 impl Shortcut {
     /// A shortcut for every call with the signature of `call`, if that is small and each of its frames is contiguous.
-    pub fn new(call: &Call, program: &Program) -> Option<Self> {
-        let is_small = matches!(call.division, Division::Sliced(..=MOST_BYTES) | Division::Even(..=MOST_BYTES));
+    pub fn new(data: &Data, program: &Program) -> Option<Self> {
+        let is_small = matches!(data.division, Division::Sliced(..=MOST_BYTES) | Division::Even(..=MOST_BYTES));
         if !is_small || program.geometry.segments > 1 {
             return None;
         }
-        let job = Job { call, program };
+        let job = Job { data, program };
         let mut shortcut = Self { moves: Vec::new(), stops: Vec::new(), reach: [0; 3] };
         for (round, work) in program.rounds.iter().enumerate() {
             for (index, send) in work.sends.iter().enumerate() {
@@ -110,10 +110,12 @@ impl Shortcut {
         mesh: &mut Mesh,
     ) -> Result<Option<Stop>, Halt> {
         assert!(buffers.iter().zip(self.reach).all(|(buffer, reach)| reach <= buffer.bytes));
-        let run =
-            |spot: &Spot| Run { data: buffers[spot.buffer as usize].data.wrapping_add(spot.offset), bytes: spot.bytes };
+        let run = |extent: &Extent| Run {
+            data: buffers[extent.buffer as usize].data.wrapping_add(extent.offset),
+            bytes: extent.bytes,
+        };
         for (place, next) in self.moves.iter().enumerate() {
-            // SAFETY: every spot lies within its buffer, and a round's sends are done before its steps write anything.
+            // SAFETY: every extent lies within its buffer, and a round's sends are done before its steps write anything.
             let is_made = unsafe {
                 match next {
                     Move::Send { from, peers } => mesh.send(peers, stamp, &[run(from)], Lend::Never)?,
@@ -140,36 +142,36 @@ impl Shortcut {
     }
 
     fn compile_send(&mut self, job: Job, send: &Send) -> Option<Move> {
-        let from = self.spot(job, &send.blocks).filter(|_| !send.is_lent && !send.is_narrow)?;
+        let from = self.extent(job, &send.blocks).filter(|_| !send.is_lent && !send.is_narrow)?;
         Some(Move::Send { from, peers: send.peers.clone() })
     }
 
     fn compile_step(&mut self, job: Job, step: &Step) -> Option<Move> {
-        let to = self.spot(job, &step.destination).filter(|_| step.narrow_peers.is_empty() && !step.rounds_result)?;
+        let to = self.extent(job, &step.destination).filter(|_| step.narrow_peers.is_empty() && !step.rounds_result)?;
         if let Some(peer) = step.lands_from() {
             return Some(Move::Receive { to, peer });
         }
         let operands = step.operands.iter().map(|operand| match &operand.source {
-            Source::Local(blocks) => Some((Origin::Local(self.spot(job, blocks)?), operand.weight)),
+            Source::Local(blocks) => Some((Origin::Local(self.extent(job, blocks)?), operand.weight)),
             &Source::Peer(peer) => Some((Origin::Peer(peer), operand.weight)),
         });
         Some(Move::Combine { to, operands: operands.collect::<Option<_>>()? })
     }
 
     /// Where `blocks` are, if that is in one piece.
-    fn spot(&mut self, job: Job, blocks: &Blocks) -> Option<Spot> {
-        let (mut spot, mut is_whole) = (Spot { buffer: blocks.buffer, offset: 0, bytes: 0 }, true);
-        job.program.geometry.pieces(job.call, blocks, 0, |piece| {
-            let offset = if blocks.buffer == Buffer::Scratch { piece.window_offset } else { piece.offset };
-            if spot.bytes == 0 && piece.bytes > 0 {
-                spot.offset = offset;
+    fn extent(&mut self, job: Job, blocks: &Blocks) -> Option<Extent> {
+        let (mut extent, mut is_whole) = (Extent { buffer: blocks.buffer, offset: 0, bytes: 0 }, true);
+        job.program.geometry.pieces(job.data, blocks, 0, |piece| {
+            let offset = if blocks.buffer == Buffer::Scratch { piece.slice_offset } else { piece.offset };
+            if extent.bytes == 0 && piece.bytes > 0 {
+                extent.offset = offset;
             }
-            is_whole &= piece.bytes == 0 || offset == spot.offset + spot.bytes;
-            spot.bytes += piece.bytes;
+            is_whole &= piece.bytes == 0 || offset == extent.offset + extent.bytes;
+            extent.bytes += piece.bytes;
         });
-        let reach = &mut self.reach[spot.buffer as usize];
-        *reach = (spot.offset + spot.bytes).max(*reach);
-        is_whole.then_some(spot)
+        let reach = &mut self.reach[extent.buffer as usize];
+        *reach = (extent.offset + extent.bytes).max(*reach);
+        is_whole.then_some(extent)
     }
 }
 
@@ -181,7 +183,7 @@ impl Shortcut {
 unsafe fn combine(
     destination: Run,
     operands: &[(Origin, usize)],
-    run: impl Fn(&Spot) -> Run,
+    run: impl Fn(&Extent) -> Run,
     stamp: Stamp,
     kernel: Option<Kernel>,
     terms: &mut Vec<Term>,
@@ -190,7 +192,7 @@ unsafe fn combine(
     terms.clear();
     for &(origin, weight) in operands {
         let data = match origin {
-            Origin::Local(spot) => run(&spot).data.cast_const(),
+            Origin::Local(extent) => run(&extent).data.cast_const(),
             Origin::Peer(peer) => match mesh.peek(peer, Header { stamp, bytes: destination.bytes })? {
                 Some(payload) => payload,
                 None => return Ok(false),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use allhands_algorithms::Collective;
 
 use crate::buffer::Writable;
-use crate::call::Call;
+use crate::collective::Call;
 use crate::{Buffer, BufferMut, Group, Reduction, Result};
 
 /// Collectives. Counts are in elements. An input is never changed, and after an error an output's contents are

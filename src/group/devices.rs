@@ -6,7 +6,7 @@ use std::time::Instant;
 use allhands_algorithms::Collective;
 
 use crate::cuda::{Devices, List, Prepared};
-use crate::engine::panic_text;
+use crate::unwind::panic_text;
 use crate::{BufferMut, Error, ErrorKind, Group, Op, Reduction, Result};
 
 /// Collectives for ranks that drive several devices. Each takes a list as [`cuda::Devices`](crate::cuda::Devices) does,

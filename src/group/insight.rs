@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use crate::driver::Driver;
-use crate::insight::timeline::Courier;
+use super::exporter::Exporter;
+use crate::progress::Driver;
 use crate::settings::Settings;
 use crate::{Group, Op, Result, Stats, insight};
 
@@ -51,9 +51,9 @@ impl Group {
         let (Some(backlog), Some(directory)) = (&runtime.backlog, &settings.timeline) else { return Ok(()) };
         // Rank 0 gets a link from every rank, and must not run out of descriptors for the sake of their stripes.
         let settings =
-            Settings { is_courier: true, streams: Some(1), flight_recorder: None, timing: false, ..settings.clone() };
+            Settings { is_internal: true, streams: Some(1), flight_recorder: None, timing: false, ..settings.clone() };
         let group = self.with_timeout(patience).derive(&Vec::from_iter(0..self.size()), settings)?;
-        *runtime.courier.lock() = Some(Courier::start(group, &reporter.names, backlog.clone(), directory)?);
+        *runtime.exporter.lock() = Some(Exporter::start(group, &reporter.names, backlog.clone(), directory)?);
         Ok(())
     }
 }

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use crate::driver::Lane;
-use crate::mail::Letter;
-use crate::work::Completion;
+use crate::completion::Completion;
+use crate::message::Transfer;
+use crate::progress::Lane;
 use crate::{Buffer, BufferMut, Error, Group, Received, Result, Started, Work};
 
 /// Sends and receives. They are independent of the collectives, and progress in the background once started.
@@ -15,8 +15,8 @@ use crate::{Buffer, BufferMut, Error, Group, Received, Result, Started, Work};
 impl Group {
     /// Sends `buffer` to rank `to`. It may return before the receive is made, as small messages do, or wait for it.
     pub fn send(&self, buffer: &(impl Buffer + ?Sized), to: usize, tag: u64) -> Result<()> {
-        let letter = Letter::send(self.caller(), buffer.view(), to, tag, self.timeout)?;
-        self.finish(&self.driver.post([letter], true)?).map(drop)
+        let transfer = Transfer::send(self.driver.membership(), buffer.view(), to, tag, self.timeout)?;
+        self.finish(&self.driver.post([transfer], true)?).map(drop)
     }
 
     /// Receives a message with `tag` into `buffer`, `from` one rank or, with `None`, from any.
@@ -37,8 +37,8 @@ impl Group {
         from: impl Into<Option<usize>>,
         tag: u64,
     ) -> Result<Received> {
-        let letter = Letter::receive(self.caller(), buffer.view_mut(), from.into(), tag, self.timeout)?;
-        self.finish(&self.driver.post([letter], true)?)
+        let transfer = Transfer::receive(self.driver.membership(), buffer.view_mut(), from.into(), tag, self.timeout)?;
+        self.finish(&self.driver.post([transfer], true)?)
     }
 
     /// Sends and receives at the same time, so that ranks that pass data round a ring do not wait for each other.
@@ -50,8 +50,8 @@ impl Group {
         from: impl Into<Option<usize>>,
         tag: u64,
     ) -> Result<Received> {
-        let letters = self.exchange(input, to, output, from.into(), tag)?;
-        self.finish(&self.driver.post(letters, true)?)
+        let transfers = self.exchange(input, to, output, from.into(), tag)?;
+        self.finish(&self.driver.post(transfers, true)?)
     }
 
     /// Starts [`send`](Self::send).
@@ -61,7 +61,10 @@ impl Group {
             Lane::Message,
             buffer,
             |buffer, _| buffer,
-            |buffer| self.driver.post([Letter::send(self.caller(), buffer.view(), to, tag, self.timeout)?], false),
+            |buffer| {
+                self.driver
+                    .post([Transfer::send(self.driver.membership(), buffer.view(), to, tag, self.timeout)?], false)
+            },
         )
     }
 
@@ -76,8 +79,10 @@ impl Group {
             buffer,
             |buffer, received| (buffer, received),
             |buffer| {
-                self.driver
-                    .post([Letter::receive(self.caller(), buffer.view_mut(), from.into(), tag, self.timeout)?], false)
+                self.driver.post(
+                    [Transfer::receive(self.driver.membership(), buffer.view_mut(), from.into(), tag, self.timeout)?],
+                    false,
+                )
             },
         )
     }
@@ -108,9 +113,9 @@ impl Group {
         output: &mut (impl BufferMut + ?Sized),
         from: Option<usize>,
         tag: u64,
-    ) -> Result<[Letter; 2]> {
-        let receive = Letter::receive(self.caller(), output.view_mut(), from, tag, self.timeout)?;
-        let send = Letter::send(self.caller(), input.view(), to, tag, self.timeout)?;
+    ) -> Result<[Transfer; 2]> {
+        let receive = Transfer::receive(self.driver.membership(), output.view_mut(), from, tag, self.timeout)?;
+        let send = Transfer::send(self.driver.membership(), input.view(), to, tag, self.timeout)?;
         if send.overlaps(&receive) {
             return Err(Error::invalid("send_recv: the input and the output overlap"));
         }

@@ -1,21 +1,29 @@
 //! The handle through which a rank makes its calls.
 
 mod blocking;
+mod builder;
 #[cfg(feature = "cuda-unversioned")]
 mod devices;
+mod exporter;
 mod insight;
+mod joining;
 mod messages;
 mod starting;
 mod subgroups;
+mod work;
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use self::builder::Builder;
+pub(crate) use self::exporter::Exporter;
+pub use self::joining::{Connecting, Gathering};
 pub use self::starting::Started;
-use crate::call::Caller;
-use crate::driver::Driver;
-use crate::{Algorithm, Builder, ErrorKind, Result, Transport};
+pub use self::work::Work;
+use crate::collective::Caller;
+use crate::progress::Driver;
+use crate::{Algorithm, ErrorKind, Result, Transport};
 
 /// One rank's place among the ranks that make calls together.
 ///

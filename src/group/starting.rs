@@ -3,8 +3,8 @@
 use allhands_algorithms::Collective;
 
 use crate::buffer::Writable;
-use crate::call::{Call, Caller};
-use crate::driver::Lane;
+use crate::collective::{Call, Caller};
+use crate::progress::Lane;
 use crate::{Buffer, BufferMut, Failed, Group, Reduction, Work};
 
 /// A non-blocking call that has begun, or the reason why it was refused along with its buffers.

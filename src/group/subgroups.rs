@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::driver::Driver;
+use crate::progress::Driver;
 use crate::settings::Settings;
 use crate::{Error, Group, Result};
 

@@ -9,7 +9,7 @@ use allhands_transport::KEPT_CALLS;
 use super::Meter;
 use crate::Error;
 
-/// The sends and receives that have ended last. It belongs to the mailroom.
+/// The sends and receives that have ended last. It belongs to the matcher.
 pub(crate) struct MessageLog {
     meter: Arc<Meter>,
     ended: VecDeque<Message>,

@@ -13,8 +13,6 @@ use parking_lot::Mutex;
 
 use super::timeline::Track;
 use super::{CallStats, Message, Stats};
-use crate::cache::add;
-use crate::call::Call;
 use crate::{Collective, Error};
 
 /// The kinds of call are the collectives, and then these.
@@ -93,7 +91,7 @@ impl Meter {
 
     /// The collective has not moved `since`, and now waits for `ranks`. Call this again whenever they may have changed.
     #[cold]
-    pub fn wait(&self, call: &Call, since: Instant, ranks: impl Iterator<Item = usize>) {
+    pub fn wait(&self, collective: Collective, since: Instant, ranks: impl Iterator<Item = usize>) {
         let (now, times) = (Instant::now(), &mut *self.times.lock());
         times.spare.clear();
         for rank in ranks {
@@ -107,7 +105,7 @@ impl Meter {
             std::mem::swap(&mut times.spare, &mut times.awaited);
             self.track.iter().for_each(|track| track.wait(from, &times.awaited));
         }
-        times.wait = Some((call.collective, from));
+        times.wait = Some((collective, from));
         self.is_measuring.store(true, Relaxed);
     }
 
@@ -119,19 +117,19 @@ impl Meter {
         }
     }
 
-    /// The collective has succeeded.
+    /// The collective has succeeded, with a size of `bytes`.
     #[inline]
-    pub fn finish(&self, call: &Call) {
-        self.counts[call.collective as usize].add(call.input.bytes().max(call.output.bytes()));
+    pub fn finish(&self, collective: Collective, bytes: usize) {
+        self.counts[collective as usize].add(bytes);
         if self.is_measuring.load(Relaxed) {
-            self.stop_clock(call, None);
+            self.stop_clock(collective, None);
         }
     }
 
     /// The collective has failed. The ranks that it was waiting for are remembered.
     #[cold]
-    pub fn fail(&self, call: &Call, error: &Error) {
-        self.stop_clock(call, Some(error));
+    pub fn fail(&self, collective: Collective, error: &Error) {
+        self.stop_clock(collective, Some(error));
     }
 
     /// A send or a receive has ended, after `time` if it was timed.
@@ -201,7 +199,7 @@ impl Meter {
     }
 
     #[cold]
-    fn stop_clock(&self, call: &Call, error: Option<&Error>) {
+    fn stop_clock(&self, collective: Collective, error: Option<&Error>) {
         let (now, times) = (Instant::now(), &mut *self.times.lock());
         self.count_wait(times, now);
         times.wait = None;
@@ -209,7 +207,7 @@ impl Meter {
             times.awaited.clear();
         }
         if let Some(began) = times.began.take() {
-            self.accounts(times, call.collective).into_iter().for_each(|spent| spent.time += now - began);
+            self.accounts(times, collective).into_iter().for_each(|spent| spent.time += now - began);
             self.track.iter().for_each(|track| track.end_call(now, error));
         }
         self.is_measuring.store(false, Relaxed);
@@ -243,4 +241,10 @@ impl Count {
         add(&self.calls, 1);
         add(&self.bytes, bytes as u64);
     }
+}
+
+/// Adds to a counter that has one writer at a time, and so needs no locked instruction.
+#[inline]
+pub(crate) fn add(counter: &AtomicU64, amount: u64) {
+    counter.store(counter.load(Relaxed).wrapping_add(amount), Relaxed);
 }

@@ -14,10 +14,10 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 pub(crate) use self::messages::{Message, MessageLog, Ticket};
-pub(crate) use self::meter::Meter;
+pub(crate) use self::meter::{Meter, add};
 pub(crate) use self::record::Record;
 pub(crate) use self::stats::delays;
-pub use self::stats::{CallStats, Stats};
+pub use self::stats::{CacheStats, CallStats, Stats};
 use crate::settings::Settings;
 
 /// Makes the directories in `settings` and tries them, so that a mistake shows at the start and not after a failure.
@@ -46,6 +46,6 @@ fn prepare(directory: &Path) -> io::Result<PathBuf> {
 }
 
 /// An identity as it appears in the names of files. These hold no text that a user or a peer chose.
-fn short_id(id: u128) -> String {
+pub(crate) fn short_id(id: u128) -> String {
     format!("{:08x}", (id ^ id >> 32 ^ id >> 64 ^ id >> 96) as u32)
 }

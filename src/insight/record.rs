@@ -10,8 +10,8 @@ use serde_json::{Map, Value, json};
 
 use super::{Message, Meter, Stats, short_id};
 use crate::Error;
-use crate::call::Signature;
 use crate::error::Names;
+use crate::signature::Signature;
 
 /// Rises when a field goes or changes its meaning. New fields leave it as it is.
 const VERSION: u32 = 1;

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
+use crate::Collective;
 use crate::error::list;
-use crate::{CacheStats, Collective};
 
 /// The table names this many of the ranks that were waited for, longest first.
 const LISTED_RANKS: usize = 8;
@@ -39,6 +39,24 @@ pub struct CallStats {
     pub waited: Duration,
     /// How long they took, if [`timing`](crate::Builder::timing) is on.
     pub time: Option<Duration>,
+}
+
+/// How a group's algorithm cache has fared. See [`Group::stats`](crate::Group::stats).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CacheStats {
+    /// Calls that found their entry. The barrier in which the group formed counts as a call.
+    pub hits: u64,
+    /// Calls that had to make one.
+    pub misses: u64,
+    /// Entries that were dropped to make room.
+    pub evictions: u64,
+    /// Entries held now.
+    pub entries: u64,
+    /// The memory of the staging buffers, which all entries share.
+    pub bytes_held: u64,
+    /// How much of that is pinned for a device.
+    pub pinned_bytes: u64,
 }
 
 impl Stats {

@@ -3,10 +3,10 @@
 use std::marker::PhantomData;
 
 use super::instructions::Body;
-use super::lanes::{Element, Float, Holds, Lanes};
+use super::vector::{Element, Float, Holds, Vector};
 use super::{Term, total_weight};
 
-/// Folds floats `E` by rule `R`, in lanes `L` and then singly.
+/// Folds floats `E` by rule `R`, in elements `L` and then singly.
 ///
 /// Each step takes all the terms through registers before it stores. So 16-bit floats are rounded only once, and the
 /// destination may be any term.
@@ -49,7 +49,7 @@ where
     }
 }
 
-/// An op on floats. No lane's result depends on another's, or on how many there are.
+/// An op on floats. No element's result depends on another's, or on how many there are.
 pub(super) trait Rule {
     fn new(terms: &[Term], ranks: usize) -> Self;
 
@@ -115,7 +115,7 @@ impl Rule for Mean {
             // The mean of finite numbers is within the limit: only rounding can carry it past.
             let clamped = self.divide(small_sum, headroom).least(L::splat(E::LIMIT)).greatest(L::splat(-E::LIMIT));
             let rescued = small_sum.select_within(E::Float::MAX, clamped, small_sum);
-            // Headroom costs tiny numbers their low bits, so only the lanes that need it take this result.
+            // Headroom costs tiny numbers their low bits, so only the elements that need it take this result.
             mean.select_within(E::LIMIT, mean, rescued)
         }
     }
@@ -124,7 +124,7 @@ impl Rule for Mean {
 impl Mean {
     /// Divides a [`scaled_sum`] by the divisor, and takes out its headroom. The processor must have `L`.
     #[inline(always)]
-    unsafe fn divide<L: Lanes>(&self, sum: L, headroom: i32) -> L {
+    unsafe fn divide<L: Vector>(&self, sum: L, headroom: i32) -> L {
         // SAFETY: the caller vouches for the processor.
         unsafe {
             if self.divisor == 1 << self.exponent {
@@ -152,11 +152,11 @@ unsafe fn scaled_sum<E: Element, L: Holds<E>>(terms: &[Term], start: usize, head
 unsafe fn load_scaled<E: Element, L: Holds<E>>(term: &Term, start: usize, headroom: i32) -> L {
     // SAFETY: the caller vouches for the term and the processor.
     unsafe {
-        let lanes = load::<E, L>(term, start);
+        let elements = load::<E, L>(term, start);
         if term.weight == 1 && headroom == 0 {
-            return lanes;
+            return elements;
         }
-        lanes.multiply(L::splat(Float::two_to_the(exponent(term.weight) - headroom)))
+        elements.multiply(L::splat(Float::two_to_the(exponent(term.weight) - headroom)))
     }
 }
 

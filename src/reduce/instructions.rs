@@ -6,7 +6,7 @@ use half::{bf16, f16};
 
 use super::floats::{self, FloatFold};
 use super::integers::{self, Integer, IntegerFold};
-use super::lanes::{Element, Holds};
+use super::vector::{Element, Holds};
 #[cfg(target_arch = "x86_64")]
 use super::x86::{Avx2, Avx512};
 use super::{Op, Term};

@@ -5,7 +5,7 @@
 //!
 //! The built-in kernels in `floats` and `integers` are written once and compiled for each instruction set, and
 //! `instructions` picks a set at run time. The compiler vectorises the integers' plain loops. Floats are converted and
-//! held in registers across terms, which it does poorly, so they use the explicit vectors of `lanes` and `x86`.
+//! held in registers across terms, which it does poorly, so they use the explicit vectors of `vector` and `x86`.
 
 /// `for index in 0..count`, but several times faster in an unoptimised build, where a range is a chain of calls.
 macro_rules! each {
@@ -22,10 +22,10 @@ mod custom;
 mod floats;
 mod instructions;
 mod integers;
-mod lanes;
 mod op;
 #[cfg(test)]
 mod tests;
+mod vector;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 

@@ -1,4 +1,4 @@
-//! AVX2 and AVX-512. Lanes are pairs of vectors, since one vector of 16-bit floats widens to two.
+//! AVX2 and AVX-512. Vector are pairs of vectors, since one vector of 16-bit floats widens to two.
 //!
 //! Nothing here but `enter` has a `target_feature`, which would rule out `inline(always)`.
 
@@ -8,7 +8,7 @@ use half::{bf16, f16};
 
 use super::Term;
 use super::instructions::{Body, Instructions};
-use super::lanes::{Float, Holds, Lanes};
+use super::vector::{Float, Holds, Vector};
 
 /// AVX2 with F16C: Haswell, Zen and later.
 pub(super) struct Avx2;
@@ -49,14 +49,14 @@ impl Instructions for Avx512 {
     }
 }
 
-/// Implements [`Lanes`] for a pair of vectors. A comparison gives a mask, which `bits` turns into one bit a lane, and
+/// Implements [`Vector`] for a pair of vectors. A comparison gives a mask, which `bits` turns into one bit a element, and
 /// by which `blend` takes its second vector rather than its first.
-macro_rules! lanes {
+macro_rules! elements {
     (
         $vector:ty: $float:ty, $splat:ident, $add:ident, $multiply:ident, $divide:ident, $min:ident, $or:ident,
         $and_not:ident, $compare:ident, bits: $bits:expr, blend: $blend:ident
     ) => {
-        impl Lanes for [$vector; 2] {
+        impl Vector for [$vector; 2] {
             type Float = $float;
             const COUNT: usize = size_of::<Self>() / size_of::<$float>();
 
@@ -140,19 +140,19 @@ macro_rules! both {
     };
 }
 
-lanes! {
+elements! {
     __m256: f32, _mm256_set1_ps, _mm256_add_ps, _mm256_mul_ps, _mm256_div_ps, _mm256_min_ps, _mm256_or_ps,
     _mm256_andnot_ps, _mm256_cmp_ps, bits: _mm256_movemask_ps, blend: blend_singles
 }
-lanes! {
+elements! {
     __m256d: f64, _mm256_set1_pd, _mm256_add_pd, _mm256_mul_pd, _mm256_div_pd, _mm256_min_pd, _mm256_or_pd,
     _mm256_andnot_pd, _mm256_cmp_pd, bits: _mm256_movemask_pd, blend: blend_doubles
 }
-lanes! {
+elements! {
     __m512: f32, _mm512_set1_ps, _mm512_add_ps, _mm512_mul_ps, _mm512_div_ps, _mm512_min_ps, _mm512_or_ps,
     _mm512_andnot_ps, _mm512_cmp_ps_mask, bits: u16::from, blend: _mm512_mask_blend_ps
 }
-lanes! {
+elements! {
     __m512d: f64, _mm512_set1_pd, _mm512_add_pd, _mm512_mul_pd, _mm512_div_pd, _mm512_min_pd, _mm512_or_pd,
     _mm512_andnot_pd, _mm512_cmp_pd_mask, bits: u8::from, blend: _mm512_mask_blend_pd
 }
@@ -218,7 +218,7 @@ impl Holds<bf16> for [__m256; 2] {
         }
     }
 
-    /// Gathers the bits to keep into one vector and those to drop into another, and so rounds all lanes at once.
+    /// Gathers the bits to keep into one vector and those to drop into another, and so rounds all elements at once.
     #[inline(always)]
     unsafe fn store(self, destination: *mut bf16) {
         // SAFETY: the caller vouches for sixteen elements and the processor.

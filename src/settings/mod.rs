@@ -60,7 +60,7 @@ pub(crate) struct Settings {
     pub flight_recorder: Option<PathBuf>,
     pub timeline: Option<PathBuf>,
     /// Marks the group that carries the timeline, which users never see.
-    pub is_courier: bool,
+    pub is_internal: bool,
 }
 
 impl Settings {
@@ -110,7 +110,7 @@ impl Settings {
             timing: switch("ALLHANDS_TIMING")?.unwrap_or(default.timing),
             flight_recorder: directory(environment, "ALLHANDS_FLIGHT_RECORDER")?,
             timeline: directory(environment, "ALLHANDS_TIMELINE")?,
-            is_courier: false,
+            is_internal: false,
         })
     }
 }
@@ -142,7 +142,7 @@ impl Default for Settings {
             timing: false,
             flight_recorder: None,
             timeline: None,
-            is_courier: false,
+            is_internal: false,
         }
     }
 }

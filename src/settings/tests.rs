@@ -128,7 +128,7 @@ mod variables {
             timing: true,
             flight_recorder: Some("logs".into()),
             timeline: Some(".".into()),
-            is_courier: false,
+            is_internal: false,
         };
         let settings = read(EVERY_SETTING).unwrap();
         assert_eq!(format!("{settings:?}"), format!("{expected:?}"));

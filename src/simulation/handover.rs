@@ -15,8 +15,8 @@ use parking_lot::Mutex;
 use super::order::{Order, Prepared};
 use super::random::Random;
 use crate::Algorithm;
-use crate::call::Caller;
-use crate::engine::Planner;
+use crate::collective::Caller;
+use crate::collective::Planner;
 use crate::executor::{Executor, InPlace, Job, Program};
 
 const SEEDS: u64 = 400;
@@ -95,7 +95,7 @@ impl Player {
     fn new(case: &Case, rank: usize, wires: &Wires, patience: &Arc<AtomicUsize>) -> Self {
         let size = case.size();
         let planner = Planner {
-            caller: Caller { rank, size, window_bytes: MAX_FRAME_BYTES },
+            caller: Caller { rank, size, slice_bytes: MAX_FRAME_BYTES },
             topology: Topology::new(&case.hosts, true, false),
             costs: CostModel::default(),
             forced: Some(case.forced),
@@ -103,11 +103,12 @@ impl Player {
             lends: false,
             narrowing_hosts: None,
         };
-        let is_contiguous = |Prepared { call, .. }: &Prepared| call.input.as_run().and(call.output.as_run()).is_some();
+        let is_contiguous =
+            |Prepared { call, .. }: &Prepared| call.data.input.as_run().and(call.data.output.as_run()).is_some();
         let prepared = (0..).map(|seed| case.order.prepare(planner.caller, &mut Random(seed))).find(is_contiguous);
         let prepared = prepared.expect("the seeds have no end");
         let (program, mut executor) = (planner.compile(&prepared.call), Executor::default());
-        executor.reset(Job { call: &prepared.call, program: &program }, Stamp::default());
+        executor.reset(Job { data: &prepared.call.data, program: &program }, Stamp::default());
 
         let end = |peer: usize| {
             let (outgoing, incoming) = (wires.0[rank][peer].clone(), wires.0[peer][rank].clone());
@@ -121,10 +122,10 @@ impl Player {
 
     /// Says whether the call is complete.
     fn step(&mut self) -> bool {
-        let (call, element) = (&self.prepared.call, self.prepared.call.input.element);
+        let (call, element) = (&self.prepared.call, self.prepared.call.data.input.element);
         let kernel = call.reduction.as_ref().map(|reduction| reduction.kernel(element.dtype, element.bytes, self.size));
         let mut memory = InPlace { scratch: Run { data: self.scratch.as_mut_ptr(), bytes: self.scratch.len() } };
-        let job = Job { call, program: &self.program };
+        let job = Job { data: &call.data, program: &self.program };
         self.executor.advance(job, kernel.transpose().unwrap(), &mut memory, &mut self.mesh, &mut false).unwrap()
     }
 }

@@ -6,7 +6,7 @@ use allhands_transport::Run;
 
 use super::random::Random;
 use crate::buffer::{View, Writable};
-use crate::call::{Call, Caller};
+use crate::collective::{Call, Caller};
 use crate::{Collective, Op, Reduction};
 
 /// One call, as all ranks make it. Its elements are `u32`.

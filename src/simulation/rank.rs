@@ -14,8 +14,8 @@ use super::order::Prepared;
 use super::random::Random;
 use super::scenario::{Mishap, Scenario};
 use super::watcher::Watcher;
-use crate::engine::{Engine, Planner, Reporter, STALL_INTERVAL, Status, Task};
-use crate::error::Names;
+use crate::collective::{Engine, Planner, Status, Task};
+use crate::error::{Names, Reporter, STALL_INTERVAL};
 use crate::{Algorithm, Error};
 
 /// A live process. Dropping it closes its sockets, as its death would.

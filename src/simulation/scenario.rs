@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::order::Order;
 use super::random::Random;
 use crate::Algorithm;
-use crate::call::Caller;
+use crate::collective::Caller;
 
 /// A job, the network that it runs on, and what goes wrong.
 #[derive(Clone, Debug)]
@@ -22,7 +22,7 @@ pub struct Scenario {
     pub hosts: Vec<usize>,
     pub forced: Option<Algorithm>,
     pub reproducible: bool,
-    pub window_bytes: usize,
+    pub slice_bytes: usize,
     pub cache_entries: usize,
     /// The most that a data link holds.
     pub capacity_bytes: usize,
@@ -94,7 +94,7 @@ impl Scenario {
             hosts: (0..size).map(|_| random.below(host_count)).collect(),
             forced: (!random.one_in(4)).then(|| random.pick(Algorithm::ALL)),
             reproducible: random.one_in(10),
-            window_bytes: size * size_of::<u32>() * (1 + random.skewed(60)),
+            slice_bytes: size * size_of::<u32>() * (1 + random.skewed(60)),
             cache_entries: 1 + random.below(3),
             capacity_bytes: random.pick(&[7, 40, 200, 1000, 100_000]),
             latency: Duration::from_micros(random.pick(&[1, 30, 500])),
@@ -119,7 +119,7 @@ impl Scenario {
     }
 
     pub fn caller(&self, rank: usize) -> Caller {
-        Caller { rank, size: self.size(), window_bytes: self.window_bytes }
+        Caller { rank, size: self.size(), slice_bytes: self.slice_bytes }
     }
 
     pub fn orders_of(&self, rank: usize) -> &[Order] {

@@ -47,7 +47,7 @@ pub enum Fault {
     #[error("block {1} of {0:?} is written while it is in use")]
     Conflict(Buffer, usize),
     /// A round sends this many blocks, which is more than a link buffers.
-    #[error("the round sends {0} blocks, which is more than one window")]
+    #[error("the round sends {0} blocks, which is more than one slice")]
     Overflow(usize),
     /// The rank waits for ever for this peer to send a frame.
     #[error("deadlock: the frame from rank {0} never comes")]

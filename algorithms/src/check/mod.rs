@@ -15,7 +15,7 @@ pub use error::{CheckError, Fault};
 
 use crate::{Request, Schedule};
 
-/// A window of more segments only repeats what one of this many does.
+/// A batch of more segments only repeats what one of this many does.
 const MOST_IN_FLIGHT: usize = 16;
 
 /// Proves that `schedules`, one for each rank, carry out `request` with `in_flight` segments at a time.
@@ -23,7 +23,7 @@ const MOST_IN_FLIGHT: usize = 16;
 /// Success means that, whether or not the input and the output are the same memory:
 ///
 /// - every round keeps the rules of [`Round`](crate::Round), names only blocks that its rank has, and sends no more
-///   than one window;
+///   than one slice;
 /// - no rank waits for ever, even if it can only buffer the frames of one round of one segment;
 /// - nothing is read before it is written, and every operand's weight is true;
 /// - every output block holds what the collective promises, with each input counted once;

@@ -182,7 +182,7 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 3000, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
     #[test]
-    fn any_request_gets_a_proven_plan_within_its_window(
+    fn any_request_gets_a_proven_plan_within_its_slice(
         request in any_request(),
         hosts in prop::collection::vec(0..4usize, 0..12),
         (shared_memory, crowded) in any::<(bool, bool)>(),
@@ -194,7 +194,7 @@ proptest! {
 
         let (segment, element) = (plan.segment_bytes(), request.element_bytes.max(1));
         prop_assert!(segment >= element && segment % element == 0);
-        prop_assert!(segment == element || plan.schedule(0, &topology).blocks * segment <= request.window_bytes);
+        prop_assert!(segment == element || plan.schedule(0, &topology).blocks * segment <= request.slice_bytes);
     }
 }
 
@@ -206,7 +206,7 @@ fn any_request() -> impl Strategy<Value = Request> {
     let element_bytes = select(&[0, 1, 2, 8, 12, 1 << 20, usize::MAX]);
     let forced = prop::option::of(select(Algorithm::ALL));
     (select(Collective::ALL), any::<usize>(), magnitude(), element_bytes, sizes, order, forced, magnitude()).prop_map(
-        |(collective, root, bytes, element_bytes, sizes, order, forced, window)| Request {
+        |(collective, root, bytes, element_bytes, sizes, order, forced, slice)| Request {
             collective,
             root,
             bytes,
@@ -214,7 +214,7 @@ fn any_request() -> impl Strategy<Value = Request> {
             sizes,
             order,
             forced,
-            window_bytes: window as usize,
+            slice_bytes: slice as usize,
         },
     )
 }

@@ -4,7 +4,7 @@
 const DRIFT_DIVISOR: i64 = 20_000;
 
 /// The best reading so far. Until there is one the two epochs are taken as equal, since ranks start together.
-pub(super) struct Clock {
+pub(crate) struct Clock {
     offset: i64,
     /// By how much the offset may have been wrong when it was read, and when that was.
     doubt: i64,

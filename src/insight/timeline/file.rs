@@ -16,7 +16,7 @@ const ENDING: &str = "\n]\n";
 /// A file takes no more events once it has this size. A browser could not open a much larger one.
 const MAX_FILE_BYTES: u64 = 1 << 30;
 /// No event is longer, since the texts in it are bounded.
-pub(super) const MAX_EVENT_BYTES: usize = 64 << 10;
+pub(crate) const MAX_EVENT_BYTES: usize = 64 << 10;
 /// How many events a merge holds at a time.
 const MERGE_EVENTS: usize = 4096;
 
@@ -60,7 +60,7 @@ pub fn merge(parts: &[PathBuf], output: &Path) -> io::Result<()> {
 
 /// A trace event. A rank is a process, and a row is a thread.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Event {
+pub(crate) struct Event {
     ph: Phase,
     pub pid: usize,
     tid: u64,
@@ -78,7 +78,7 @@ pub(super) struct Event {
 
 /// Slices that are *aside* may overlap, and are paired by their numbers.
 #[derive(Serialize, Deserialize)]
-pub(super) enum Phase {
+pub(crate) enum Phase {
     #[serde(rename = "M")]
     Metadata,
     #[serde(rename = "B")]
@@ -99,7 +99,7 @@ struct LocalId {
 }
 
 /// A file that is whole JSON after every append, so that a job that is killed leaves one that opens.
-pub(super) struct TraceFile {
+pub(crate) struct TraceFile {
     file: File,
     /// Where the ending starts.
     written_bytes: u64,

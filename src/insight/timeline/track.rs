@@ -11,16 +11,16 @@ use parking_lot::Mutex;
 
 use super::file::{Event, Phase};
 use crate::Error;
-use crate::call::Signature;
 use crate::error::{Names, list};
+use crate::signature::Signature;
 
-/// While this many notes wait for the courier, no slice begins. Those that have begun still end.
+/// While this many notes wait for the exporter, no slice begins. Those that have begun still end.
 const MAX_NOTES: usize = 1 << 16;
 
-/// One rank's notes that the courier has yet to take.
+/// One rank's notes that the exporter has yet to take.
 pub(crate) struct Backlog {
     /// The zero of this rank's clock.
-    pub(super) epoch: Instant,
+    pub(crate) epoch: Instant,
     notes: Mutex<Vec<Note>>,
     left_out: AtomicU64,
     /// Numbers the rows and the messages.
@@ -37,8 +37,8 @@ pub(crate) struct Track {
     is_wait_open: AtomicBool,
 }
 
-/// An event whose words and place on rank 0's clock are left for the courier to work out.
-pub(super) struct Note {
+/// An event whose words and place on rank 0's clock are left for the exporter to work out.
+pub(crate) struct Note {
     pub at: Instant,
     pub row: u64,
     what: What,
@@ -60,7 +60,7 @@ impl Backlog {
         Self { epoch: Instant::now(), notes: Mutex::default(), left_out: 0.into(), next_id: 1.into() }
     }
 
-    pub(super) fn take(&self) -> Vec<Note> {
+    pub(crate) fn take(&self) -> Vec<Note> {
         let mut notes = std::mem::take(&mut *self.notes.lock());
         if let count @ 1.. = self.left_out.swap(0, Relaxed) {
             notes.push(Note { at: Instant::now(), row: 0, what: What::LeftOut(count) });

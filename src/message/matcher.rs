@@ -1,13 +1,4 @@
-//! Sends and receives: matching by rank and tag, over a lane of their own.
-//!
-//! Every frame that arrives is taken off its link at once, so no message waits behind another. Memory stays bounded
-//! because a small message is sent only against credit, and any other is first announced and follows once its receive
-//! is there. Messages are matched in the order they arrive, which keeps each peer's in order for each tag.
-
-mod correspondent;
-mod frames;
-mod letter;
-mod staging;
+//! Matches one rank's receives with the messages that arrive.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -16,40 +7,39 @@ use std::time::{Duration, Instant};
 use allhands_transport::watch::Report;
 use allhands_transport::{Fault, LinkError, Mesh, Run};
 
-use self::correspondent::{Body, Correspondent, Event};
-use self::frames::Envelope;
-pub(crate) use self::letter::Letter;
-pub use self::letter::Received;
-use self::staging::Staging;
-use crate::call::describe_data;
+use super::channel::{Body, Channel, Event};
+use super::frames::Envelope;
+use super::staging::Staging;
+use super::transfer::Transfer;
 use crate::device;
-use crate::engine::{Reporter, STALL_INTERVAL};
+use crate::error::{Reporter, STALL_INTERVAL};
 use crate::error::{raised, seconds};
 use crate::insight::{Message, MessageLog};
+use crate::signature::describe_data;
 use crate::{Error, ErrorKind};
 
 /// How many frames one link may move each way before the others have their turn.
 const FRAMES_PER_TURN: usize = 8;
 
 /// One rank's sends and receives in one group. It blocks only to tell a sender of a mismatch.
-pub(crate) struct Mailroom {
+pub(crate) struct Matcher {
     pub mesh: Mesh,
     pub staging: device::Options,
     pub log: MessageLog,
-    /// Made by the first letter on a device.
+    /// Made by the first transfer on a device.
     relay: Option<Arc<Staging>>,
-    /// Letters that wait for their buffer's stream, or behind a rival that does, oldest first.
-    gated: VecDeque<Letter>,
+    /// Transfers that wait for their buffer's stream, or behind a rival that does, oldest first.
+    gated: VecDeque<Transfer>,
     reporter: Reporter,
-    correspondents: BTreeMap<usize, Correspondent>,
-    /// How many of the mesh's links have been given a correspondent.
+    channels: BTreeMap<usize, Channel>,
+    /// How many of the mesh's links have been given a channel.
     known_links: usize,
     /// The links that have ended, and why.
     broken: BTreeMap<usize, String>,
     /// Receives with no message yet, and messages with no receive yet, oldest first.
-    posted: VecDeque<Letter>,
+    posted: VecDeque<Transfer>,
     unexpected: VecDeque<(usize, Envelope, Body)>,
-    /// Whether to look for letters that a fault or a departure has doomed, even without news of one.
+    /// Whether to look for transfers that a fault or a departure has doomed, even without news of one.
     must_review: bool,
     seen_news: u64,
     has_failed: bool,
@@ -58,7 +48,7 @@ pub(crate) struct Mailroom {
     runs: Vec<Run>,
 }
 
-impl Mailroom {
+impl Matcher {
     pub fn new(mesh: Mesh, reporter: Reporter, log: MessageLog) -> Self {
         Self {
             mesh,
@@ -67,7 +57,7 @@ impl Mailroom {
             relay: None,
             gated: VecDeque::new(),
             reporter,
-            correspondents: BTreeMap::new(),
+            channels: BTreeMap::new(),
             known_links: 0,
             broken: BTreeMap::new(),
             posted: VecDeque::new(),
@@ -81,46 +71,46 @@ impl Mailroom {
         }
     }
 
-    pub fn post(&mut self, mut letter: Letter) {
-        if self.gated.iter().any(|earlier| earlier.rivals(&letter)) {
-            return self.gated.push_back(letter);
+    pub fn post(&mut self, mut transfer: Transfer) {
+        if self.gated.iter().any(|earlier| earlier.rivals(&transfer)) {
+            return self.gated.push_back(transfer);
         }
-        if let (Some(device), None) = (letter.view.place.device(), self.reporter.names.membership.fault()) {
-            match self.open_passage(&mut letter, device) {
+        if let (Some(device), None) = (transfer.view.place.device(), self.reporter.names.membership.fault()) {
+            match self.open_passage(&mut transfer, device) {
                 Ok(true) => {}
-                Ok(false) => return self.gated.push_back(letter),
-                Err(error) => return self.fail(letter, &self.reporter.raise(error.kind(), &format!("met {error}"))),
+                Ok(false) => return self.gated.push_back(transfer),
+                Err(error) => return self.fail(transfer, &self.reporter.raise(error.kind(), &format!("met {error}"))),
             }
         }
         self.must_review |= !self.broken.is_empty();
         if let Some(fault) = self.reporter.names.membership.fault() {
-            return self.fail(letter, &fault);
+            return self.fail(transfer, &fault);
         }
-        if let (true, Some(peer)) = (letter.is_send, letter.peer) {
+        if let (true, Some(peer)) = (transfer.is_send, transfer.peer) {
             return match self.departure(peer) {
-                Some(fault) => self.fail(letter, &fault),
-                None => self.correspondent(peer).send(letter),
+                Some(fault) => self.fail(transfer, &fault),
+                None => self.channel(peer).send(transfer),
             };
         }
-        let found = self.unexpected.iter().position(|(from, envelope, _)| matches(&letter, *from, envelope));
+        let found = self.unexpected.iter().position(|(from, envelope, _)| matches(&transfer, *from, envelope));
         match found.and_then(|place| self.unexpected.remove(place)) {
-            Some((from, envelope, body)) => self.deliver(letter, from, envelope, body),
-            None => self.keep_posted(letter, false),
+            Some((from, envelope, body)) => self.deliver(transfer, from, envelope, body),
+            None => self.keep_posted(transfer, false),
         }
     }
 
     /// Gives every link a turn, and says whether anything moved.
     pub fn pump(&mut self) -> bool {
         let gated = self.gated.len();
-        std::mem::take(&mut self.gated).into_iter().for_each(|letter| self.post(letter));
+        std::mem::take(&mut self.gated).into_iter().for_each(|transfer| self.post(transfer));
         self.mesh.accept();
         while let Some(&peer) = self.mesh.linked().get(self.known_links) {
             self.known_links += 1;
-            self.correspondent(peer);
+            self.channel(peer);
         }
         self.review();
         let mut next = 0;
-        while let Some((&peer, _)) = self.correspondents.range(next..).next().filter(|_| !self.has_failed) {
+        while let Some((&peer, _)) = self.channels.range(next..).next().filter(|_| !self.has_failed) {
             next = peer + 1;
             if !self.broken.contains_key(&peer)
                 && let Err(error) = self.exchange(peer)
@@ -136,17 +126,17 @@ impl Mailroom {
 
     /// Whether any send or receive is unfinished.
     pub fn is_busy(&self) -> bool {
-        !self.posted.is_empty() || !self.gated.is_empty() || self.correspondents.values().any(Correspondent::is_busy)
+        !self.posted.is_empty() || !self.gated.is_empty() || self.channels.values().any(Channel::is_busy)
     }
 
     pub fn is_sending(&self) -> bool {
-        self.gated.iter().any(|letter| letter.is_send) || self.correspondents.values().any(Correspondent::is_sending)
+        self.gated.iter().any(|transfer| transfer.is_send) || self.channels.values().any(Channel::is_sending)
     }
 
     /// The sends and receives that have not ended.
     pub fn unfinished(&mut self) -> Vec<Message> {
-        let under_way = self.correspondents.values_mut().flat_map(Correspondent::letters);
-        under_way.chain(&mut self.posted).chain(&mut self.gated).map(|letter| letter.summary()).collect()
+        let under_way = self.channels.values_mut().flat_map(Channel::transfers);
+        under_way.chain(&mut self.posted).chain(&mut self.gated).map(|transfer| transfer.summary()).collect()
     }
 
     /// From now on, messages that have no receive are declined, and once the sends are done so are the receives that
@@ -155,22 +145,22 @@ impl Mailroom {
         (self.is_closing, self.must_review) = (true, true);
     }
 
-    /// Tells the watch whom letters are waiting for, times them out, and returns how long they can be left alone.
+    /// Tells the watch whom transfers are waiting for, times them out, and returns how long they can be left alone.
     pub fn tend(&mut self, now: Instant) -> Duration {
         let (mut nap, mut awaited, mut overdue) = (STALL_INTERVAL, Vec::new(), None);
-        for letter in self.posted.iter_mut().chain(self.correspondents.values_mut().flat_map(Correspondent::letters)) {
-            let waited = now - *letter.waiting_since.get_or_insert(now);
-            nap = nap.min(letter.timeout.saturating_sub(waited));
-            if waited >= letter.timeout {
-                overdue = Some((letter.peer, format!("{letter} timed out after {}", seconds(letter.timeout))));
+        for transfer in self.posted.iter_mut().chain(self.channels.values_mut().flat_map(Channel::transfers)) {
+            let waited = now - *transfer.waiting_since.get_or_insert(now);
+            nap = nap.min(transfer.timeout.saturating_sub(waited));
+            if waited >= transfer.timeout {
+                overdue = Some((transfer.peer, format!("{transfer} timed out after {}", seconds(transfer.timeout))));
             }
-            awaited.extend((waited >= STALL_INTERVAL).then_some(letter.peer));
+            awaited.extend((waited >= STALL_INTERVAL).then_some(transfer.peer));
         }
-        for letter in &mut self.gated {
-            let waited = now - *letter.waiting_since.get_or_insert(now);
+        for transfer in &mut self.gated {
+            let waited = now - *transfer.waiting_since.get_or_insert(now);
             nap = nap.min(device::poll_interval(waited));
-            if waited >= letter.timeout {
-                self.reporter.raise(ErrorKind::Timeout, &device::stuck(letter.timeout));
+            if waited >= transfer.timeout {
+                self.reporter.raise(ErrorKind::Timeout, &device::stuck(transfer.timeout));
             }
         }
         if let Some((peer, text)) = overdue {
@@ -189,62 +179,62 @@ impl Mailroom {
         nap
     }
 
-    /// Ends every letter with the group's `fault`. No link is read or written again.
+    /// Ends every transfer with the group's `fault`. No link is read or written again.
     pub fn fail_all(&mut self, fault: &Fault) {
         self.has_failed = true;
-        let under_way = self.correspondents.values_mut().flat_map(Correspondent::take_letters);
-        let letters: Vec<_> = self.posted.drain(..).chain(under_way).chain(self.gated.drain(..)).collect();
-        letters.into_iter().for_each(|letter| self.fail(letter, fault));
+        let under_way = self.channels.values_mut().flat_map(Channel::take_transfers);
+        let transfers: Vec<_> = self.posted.drain(..).chain(under_way).chain(self.gated.drain(..)).collect();
+        transfers.into_iter().for_each(|transfer| self.fail(transfer, fault));
     }
 
-    /// Gives a letter on `device` its way there if its gate has opened, and says whether it has.
-    fn open_passage(&mut self, letter: &mut Letter, device: usize) -> crate::Result<bool> {
-        if !letter.gate.is_open()? {
+    /// Gives a transfer on `device` its way there if its gate has opened, and says whether it has.
+    fn open_passage(&mut self, transfer: &mut Transfer, device: usize) -> crate::Result<bool> {
+        if !transfer.gate.is_open()? {
             return Ok(false);
         }
         let relay = match &mut self.relay {
             Some(relay) => relay,
             slot => slot.insert(Arc::new(Staging::new(&self.staging, self.reporter.clone())?)),
         };
-        (letter.passage, letter.waiting_since) = (Some(Box::new(relay.passage(device))), None);
+        (transfer.passage, transfer.waiting_since) = (Some(Box::new(relay.passage(device))), None);
         Ok(true)
     }
 
     fn exchange(&mut self, peer: usize) -> Result<(), Box<LinkError>> {
         for _ in 0..FRAMES_PER_TURN {
-            let Some(correspondent) = self.correspondents.get_mut(&peer) else { return Ok(()) };
-            match correspondent.read(&mut self.mesh, &mut self.runs, &mut self.log)? {
+            let Some(channel) = self.channels.get_mut(&peer) else { return Ok(()) };
+            match channel.read(&mut self.mesh, &mut self.runs, &mut self.log)? {
                 Event::Nothing => break,
                 Event::Handled => {}
                 Event::Message(envelope, body) => {
-                    let found = self.posted.iter().position(|letter| matches(letter, peer, &envelope));
+                    let found = self.posted.iter().position(|transfer| matches(transfer, peer, &envelope));
                     match found.and_then(|place| self.posted.remove(place)) {
-                        Some(letter) => self.deliver(letter, peer, envelope, body),
+                        Some(transfer) => self.deliver(transfer, peer, envelope, body),
                         None => self.unexpected.push_back((peer, envelope, body)),
                     }
                 }
-                Event::Declined(letter) => {
+                Event::Declined(transfer) => {
                     let name = self.reporter.names.rank(peer);
-                    let text = format!("{letter} failed: {name} left the group without receiving it");
-                    letter.fail(Error::new(ErrorKind::Left, [peer], text), &mut self.log);
+                    let text = format!("{transfer} failed: {name} left the group without receiving it");
+                    transfer.fail(Error::new(ErrorKind::Left, [peer], text), &mut self.log);
                 }
             }
         }
-        let Some(correspondent) = self.correspondents.get_mut(&peer) else { return Ok(()) };
+        let Some(channel) = self.channels.get_mut(&peer) else { return Ok(()) };
         for _ in 0..FRAMES_PER_TURN {
-            if !correspondent.write(&mut self.mesh, &mut self.runs, &mut self.log) {
+            if !channel.write(&mut self.mesh, &mut self.runs, &mut self.log) {
                 break;
             }
         }
         Ok(())
     }
 
-    fn deliver(&mut self, letter: Letter, from: usize, envelope: Envelope, body: Body) {
-        let room = letter.envelope();
-        let whole = envelope.bytes.is_multiple_of(letter.view.element.bytes as u64);
+    fn deliver(&mut self, transfer: Transfer, from: usize, envelope: Envelope, body: Body) {
+        let room = transfer.envelope();
+        let whole = envelope.bytes.is_multiple_of(transfer.view.element.bytes as u64);
         if envelope.dtype_code == room.dtype_code && envelope.bytes <= room.bytes && whole {
-            let correspondent = self.correspondents.entry(from).or_insert_with(|| Correspondent::new(from));
-            return correspondent.deliver(letter, envelope, body, &mut self.runs, &mut self.log);
+            let channel = self.channels.entry(from).or_insert_with(|| Channel::new(from));
+            return channel.deliver(transfer, envelope, body, &mut self.runs, &mut self.log);
         }
         let rank = self.reporter.names.membership.rank();
         let [sent, room] = [envelope, room].map(|envelope| describe_data(envelope.dtype_code, envelope.bytes));
@@ -252,10 +242,10 @@ impl Mailroom {
             format!("rank {from} sent {sent} with tag {}, but rank {rank} gave {room} to receive it", envelope.tag);
         let fault = raised(ErrorKind::Mismatch, vec![from, rank], text);
         (self.reporter.report)(Report::Differs(from, fault.clone()));
-        self.fail(letter, &self.reporter.names.membership.fault().unwrap_or(fault));
+        self.fail(transfer, &self.reporter.names.membership.fault().unwrap_or(fault));
     }
 
-    /// Fails the letters that can no longer succeed.
+    /// Fails the transfers that can no longer succeed.
     fn review(&mut self) {
         let membership = &self.reporter.names.membership;
         let has_news = std::mem::replace(&mut self.seen_news, membership.news()) != self.seen_news;
@@ -265,55 +255,55 @@ impl Mailroom {
         if let Some(fault) = membership.fault() {
             return self.fail_all(&fault);
         }
-        let busy = self.correspondents.iter().filter(|(_, correspondent)| correspondent.is_busy());
+        let busy = self.channels.iter().filter(|(_, channel)| channel.is_busy());
         for (peer, fault) in busy.filter_map(|(&peer, _)| Some((peer, self.exhaustion(peer)?))).collect::<Vec<_>>() {
             self.broken.entry(peer).or_default();
-            let letters = self.correspondents.get_mut(&peer).map(Correspondent::take_letters);
-            letters.into_iter().flatten().for_each(|letter| self.fail(letter, &fault));
+            let transfers = self.channels.get_mut(&peer).map(Channel::take_transfers);
+            transfers.into_iter().flatten().for_each(|transfer| self.fail(transfer, &fault));
         }
         let gives_up = self.is_closing && !self.is_sending();
         if self.is_closing {
             self.part_with_strays(gives_up);
         }
-        std::mem::take(&mut self.posted).into_iter().for_each(|letter| self.keep_posted(letter, gives_up));
+        std::mem::take(&mut self.posted).into_iter().for_each(|transfer| self.keep_posted(transfer, gives_up));
     }
 
     /// Declines the messages that have no receive and, if this rank `gives_up`, stops waiting for the streams of the
     /// receives that have no message. A gated receive whose message has come stays, and so does the message.
     fn part_with_strays(&mut self, gives_up: bool) {
         let mut claimed = vec![false; self.unexpected.len()];
-        for letter in std::mem::take(&mut self.gated) {
+        for transfer in std::mem::take(&mut self.gated) {
             let mut free = self.unexpected.iter().zip(&mut claimed).filter(|(_, is_claimed)| !**is_claimed);
-            match free.find(|((from, envelope, _), _)| !letter.is_send && matches(&letter, *from, envelope)) {
+            match free.find(|((from, envelope, _), _)| !transfer.is_send && matches(&transfer, *from, envelope)) {
                 Some((_, is_claimed)) => {
                     *is_claimed = true;
-                    self.gated.push_back(letter);
+                    self.gated.push_back(transfer);
                 }
-                None if gives_up => self.posted.push_back(letter),
-                None => self.gated.push_back(letter),
+                None if gives_up => self.posted.push_back(transfer),
+                None => self.gated.push_back(transfer),
             }
         }
         for (message, is_claimed) in std::mem::take(&mut self.unexpected).into_iter().zip(claimed) {
             match message {
                 _ if is_claimed => self.unexpected.push_back(message),
-                (from, _, Body::Announced(id)) => self.correspondent(from).decline(id),
+                (from, _, Body::Announced(id)) => self.channel(from).decline(id),
                 _ => {}
             }
         }
     }
 
     /// Lets a receive wait for its message, unless nobody is left to send it or this rank `gives_up`.
-    fn keep_posted(&mut self, letter: Letter, gives_up: bool) {
+    fn keep_posted(&mut self, transfer: Transfer, gives_up: bool) {
         let membership = &self.reporter.names.membership;
         let (rank, size) = (membership.rank(), membership.members().len());
-        let senders = letter.peer.map_or(0..size, |peer| peer..peer + 1).filter(|&peer| peer != rank);
+        let senders = transfer.peer.map_or(0..size, |peer| peer..peer + 1).filter(|&peer| peer != rank);
         match senders.map(|peer| self.exhaustion(peer)).collect::<Option<Vec<_>>>().as_deref() {
-            Some([.., fault]) => self.fail(letter, fault),
+            Some([.., fault]) => self.fail(transfer, fault),
             _ if gives_up => {
-                let text = format!("{letter} failed: rank {rank} closed the group first");
-                letter.fail(Error::new(ErrorKind::Closed, [], text), &mut self.log);
+                let text = format!("{transfer} failed: rank {rank} closed the group first");
+                transfer.fail(Error::new(ErrorKind::Closed, [], text), &mut self.log);
             }
-            _ => self.posted.push_back(letter),
+            _ => self.posted.push_back(transfer),
         }
     }
 
@@ -326,16 +316,16 @@ impl Mailroom {
         self.departure(peer).filter(|_| self.broken.contains_key(&peer) || !self.mesh.linked().contains(&peer))
     }
 
-    fn correspondent(&mut self, peer: usize) -> &mut Correspondent {
-        self.correspondents.entry(peer).or_insert_with(|| Correspondent::new(peer))
+    fn channel(&mut self, peer: usize) -> &mut Channel {
+        self.channels.entry(peer).or_insert_with(|| Channel::new(peer))
     }
 
-    fn fail(&mut self, letter: Letter, fault: &Fault) {
-        let error = self.reporter.names.explain(&letter, fault);
-        letter.fail(error, &mut self.log);
+    fn fail(&mut self, transfer: Transfer, fault: &Fault) {
+        let error = self.reporter.names.explain(&transfer, fault);
+        transfer.fail(error, &mut self.log);
     }
 }
 
-fn matches(receive: &Letter, from: usize, envelope: &Envelope) -> bool {
+fn matches(receive: &Transfer, from: usize, envelope: &Envelope) -> bool {
     receive.tag == envelope.tag && receive.peer.is_none_or(|peer| peer == from)
 }

@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 use allhands_transport::Fault;
 use parking_lot::MutexGuard;
 
-use super::callback::Callback;
+use super::backoff::{Backoff, CALLER_SPIN};
 use super::runtime::Need;
 use super::{Driver, INTERRUPT_INTERVAL};
-use crate::call::Call;
-use crate::engine::{CALLER_SPIN, Engine, Pace, Status, Task, panic_text};
-use crate::work::Completion;
+use crate::callback::Callback;
+use crate::collective::{Call, Engine, Status, Task};
+use crate::completion::Completion;
+use crate::unwind::panic_text;
 use crate::{ErrorKind, Result};
 
 /// How long a caller that waits for a started call tries to take over from whoever is running it.
@@ -26,7 +27,7 @@ const STEPS_PER_LOOK: u32 = 64;
 /// The engine, with the started call that it is in the middle of. Whoever has the seat drives.
 pub(super) struct Seat {
     pub engine: Engine,
-    current: Option<(Queued, Task, Pace)>,
+    current: Option<(Queued, Task, Backoff)>,
     /// Whether the mesh wakes the progress thread.
     is_watched: bool,
 }
@@ -60,7 +61,7 @@ impl Driver {
             self.finish_next(seat, None);
         }
         let mut task = self.begin(&mut seat.engine, call, timeout)?;
-        let outcome = self.drive(&mut seat.engine, &mut task, call, &mut Pace::new(self.runtime.crowded), None);
+        let outcome = self.drive(&mut seat.engine, &mut task, call, &mut Backoff::new(self.runtime.crowded), None);
         outcome.map(drop)
     }
 
@@ -81,8 +82,8 @@ impl Driver {
     pub(super) fn help_collectives(&self, completion: &Completion, deadline: Option<Instant>) {
         let mut turn = self.contend(|| {
             // The progress thread gives the seat up within a step, which is too soon to be worth sleeping for.
-            let mut pace = Pace::new(self.runtime.crowded);
-            while !completion.is_done() && pace.spin(TAKE_OVER_PATIENCE) {
+            let mut backoff = Backoff::new(self.runtime.crowded);
+            while !completion.is_done() && backoff.spin(TAKE_OVER_PATIENCE) {
                 if let Some(guard) = self.seat.try_lock() {
                     return Some(guard);
                 }
@@ -105,7 +106,7 @@ impl Driver {
         let Some(mut guard) = self.seat.try_lock() else { return Need::Nothing };
         let Some(seat) = &mut *guard else { return Need::Nothing };
         self.load_next(seat);
-        let Some((queued, task, pace)) = &mut seat.current else { return Need::Nothing };
+        let Some((queued, task, backoff)) = &mut seat.current else { return Need::Nothing };
         let engine = &mut seat.engine;
         if drowsy {
             seat.is_watched = seat.is_watched || self.runtime.worker.alarm.watch(&engine.mesh).is_ok();
@@ -114,10 +115,10 @@ impl Driver {
         }
         let _callback = self.mark_custom(&queued.call);
         match self.step(engine, task, &queued.call) {
-            Ok(Status::Moved) => pace.reset(),
+            Ok(Status::Moved) => backoff.reset(),
             Ok(Status::Idle) if !drowsy => return Need::Within(Duration::ZERO),
             Ok(Status::Idle) => {
-                let nap = self.tend(engine, task, &queued.call, pace);
+                let nap = self.tend(engine, task, &queued.call, backoff);
                 return Need::Within(if seat.is_watched { nap } else { Duration::ZERO });
             }
             outcome => self.complete(seat, outcome.map(drop)),
@@ -157,8 +158,8 @@ impl Driver {
     pub(super) fn finish_next(&self, seat: &mut Seat, deadline: Option<Instant>) -> bool {
         self.unwatch(seat);
         self.load_next(seat);
-        let Some((queued, task, pace)) = &mut seat.current else { return false };
-        let outcome = self.drive(&mut seat.engine, task, &queued.call, pace, deadline);
+        let Some((queued, task, backoff)) = &mut seat.current else { return false };
+        let outcome = self.drive(&mut seat.engine, task, &queued.call, backoff, deadline);
         let ended = outcome != Ok(false);
         if ended {
             self.complete(seat, outcome.map(drop));
@@ -172,7 +173,7 @@ impl Driver {
             let Some(queued) = self.queue.pop() else { return };
             let begun = self.contain(|| self.begin(&mut seat.engine, &queued.call, queued.timeout));
             match begun.unwrap_or_else(|fault| Err(self.reporter.names.explain(queued.call.signature.name(), &fault))) {
-                Ok(task) => seat.current = Some((queued, task, Pace::new(self.runtime.crowded))),
+                Ok(task) => seat.current = Some((queued, task, Backoff::new(self.runtime.crowded))),
                 Err(error) => self.conclude(queued, Err(error)),
             }
         }
@@ -197,11 +198,13 @@ impl Driver {
     fn step(&self, engine: &mut Engine, task: &mut Task, call: &Call) -> Result<Status> {
         let outcome = engine.step(task, call);
         match &outcome {
-            Ok(Status::Done) => self.meter.finish(call),
+            Ok(Status::Done) => {
+                self.meter.finish(call.data.collective, call.data.input.bytes().max(call.data.output.bytes()))
+            }
             Ok(Status::Moved) => self.meter.resume(),
             Ok(Status::Idle) => {}
             Err(error) => {
-                self.meter.fail(call, error);
+                self.meter.fail(call.data.collective, error);
                 self.note_failure(error);
             }
         }
@@ -210,14 +213,14 @@ impl Driver {
 
     #[cold]
     fn note_wait(&self, engine: &mut Engine, task: &Task, call: &Call, since: Instant) {
-        self.meter.wait(call, since, engine.laggards(task, call));
+        self.meter.wait(call.data.collective, since, engine.laggards(task, call));
     }
 
     /// After a panic, the task's next step ends it.
-    fn tend(&self, engine: &mut Engine, task: &mut Task, call: &Call, pace: &mut Pace) -> Duration {
+    fn tend(&self, engine: &mut Engine, task: &mut Task, call: &Call, backoff: &mut Backoff) -> Duration {
         let tend = || {
-            self.note_wait(engine, task, call, pace.since());
-            engine.tend(task, call, pace.waited())
+            self.note_wait(engine, task, call, backoff.since());
+            engine.tend(task, call, backoff.waited())
         };
         self.contain(tend).unwrap_or(Duration::ZERO)
     }
@@ -268,14 +271,14 @@ impl Driver {
         engine: &mut Engine,
         task: &mut Task,
         call: &Call,
-        pace: &mut Pace,
+        backoff: &mut Backoff,
         deadline: Option<Instant>,
     ) -> Result<bool> {
         let _callback = self.mark_custom(call);
         engine.mesh.allow_spins(if self.runtime.crowded { 0 } else { EAGER_SPINS });
         match self.step(engine, task, call)? {
             Status::Done => Ok(true),
-            status => self.drive_on(engine, task, call, pace, deadline, status),
+            status => self.drive_on(engine, task, call, backoff, deadline, status),
         }
     }
 
@@ -287,28 +290,28 @@ impl Driver {
         engine: &mut Engine,
         task: &mut Task,
         call: &Call,
-        pace: &mut Pace,
+        backoff: &mut Backoff,
         deadline: Option<Instant>,
         mut status: Status,
     ) -> Result<bool> {
         let (mut moves, mut last_look) = (0u32, None);
         loop {
-            if status == Status::Idle && !pace.spin(CALLER_SPIN) {
+            if status == Status::Idle && !backoff.spin(CALLER_SPIN) {
                 let Some(nap) = self.look_up(deadline, &mut last_look) else { return Ok(false) };
                 engine.mesh.arm();
                 status = self.step(engine, task, call)?;
                 if status == Status::Idle {
-                    let nap = nap.min(self.tend(engine, task, call, pace));
+                    let nap = nap.min(self.tend(engine, task, call, backoff));
                     engine.mesh.sleep(nap);
                 }
                 engine.mesh.disarm();
-            } else if let (Status::Idle, Some(since)) = (status, pace.long_since()) {
+            } else if let (Status::Idle, Some(since)) = (status, backoff.long_since()) {
                 self.note_wait(engine, task, call, since);
             }
             match status {
                 Status::Done => return Ok(true),
                 Status::Moved => {
-                    pace.reset();
+                    backoff.reset();
                     moves = moves.wrapping_add(1);
                     if moves.is_multiple_of(STEPS_PER_LOOK) && self.look_up(deadline, &mut last_look).is_none() {
                         return Ok(false);

@@ -1,4 +1,4 @@
-//! Panics inside the engine and the mailroom, which no public call can cause.
+//! Panics inside the engine and the matcher, which no public call can cause.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,10 +8,11 @@ use allhands_transport::{Mesh, net};
 
 use super::Driver;
 use super::collectives::Seat;
-use crate::call::Caller;
-use crate::engine::{Engine, Planner, Reporter};
+use crate::collective::Caller;
+use crate::collective::{Engine, Planner};
+use crate::error::Reporter;
 use crate::insight::MessageLog;
-use crate::mail::Mailroom;
+use crate::message::Matcher;
 use crate::{ErrorKind, Work, testing};
 
 /// Gives rank 0 of two an engine with no links, whose planner knows of `planned_ranks` and whose reports panic. A call
@@ -54,10 +55,10 @@ fn faulty_engine(driver: &Driver, planned_ranks: usize) -> Engine {
     Engine::new(Mesh::over_pipes(driver.membership().clone(), Vec::new()).unwrap(), planner, 1, faulty_reporter(driver))
 }
 
-fn faulty_mailroom(driver: &Driver) -> Mailroom {
+fn faulty_matcher(driver: &Driver) -> Matcher {
     let mesh = driver.runtime.mesh(driver.membership(), &driver.settings, net::Lane::Message, 0).unwrap();
     driver.runtime.worker.alarm.watch(&mesh).unwrap();
-    Mailroom::new(mesh, faulty_reporter(driver), MessageLog::new(driver.meter.clone()))
+    Matcher::new(mesh, faulty_reporter(driver), MessageLog::new(driver.meter.clone()))
 }
 
 fn faulty_reporter(driver: &Driver) -> Reporter {
@@ -75,14 +76,14 @@ fn a_panic_while_a_call_is_tended_fails_only_its_group() {
     assert!(panic_on_the_progress_thread(2).iter().all(|text| text.contains("in a report")));
 }
 
-/// The mailroom reports a receive that has waited, which it keeps, and one of the wrong type, which it has in hand.
+/// The matcher reports a receive that has waited, which it keeps, and one of the wrong type, which it has in hand.
 #[test]
-fn a_panic_in_the_mailroom_ends_its_letters_and_fails_only_its_group() {
+fn a_panic_in_the_matcher_ends_its_transfers_and_fails_only_its_group() {
     for is_mistyped in [false, true] {
         testing::run(2, move |world| {
             let group = world.subgroup(&[0, 1]).unwrap();
             if group.rank() == 0 {
-                *group.driver.mailroom.lock() = Some(faulty_mailroom(&group.driver));
+                *group.driver.matcher.lock() = Some(faulty_matcher(&group.driver));
             }
             world.barrier().unwrap();
             let receives = [0, 1].map(|tag| group.start_receive(vec![0i32], 1 - group.rank(), tag).unwrap());

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::driver::Interrupt;
-use crate::joining::{Connecting, Gathering, Plan, Venue};
+use super::joining::{Connecting, Gathering, Plan, Venue};
+use crate::progress::Interrupt;
 use crate::settings::{Launch, Settings, parse_address};
 use crate::store::Store;
 use crate::{Algorithm, Error, ErrorKind, Group, Result, Transport};

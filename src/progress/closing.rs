@@ -10,9 +10,9 @@ use allhands_transport::watch::Report;
 use allhands_transport::{Fault, Mesh, fork};
 
 use super::Driver;
-use crate::engine::{Engine, STALL_INTERVAL};
-use crate::error::{list, raised, seconds};
-use crate::mail::Mailroom;
+use crate::collective::Engine;
+use crate::error::{STALL_INTERVAL, list, raised, seconds};
+use crate::message::Matcher;
 use crate::{Error, ErrorKind, Result};
 
 /// Nothing signals that a socket's bytes have been acknowledged, so that is polled.
@@ -26,7 +26,7 @@ impl Driver {
         if self.closed.swap(true, SeqCst) {
             return Ok(());
         }
-        self.mailroom.lock().iter_mut().for_each(Mailroom::begin_closing);
+        self.matcher.lock().iter_mut().for_each(Matcher::begin_closing);
         self.runtime.wake();
 
         let mut turn = self.await_turn();
@@ -36,9 +36,9 @@ impl Driver {
         let mut seat = turn.take_seat();
         drop(turn);
         // Each send has a timeout of its own.
-        self.wait_until(Duration::MAX, || self.mailroom.lock().as_ref().is_none_or(|mailroom| !mailroom.is_busy()));
+        self.wait_until(Duration::MAX, || self.matcher.lock().as_ref().is_none_or(|matcher| !matcher.is_busy()));
         self.note_fault();
-        let mut mailroom = self.mailroom.lock().take();
+        let mut matcher = self.matcher.lock().take();
 
         let mut is_in_doubt = false;
         if let Some(seat) = &mut seat {
@@ -47,13 +47,13 @@ impl Driver {
             seat.engine.check_leftovers();
             is_in_doubt |= !self.deliver(&mut seat.engine.mesh, patience);
         }
-        if let Some(mailroom) = &mut mailroom {
-            is_in_doubt |= !self.deliver(&mut mailroom.mesh, patience);
+        if let Some(matcher) = &mut matcher {
+            is_in_doubt |= !self.deliver(&mut matcher.mesh, patience);
         }
         (self.reporter.report)(Report::Closed);
 
         let error = self.last_word(is_in_doubt).inspect(|error| self.note_failure(error));
-        drop((seat, mailroom));
+        drop((seat, matcher));
         self.runtime.remove(self);
         self.bury_orphans();
         error.map_or(Ok(()), Err)
@@ -155,7 +155,7 @@ extern "C" fn close_all() {
     for driver in ours.filter_map(|(_, driver)| driver.upgrade()) {
         // An exit must not wait for calls that may never end, nor run their owners' code while the process is going.
         let is_busy = driver.outstanding.load(SeqCst) > 0 || driver.seat.is_locked();
-        if is_busy || driver.mailroom.lock().as_ref().is_some_and(Mailroom::is_sending) {
+        if is_busy || driver.matcher.lock().as_ref().is_some_and(Matcher::is_sending) {
             driver.abort(ErrorKind::Aborted, "exited with calls unfinished");
         }
         if !driver.seat.is_locked() {

@@ -1,4 +1,4 @@
-//! How letters reach buffers on a device. An error of the device fails the group, and with it every letter.
+//! How transfers reach buffers on a device. An error of the device fails the group, and with it every transfer.
 
 use std::fmt::Display;
 use std::sync::atomic::AtomicU64;
@@ -11,9 +11,9 @@ use parking_lot::Mutex;
 use crate::Result;
 use crate::buffer::View;
 use crate::device::{Options, Relay};
-use crate::engine::Reporter;
+use crate::error::Reporter;
 
-/// A mailroom's relay, which its letters share.
+/// A matcher's relay, which its transfers share.
 pub(super) struct Staging {
     relay: Mutex<Relay>,
     reporter: Reporter,
@@ -22,7 +22,7 @@ pub(super) struct Staging {
     passages: AtomicU64,
 }
 
-/// One letter's use of the relay. It must be [closed](Self::close) before the letter ends.
+/// One transfer's use of the relay. It must be [closed](Self::close) before the transfer ends.
 pub(super) struct Passage {
     staging: Arc<Staging>,
     device: usize,
@@ -55,9 +55,9 @@ impl Passage {
     /// Up to `bytes` at `offset` in `buffer`, valid until the next use of any passage.
     ///
     /// # Safety
-    /// `buffer` is the letter's, and stays readable until the passage is closed.
+    /// `buffer` is the transfer's, and stays readable until the passage is closed.
     pub unsafe fn read(&self, buffer: &View, offset: usize, bytes: usize) -> Option<Run> {
-        // SAFETY: the caller's promise, and no other letter has this number.
+        // SAFETY: the caller's promise, and no other transfer has this number.
         self.staging.attempt(|relay| unsafe {
             relay.read(self.number, buffer, self.device, offset, bytes.min(relay.part_bytes()))
         })
@@ -66,15 +66,15 @@ impl Passage {
     /// Starts copying `source` to `offset` in `buffer`.
     ///
     /// # Safety
-    /// `source` is readable. `buffer` is the letter's, and stays writable until the passage is closed.
+    /// `source` is readable. `buffer` is the transfer's, and stays writable until the passage is closed.
     pub unsafe fn write(&self, source: Run, buffer: &View, offset: usize) {
         // SAFETY: the caller's promise.
         self.staging.attempt(|relay| unsafe { relay.write(source, buffer, self.device, offset) });
     }
 
-    /// Waits for the copies of `letter`, and says whether all have succeeded.
-    pub fn close(&self, letter: impl Display) -> Result<()> {
+    /// Waits for the copies of `transfer`, and says whether all have succeeded.
+    pub fn close(&self, transfer: impl Display) -> Result<()> {
         self.staging.attempt(Relay::drain);
-        self.staging.fault.get().map_or(Ok(()), |fault| Err(self.staging.reporter.names.explain(letter, fault)))
+        self.staging.fault.get().map_or(Ok(()), |fault| Err(self.staging.reporter.names.explain(transfer, fault)))
     }
 }

@@ -6,7 +6,7 @@ use super::Driver;
 use crate::insight::{Message, Record};
 use crate::{Error, ErrorKind, Result, Stats};
 
-/// The mailroom is only ever held briefly, unless by the very thread that asks: a waker runs under its lock.
+/// The matcher is only ever held briefly, unless by the very thread that asks: a waker runs under its lock.
 const MAILROOM_PATIENCE: Duration = Duration::from_secs(1);
 
 impl Driver {
@@ -64,8 +64,8 @@ impl Driver {
 
     /// The recent sends and receives that have ended, and all that have not.
     fn messages(&self) -> (Vec<Message>, Vec<Message>) {
-        let mut guard = self.mailroom.try_lock_for(MAILROOM_PATIENCE);
-        let mailroom = guard.as_mut().and_then(|guard| guard.as_mut());
-        mailroom.map(|mailroom| (mailroom.log.ended(), mailroom.unfinished())).unwrap_or_default()
+        let mut guard = self.matcher.try_lock_for(MAILROOM_PATIENCE);
+        let matcher = guard.as_mut().and_then(|guard| guard.as_mut());
+        matcher.map(|matcher| (matcher.log.ended(), matcher.unfinished())).unwrap_or_default()
     }
 }

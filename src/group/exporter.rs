@@ -12,11 +12,9 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use super::clock::Clock;
-use super::file::{Event, MAX_EVENT_BYTES, Phase, TraceFile};
-use super::track::Backlog;
 use crate::error::Names;
 use crate::insight::short_id;
+use crate::insight::timeline::{Backlog, Clock, Event, MAX_EVENT_BYTES, Phase, TraceFile};
 use crate::{Error, Group, Result};
 
 /// How often the backlog is emptied, and so how much a killed job loses.
@@ -35,7 +33,7 @@ const PARCEL_BYTES: usize = 256 << 10;
 const TAG: u64 = 0;
 
 /// The running thread.
-pub(crate) struct Courier {
+pub(crate) struct Exporter {
     group: Group,
     /// Dropping it tells the thread to finish.
     running: Sender<()>,
@@ -58,8 +56,8 @@ struct Round {
     file: Option<TraceFile>,
 }
 
-impl Courier {
-    /// `group` has all ranks, and is the courier's alone. `names` are those of the first group.
+impl Exporter {
+    /// `group` has all ranks, and is the exporter's alone. `names` are those of the first group.
     pub fn start(group: Group, names: &Names, backlog: Arc<Backlog>, directory: &Path) -> Result<Self> {
         let (rank, job, members) = (group.rank(), short_id(names.roster.job), &names.roster.members);
         let name = if rank == 0 { format!("timeline-{job}.json") } else { format!("timeline-{job}-rank{rank}.json") };
@@ -86,7 +84,7 @@ impl Courier {
         Ok(Self { group, running, ended, thread: thread.map_err(|error| Error::system("start a thread", &error))? })
     }
 
-    /// Delivers what is left, and leaves the courier's group. Neither a stopped rank nor a hung disk can hold it up.
+    /// Delivers what is left, and leaves the exporter's group. Neither a stopped rank nor a hung disk can hold it up.
     pub fn finish(self) {
         drop(self.running);
         if !hangs_up(&self.ended, PARTING_PATIENCE) {
@@ -248,7 +246,7 @@ mod tests {
             backlog.epoch = moment - Duration::from_secs([5, 1, 9][group.rank()]);
             let backlog = Arc::new(backlog);
             Track::new(&backlog, names.clone()).begin_call(moment + Duration::from_secs(100), Stamp::default());
-            Courier::start(group, &names, backlog, &path).unwrap().finish();
+            Exporter::start(group, &names, backlog, &path).unwrap().finish();
         });
         let file = std::fs::read(directory.path().join("timeline-00000000.json")).unwrap();
         let events: Vec<Value> = serde_json::from_slice(&file).unwrap();

@@ -4,15 +4,12 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::ptr::NonNull;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::{Arc, OnceLock};
-use std::task::{Context, Poll, Waker};
+use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
-
-use crate::driver::{Driver, Lane, Source};
+use crate::completion::Completion;
+use crate::progress::{Driver, Lane};
 use crate::{Failed, Received, Result};
 
 /// A non-blocking call. It owns its buffers `B` until the call ends, and then gives `T`: the buffers, and for a receive
@@ -84,7 +81,7 @@ impl<B: Send + 'static, T> Future for Work<B, T> {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         if !self.is_done() {
-            let _previous = self.completion.state.lock().waker.replace((context.waker().clone(), self.driver.source()));
+            self.completion.set_waker(context.waker().clone(), self.driver.source());
         }
         if self.is_done() { Poll::Ready(self.take()) } else { Poll::Pending }
     }
@@ -130,65 +127,5 @@ impl<B> Drop for Pinned<B> {
     fn drop(&mut self) {
         // SAFETY: the pointer came from a box.
         drop(unsafe { Box::from_raw(self.0.as_ptr()) });
-    }
-}
-
-/// Where the result of a call is left. It is done only once nothing refers to the call's memory.
-pub(crate) struct Completion {
-    done: AtomicBool,
-    state: Mutex<State>,
-    changed: Condvar,
-    /// When a caller began a long wait for these sends or receives.
-    pub awaited_since: OnceLock<Instant>,
-}
-
-struct State {
-    parts_left: usize,
-    /// The first error of any part, or else what was received, if anything was.
-    result: Result<Received>,
-    waker: Option<(Waker, Source)>,
-}
-
-impl Completion {
-    /// For a call of this many `parts`, such as a send and a receive.
-    pub fn new(parts: usize) -> Self {
-        let state = State { parts_left: parts, result: Ok(Received { from: 0, count: 0 }), waker: None };
-        Self { done: false.into(), state: Mutex::new(state), changed: Condvar::new(), awaited_since: OnceLock::new() }
-    }
-
-    /// Ends one part.
-    pub fn complete(&self, outcome: Result<Option<Received>>) {
-        let mut state = self.state.lock();
-        if let (Ok(_), Some(result)) = (&state.result, outcome.transpose()) {
-            state.result = result;
-        }
-        state.parts_left -= 1;
-        if state.parts_left > 0 {
-            return;
-        }
-        self.done.store(true, Release);
-        let waker = state.waker.take();
-        drop(state);
-        self.changed.notify_all();
-        if let Some((waker, source)) = waker {
-            let _callback = source.enter();
-            // A waker's panic must not unwind through calls that still use their callers' memory.
-            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| waker.wake()));
-        }
-    }
-
-    #[inline]
-    pub fn is_done(&self) -> bool {
-        self.done.load(Acquire)
-    }
-
-    /// Waits up to `patience` for another thread to complete the call.
-    pub fn sleep(&self, patience: Duration) {
-        self.changed.wait_while_for(&mut self.state.lock(), |state| state.parts_left > 0, patience);
-    }
-
-    /// Only for a call that is done.
-    pub fn result(&self) -> Result<Received> {
-        self.state.lock().result.clone()
     }
 }

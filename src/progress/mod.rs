@@ -4,6 +4,7 @@
 //! call waits in a queue for the progress thread, or for any caller that comes to wait, who then takes over in
 //! mid-call. Calls are numbered as they begin, under the engine's lock, which is therefore the order they were made in.
 
+mod backoff;
 mod callback;
 mod closing;
 mod collectives;
@@ -26,19 +27,16 @@ use allhands_transport::{Fault, Membership, fork, net};
 use crossbeam::queue::SegQueue;
 use parking_lot::Mutex;
 
-pub(crate) use self::callback::Source;
 use self::collectives::{Queued, Seat};
 pub(crate) use self::runtime::{Interrupt, Runtime};
-use crate::cache::Counters;
-use crate::call::Caller;
+use crate::collective::{Caller, Counters, Engine, Planner, hosts};
+use crate::completion::Completion;
 use crate::device;
-use crate::engine::{Engine, Planner, Reporter, hosts};
-use crate::error::Names;
+use crate::error::{Names, Reporter};
 use crate::insight::Meter;
 use crate::insight::timeline::Track;
-use crate::mail::Mailroom;
+use crate::message::Matcher;
 use crate::settings::Settings;
-use crate::work::Completion;
 use crate::{Algorithm, Error, ErrorKind, Received, Result, Transport};
 
 /// How often a waiting caller asks whether it has been interrupted.
@@ -69,7 +67,7 @@ pub(crate) struct Driver {
     contenders: AtomicUsize,
 
     /// Made on first use.
-    mailroom: Mutex<Option<Mailroom>>,
+    matcher: Mutex<Option<Matcher>>,
     /// The buffers of detached calls, which are kept for a user's thread to drop.
     orphans: Mutex<Vec<Orphan>>,
     closed: AtomicBool,
@@ -89,8 +87,8 @@ impl Driver {
     /// Sets up a group that the endpoint has entered. From now on it must be closed.
     pub fn new(runtime: &Arc<Runtime>, membership: Arc<Membership>, settings: Settings) -> Result<Arc<Self>> {
         let (members, rank) = (membership.members(), membership.rank());
-        let window_bytes = allhands_transport::MAX_FRAME_BYTES.min(settings.pinned_bytes / WINDOWS);
-        let caller = Caller { rank, size: members.len(), window_bytes };
+        let slice_bytes = allhands_transport::MAX_FRAME_BYTES.min(settings.pinned_bytes / WINDOWS);
+        let caller = Caller { rank, size: members.len(), slice_bytes };
         let crowded = members.iter().any(|&member| runtime.core_shares[member] == 0);
         let hosts = hosts(&runtime.roster, members);
         let topology = Topology::new(&hosts, settings.transport != Transport::Tcp, crowded);
@@ -109,7 +107,7 @@ impl Driver {
             },
             report: Arc::new(move |report| endpoint.report(&group, report)),
         };
-        let staging_bytes = settings.pinned_bytes.min(WINDOWS * window_bytes);
+        let staging_bytes = settings.pinned_bytes.min(WINDOWS * slice_bytes);
         let mesh = runtime.mesh(&membership, &settings, net::Lane::Collective, staging_bytes).map_err(|error| {
             reporter.fail(Fault::exhausted(rank, "setting up the group", &error));
             (reporter.report)(allhands_transport::watch::Report::Closed);
@@ -117,7 +115,7 @@ impl Driver {
         })?;
         let mut engine = Engine::new(mesh, planner, settings.cache_entries, reporter.clone());
         engine.staging = device::Options::new(&settings, &engine.cache.counters());
-        let backlog = runtime.backlog.as_ref().filter(|_| !settings.is_courier);
+        let backlog = runtime.backlog.as_ref().filter(|_| !settings.is_internal);
         let track = backlog.map(|backlog| Track::new(backlog, reporter.names.clone()));
         let meter = Arc::new(Meter::new(membership.clone(), settings.timing, track));
         let driver = Arc::new(Self {
@@ -134,7 +132,7 @@ impl Driver {
             queue: SegQueue::new(),
             outstanding: 0.into(),
             contenders: 0.into(),
-            mailroom: Mutex::default(),
+            matcher: Mutex::default(),
             orphans: Mutex::default(),
             closed: false.into(),
             generation: fork::generation(),

@@ -4,29 +4,19 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use allhands_transport::Run;
+use allhands_transport::{Membership, Run};
 
 use super::frames::Envelope;
 use super::staging::Passage;
 use crate::buffer::View;
-use crate::call::{Caller, dtype_code};
+use crate::completion::{Completion, Received};
 use crate::device::Gate;
 use crate::insight::{Message, MessageLog, Ticket};
-use crate::work::Completion;
+use crate::signature::dtype_code;
 use crate::{Error, ErrorKind, Place, Result};
 
-/// What a receive got.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Received {
-    /// The sender.
-    pub from: usize,
-    /// How many elements came. They are at the start of the buffer, and the rest of it is as it was.
-    pub count: usize,
-}
-
 /// A send or a receive whose arguments have been checked.
-pub(crate) struct Letter {
+pub(crate) struct Transfer {
     rank: usize,
     pub(super) is_send: bool,
     /// Missing in a receive from anyone, until it is matched.
@@ -48,25 +38,25 @@ pub(crate) struct Letter {
     ticket: Option<Ticket>,
 }
 
-impl Letter {
-    pub fn send(caller: Caller, view: View, to: usize, tag: u64, timeout: Duration) -> Result<Self> {
-        Self::new(caller, true, view, Some(to), tag, timeout)
+impl Transfer {
+    pub fn send(group: &Membership, view: View, to: usize, tag: u64, timeout: Duration) -> Result<Self> {
+        Self::new(group, true, view, Some(to), tag, timeout)
     }
 
-    pub fn receive(caller: Caller, view: View, from: Option<usize>, tag: u64, timeout: Duration) -> Result<Self> {
-        Self::new(caller, false, view, from, tag, timeout)
+    pub fn receive(group: &Membership, view: View, from: Option<usize>, tag: u64, timeout: Duration) -> Result<Self> {
+        Self::new(group, false, view, from, tag, timeout)
     }
 
     fn new(
-        caller: Caller,
+        group: &Membership,
         is_send: bool,
         view: View,
         peer: Option<usize>,
         tag: u64,
         timeout: Duration,
     ) -> Result<Self> {
-        let Caller { rank, size, .. } = caller;
-        let mut letter = Self {
+        let (rank, size) = (group.rank(), group.members().len());
+        let mut transfer = Self {
             rank,
             is_send,
             peer,
@@ -85,13 +75,13 @@ impl Letter {
             Some(peer) if peer >= size => format!("rank {peer} is outside a group of {size} ranks"),
             Some(peer) if peer == rank => format!("rank {rank} is the caller itself"),
             None if size == 1 => "the group has no other rank".into(),
-            _ if letter.view.place == Place::Host => return Ok(letter),
+            _ if transfer.view.place == Place::Host => return Ok(transfer),
             _ => {
-                letter.gate = Gate::new(&[letter.view.place]).map_err(|error| error.within(&letter))?;
-                return Ok(letter);
+                transfer.gate = Gate::new(&[transfer.view.place]).map_err(|error| error.within(&transfer))?;
+                return Ok(transfer);
             }
         };
-        Err(Error::invalid(format!("{letter}: {reason}")))
+        Err(Error::invalid(format!("{transfer}: {reason}")))
     }
 
     pub fn ending_in(mut self, completion: Arc<Completion>, log: &MessageLog) -> Self {
@@ -121,7 +111,7 @@ impl Letter {
             return true;
         };
         runs.clear();
-        // SAFETY: a posted send's memory is readable until the letter ends, which closes its passage.
+        // SAFETY: a posted send's memory is readable until the transfer ends, which closes its passage.
         runs.extend(unsafe { passage.read(&self.view, self.moved_bytes, bytes) });
         !runs.is_empty()
     }
@@ -132,7 +122,7 @@ impl Letter {
     /// `source` is readable.
     pub(super) unsafe fn write(&self, source: Run, runs: &mut Vec<Run>) {
         if let Some(passage) = &self.passage {
-            // SAFETY: a posted receive's memory is writable until the letter ends, which closes its passage.
+            // SAFETY: a posted receive's memory is writable until the transfer ends, which closes its passage.
             return unsafe { passage.write(source, &self.view, self.moved_bytes) };
         }
         self.locate(source.bytes, runs);
@@ -181,8 +171,8 @@ impl Letter {
     }
 }
 
-/// Only a panic drops a letter that has been posted and has not ended. Its caller must not be left waiting.
-impl Drop for Letter {
+/// Only a panic drops a transfer that has been posted and has not ended. Its caller must not be left waiting.
+impl Drop for Transfer {
     fn drop(&mut self) {
         if self.completion.is_some() {
             let _ = self.passage.as_ref().map(|passage| passage.close(&self));
@@ -193,7 +183,7 @@ impl Drop for Letter {
 }
 
 /// "send to rank 2 with tag 7".
-impl fmt::Display for Letter {
+impl fmt::Display for Transfer {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let action = if self.is_send { "send to" } else { "receive from" };
         match self.peer {

@@ -13,7 +13,7 @@ use allhands_transport::rendezvous::{JoinError, Joined, Joining, MAX_RANKS, Meet
 use allhands_transport::roster::{HostKey, Roster};
 use allhands_transport::store::{TcpStore, TcpStoreServer, TorchStore};
 
-use crate::driver::{Driver, Interrupt, Runtime};
+use crate::progress::{Driver, Interrupt, Runtime};
 use crate::settings::{MIN_PINNED_BYTES, Settings};
 use crate::store::{FileStore, MemoryStore, Store};
 use crate::{Error, ErrorKind, Group, Result, insight, tuning};

@@ -6,7 +6,7 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 /// Several floats side by side. Every method needs a processor that has the type's instructions.
-pub(super) trait Lanes: Copy {
+pub(super) trait Vector: Copy {
     type Float: Float;
     const COUNT: usize;
 
@@ -30,9 +30,9 @@ pub(super) trait Lanes: Copy {
         }
     }
 
-    /// Whether every lane is between `-limit` and `limit`. NaN is not.
+    /// Whether every element is between `-limit` and `limit`. NaN is not.
     unsafe fn all_within(self, limit: Self::Float) -> bool;
-    /// `within` in the lanes that are between `-limit` and `limit`, and `beyond` in the others.
+    /// `within` in the elements that are between `-limit` and `limit`, and `beyond` in the others.
     unsafe fn select_within(self, limit: Self::Float, within: Self, beyond: Self) -> Self;
 
     /// Gives every NaN the same bits. Which NaN an operation yields depends on the processor, and on the order in which
@@ -40,8 +40,8 @@ pub(super) trait Lanes: Copy {
     unsafe fn canonical(self) -> Self;
 }
 
-/// Lanes that can be moved from and to `COUNT` elements `E`, which need not be aligned.
-pub(super) trait Holds<E: Element>: Lanes<Float = E::Float> {
+/// A vector that can be moved from and to `COUNT` elements `E`, which need not be aligned.
+pub(super) trait Holds<E: Element>: Vector<Float = E::Float> {
     /// May shuffle the elements, if `store` puts them back.
     unsafe fn load(source: *const E) -> Self;
     /// Rounds to nearest even, and makes NaN canonical.
@@ -122,7 +122,7 @@ macro_rules! floats {
 }
 floats!(f32 as u32, f64 as u64);
 
-impl<F: Float, const COUNT: usize> Lanes for [F; COUNT] {
+impl<F: Float, const COUNT: usize> Vector for [F; COUNT] {
     type Float = F;
     const COUNT: usize = COUNT;
 
@@ -133,54 +133,54 @@ impl<F: Float, const COUNT: usize> Lanes for [F; COUNT] {
 
     #[inline(always)]
     unsafe fn add(mut self, other: Self) -> Self {
-        each!(lane in COUNT => self[lane] = self[lane] + other[lane]);
+        each!(element in COUNT => self[element] = self[element] + other[element]);
         self
     }
 
     #[inline(always)]
     unsafe fn multiply(mut self, other: Self) -> Self {
-        each!(lane in COUNT => self[lane] = self[lane] * other[lane]);
+        each!(element in COUNT => self[element] = self[element] * other[element]);
         self
     }
 
     #[inline(always)]
     unsafe fn divide(mut self, other: Self) -> Self {
-        each!(lane in COUNT => self[lane] = self[lane] / other[lane]);
+        each!(element in COUNT => self[element] = self[element] / other[element]);
         self
     }
 
     #[inline(always)]
     unsafe fn least(mut self, other: Self) -> Self {
         let lesser = |left, right| if left < right { left } else { right };
-        each!(lane in COUNT => self[lane] = F::join_bits(lesser(self[lane], other[lane]), lesser(other[lane], self[lane])));
+        each!(element in COUNT => self[element] = F::join_bits(lesser(self[element], other[element]), lesser(other[element], self[element])));
         self
     }
 
     #[inline(always)]
     unsafe fn all_within(self, limit: F) -> bool {
         let mut all = true;
-        each!(lane in COUNT => all &= self[lane].abs() <= limit);
+        each!(element in COUNT => all &= self[element].abs() <= limit);
         all
     }
 
     #[inline(always)]
     unsafe fn select_within(mut self, limit: F, within: Self, beyond: Self) -> Self {
-        each!(lane in COUNT => self[lane] = if self[lane].abs() <= limit { within[lane] } else { beyond[lane] });
+        each!(element in COUNT => self[element] = if self[element].abs() <= limit { within[element] } else { beyond[element] });
         self
     }
 
     #[inline(always)]
     unsafe fn canonical(mut self) -> Self {
-        each!(lane in COUNT => self[lane] = if self[lane].is_nan() { F::QUIET_NAN } else { self[lane] });
+        each!(element in COUNT => self[element] = if self[element].is_nan() { F::QUIET_NAN } else { self[element] });
         self
     }
 }
 
-/// Lanes of `f32` and `f64` are their own elements.
-impl<F: Float, L: Lanes<Float = F>> Holds<F> for L {
+/// Vector of `f32` and `f64` are their own elements.
+impl<F: Float, L: Vector<Float = F>> Holds<F> for L {
     #[inline(always)]
     unsafe fn load(source: *const F) -> Self {
-        // SAFETY: the caller vouches for `COUNT` floats, which is all that lanes are made of.
+        // SAFETY: the caller vouches for `COUNT` floats, which is all that elements are made of.
         unsafe { source.cast::<Self>().read_unaligned() }
     }
 
@@ -236,7 +236,7 @@ impl<const COUNT: usize> Holds<bf16> for [f32; COUNT] {
         // SAFETY: the caller vouches for `COUNT` elements.
         let narrow = unsafe { source.cast::<[u16; COUNT]>().read_unaligned() };
         let mut wide = [0.0; COUNT];
-        each!(lane in COUNT => wide[lane] = f32::from_bits(u32::from(narrow[lane]) << 16));
+        each!(element in COUNT => wide[element] = f32::from_bits(u32::from(narrow[element]) << 16));
         wide
     }
 
@@ -245,10 +245,10 @@ impl<const COUNT: usize> Holds<bf16> for [f32; COUNT] {
         // SAFETY: arrays need no special instructions.
         let wide = unsafe { self.canonical() };
         let mut narrow = [0; COUNT];
-        each!(lane in COUNT => {
+        each!(element in COUNT => {
             // Just under half a unit carries whatever is above half way, and the unit's own bit makes odd ties carry.
-            let bits = wide[lane].to_bits();
-            narrow[lane] = ((bits + 0x7fff + ((bits >> 16) & 1)) >> 16) as u16;
+            let bits = wide[element].to_bits();
+            narrow[element] = ((bits + 0x7fff + ((bits >> 16) & 1)) >> 16) as u16;
         });
         // SAFETY: the caller vouches for `COUNT` elements.
         unsafe { destination.cast::<[u16; COUNT]>().write_unaligned(narrow) }

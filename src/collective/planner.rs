@@ -6,8 +6,9 @@ use allhands_algorithms::{Algorithm, Collective, CostModel, Order, Request, Size
 use allhands_transport::Landing;
 use allhands_transport::roster::Roster;
 
-use crate::call::{Call, Caller, Division};
-use crate::executor::{Program, Target};
+use super::call::Call;
+use super::check::Caller;
+use crate::executor::{Division, Program, Target};
 use crate::{DType, Op, Reduction};
 
 /// A smaller sum takes about as long in either form, so it keeps its precision.
@@ -32,18 +33,18 @@ pub(crate) struct Planner {
 
 impl Planner {
     pub fn compile(&self, call: &Call) -> Program {
-        let Caller { rank, size, window_bytes } = self.caller;
-        let (bytes, sizes) = match &call.division {
+        let Caller { rank, size, slice_bytes } = self.caller;
+        let (bytes, sizes) = match &call.data.division {
             &Division::Sliced(bytes) => (bytes, Sizes::Even),
             &Division::Even(block) => (block * size, Sizes::Even),
             Division::Shared(offsets) => {
-                (offsets[size], Sizes::Shared { largest_bytes: call.division.largest_bytes() as u64 })
+                (offsets[size], Sizes::Shared { largest_bytes: call.data.division.largest_bytes() as u64 })
             }
             Division::Private { .. } => (0, Sizes::Private),
         };
         let op = call.reduction.as_ref().and_then(Reduction::op);
         let is_large_sum = matches!(op, Some(Op::Sum | Op::Avg)) && bytes >= NARROWED_FROM_BYTES;
-        let order = match call.input.element.dtype {
+        let order = match call.data.input.element.dtype {
             _ if self.reproducible || call.reduction.as_ref().is_some_and(|reduction| reduction.is_ordered()) => {
                 Order::Serial
             }
@@ -53,14 +54,14 @@ impl Planner {
         };
         let (element_bytes, bytes, forced) = (call.grain_bytes(), bytes as u64, self.forced);
         let request = Request {
-            collective: call.collective,
+            collective: call.data.collective,
             root: call.root,
             bytes,
             element_bytes,
             sizes,
             order,
             forced,
-            window_bytes,
+            slice_bytes,
         };
         let plan = self.costs.choose(&request, &self.topology);
         tracing::debug!(call = %call.signature, algorithm = %plan.algorithm(), segment_bytes = plan.segment_bytes(), "planned");
@@ -69,18 +70,16 @@ impl Planner {
         // A broadcast's two copies are made on different cores at once, and so are no slower than one.
         let lends = self.lends
             && only_moves
-            && call.collective != Collective::Broadcast
+            && call.data.collective != Collective::Broadcast
             && bytes / size as u64 >= LENT_FROM_BYTES;
-        let landing = if only_moves && bytes >= UNCACHED_FROM_BYTES && !call.is_on_device() {
+        let landing = if only_moves && bytes >= UNCACHED_FROM_BYTES && !call.data.is_on_device() {
             Landing::Memory
         } else {
             Landing::Cache
         };
-        Program::new(
-            call,
-            &plan,
-            Target { collective: call.collective, rank, topology: &self.topology, lends, landing, narrowing_hosts },
-        )
+        let (collective, grain_bytes, topology) = (call.data.collective, call.grain_bytes(), &self.topology);
+        let target = Target { collective, grain_bytes, rank, topology, lends, landing, narrowing_hosts };
+        Program::new(&call.data, &plan, target)
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use allhands_transport::{Header, Landing, Lend, LinkError, Mesh, Run, Trouble};
 
 use super::frames::{CREDIT_BYTES, EAGER_BYTES, Envelope, Frame, MAX_ANNOUNCED, OVERHEAD_BYTES};
-use super::letter::Letter;
+use super::transfer::Transfer;
 use crate::insight::MessageLog;
 
 /// The parts of a large message. In shared memory they stay in cache, and one reader's mailbox cannot fill the arena.
@@ -15,22 +15,22 @@ const STREAM_PART_BYTES: usize = 1 << 20;
 type Result<T> = std::result::Result<T, Box<LinkError>>;
 
 /// What is under way with one peer.
-pub(super) struct Correspondent {
+pub(super) struct Channel {
     peer: usize,
     /// The frame that is partly written. It must be finished before any other.
     writing: Option<Frame>,
     replies: VecDeque<Frame>,
 
     /// Sends that the peer has not heard of, in the order they were made.
-    queued: VecDeque<Letter>,
-    announced: BTreeMap<u64, Letter>,
-    cleared: VecDeque<Letter>,
+    queued: VecDeque<Transfer>,
+    announced: BTreeMap<u64, Transfer>,
+    cleared: VecDeque<Transfer>,
     next_id: u64,
     /// Missing until the peer's first frame, which shows that it has the link and so will read it to its end.
     credit_bytes: Option<usize>,
 
     /// Receives whose messages have been cleared, in the order their data will come.
-    receiving: VecDeque<Letter>,
+    receiving: VecDeque<Transfer>,
     /// The credit that the peer has used, and how much of that can be given back.
     held_bytes: usize,
     freed_bytes: usize,
@@ -48,10 +48,10 @@ pub(super) enum Event {
     Nothing,
     Handled,
     Message(Envelope, Body),
-    Declined(Letter),
+    Declined(Transfer),
 }
 
-impl Correspondent {
+impl Channel {
     pub fn new(peer: usize) -> Self {
         Self {
             peer,
@@ -69,25 +69,25 @@ impl Correspondent {
         }
     }
 
-    pub fn send(&mut self, letter: Letter) {
-        self.queued.push_back(letter);
+    pub fn send(&mut self, transfer: Transfer) {
+        self.queued.push_back(transfer);
     }
 
     /// Gives a message to the receive that it matches and fits.
     pub fn deliver(
         &mut self,
-        mut letter: Letter,
+        mut transfer: Transfer,
         envelope: Envelope,
         body: Body,
         runs: &mut Vec<Run>,
         log: &mut MessageLog,
     ) {
-        (letter.peer, letter.bytes, letter.waiting_since) = (Some(self.peer), envelope.bytes as usize, None);
+        (transfer.peer, transfer.bytes, transfer.waiting_since) = (Some(self.peer), envelope.bytes as usize, None);
         match body {
             Body::Whole(bytes) => {
                 // SAFETY: the run is the vector.
-                unsafe { letter.write(Run { data: bytes.as_ptr().cast_mut(), bytes: bytes.len() }, runs) };
-                letter.succeed(log);
+                unsafe { transfer.write(Run { data: bytes.as_ptr().cast_mut(), bytes: bytes.len() }, runs) };
+                transfer.succeed(log);
                 self.freed_bytes += bytes.len() + OVERHEAD_BYTES;
                 if self.freed_bytes >= CREDIT_BYTES / 4 {
                     self.held_bytes -= self.freed_bytes;
@@ -97,7 +97,7 @@ impl Correspondent {
             Body::Announced(id) => {
                 self.unanswered -= 1;
                 self.replies.push_back(Frame::Clear(id));
-                self.receiving.push_back(letter);
+                self.receiving.push_back(transfer);
             }
         }
     }
@@ -115,12 +115,12 @@ impl Correspondent {
         self.is_sending() || !self.receiving.is_empty()
     }
 
-    pub fn letters(&mut self) -> impl Iterator<Item = &mut Letter> {
+    pub fn transfers(&mut self) -> impl Iterator<Item = &mut Transfer> {
         self.queued.iter_mut().chain(self.announced.values_mut()).chain(&mut self.cleared).chain(&mut self.receiving)
     }
 
     /// Gives up on everything under way. The link must not be used again.
-    pub fn take_letters(&mut self) -> Vec<Letter> {
+    pub fn take_transfers(&mut self) -> Vec<Transfer> {
         let announced = std::mem::take(&mut self.announced).into_values();
         self.queued.drain(..).chain(announced).chain(self.cleared.drain(..)).chain(self.receiving.drain(..)).collect()
     }
@@ -133,8 +133,8 @@ impl Correspondent {
             Frame::Eager(envelope) => self.queued[0].read(envelope.bytes as usize, runs),
             Frame::Data => {
                 let part = if mesh.is_shared(self.peer) == Some(true) { SHARED_PART_BYTES } else { STREAM_PART_BYTES };
-                let letter = &self.cleared[0];
-                letter.read(part.min(letter.bytes - letter.moved_bytes), runs)
+                let transfer = &self.cleared[0];
+                transfer.read(part.min(transfer.bytes - transfer.moved_bytes), runs)
             }
             _ => true,
         };
@@ -147,10 +147,10 @@ impl Correspondent {
             return false;
         }
         match frame {
-            Frame::Eager(_) => self.queued.pop_front().into_iter().for_each(|letter| letter.succeed(log)),
-            Frame::Announce(_, id) => self.announced.extend(self.queued.pop_front().map(|letter| (id, letter))),
+            Frame::Eager(_) => self.queued.pop_front().into_iter().for_each(|transfer| transfer.succeed(log)),
+            Frame::Announce(_, id) => self.announced.extend(self.queued.pop_front().map(|transfer| (id, transfer))),
             Frame::Data if self.cleared[0].advance(Run::total(runs)) => {
-                self.cleared.pop_front().into_iter().for_each(|letter| letter.succeed(log))
+                self.cleared.pop_front().into_iter().for_each(|transfer| transfer.succeed(log))
             }
             _ => {}
         }
@@ -161,14 +161,14 @@ impl Correspondent {
         if let Some(reply) = self.replies.pop_front() {
             return Some(reply);
         }
-        if let (Some(letter), Some(credit_bytes)) = (self.queued.front(), &mut self.credit_bytes) {
-            if letter.bytes <= EAGER_BYTES && letter.bytes + OVERHEAD_BYTES <= *credit_bytes {
-                *credit_bytes -= letter.bytes + OVERHEAD_BYTES;
-                return Some(Frame::Eager(letter.envelope()));
+        if let (Some(transfer), Some(credit_bytes)) = (self.queued.front(), &mut self.credit_bytes) {
+            if transfer.bytes <= EAGER_BYTES && transfer.bytes + OVERHEAD_BYTES <= *credit_bytes {
+                *credit_bytes -= transfer.bytes + OVERHEAD_BYTES;
+                return Some(Frame::Eager(transfer.envelope()));
             }
             if self.announced.len() < MAX_ANNOUNCED {
                 self.next_id += 1;
-                return Some(Frame::Announce(letter.envelope(), self.next_id));
+                return Some(Frame::Announce(transfer.envelope(), self.next_id));
             }
         }
         self.cleared.front().map(|_| Frame::Data)
@@ -182,22 +182,23 @@ impl Correspondent {
         let frame = Frame::of(stamp).ok_or_else(|| corrupt("a frame is of an unknown kind"))?;
         let payload = match frame {
             Frame::Data => {
-                let letter = self.receiving.front_mut().filter(|letter| bytes <= letter.bytes - letter.moved_bytes);
-                let letter = letter.ok_or_else(|| corrupt("data came for no receive"))?;
-                if letter.passage.is_some() {
+                let transfer =
+                    self.receiving.front_mut().filter(|transfer| bytes <= transfer.bytes - transfer.moved_bytes);
+                let transfer = transfer.ok_or_else(|| corrupt("data came for no receive"))?;
+                if transfer.passage.is_some() {
                     let Some(payload) = mesh.peek(peer, header)? else { return Ok(Event::Nothing) };
                     // SAFETY: the payload is readable until it is released.
-                    unsafe { letter.write(Run { data: payload.cast_mut(), bytes }, runs) };
+                    unsafe { transfer.write(Run { data: payload.cast_mut(), bytes }, runs) };
                     mesh.release(peer);
                 } else {
-                    letter.locate(bytes, runs);
+                    transfer.locate(bytes, runs);
                     // SAFETY: a posted receive's memory is writable.
                     if !unsafe { mesh.receive(peer, stamp, runs, Landing::Cache) }? {
                         return Ok(Event::Nothing);
                     }
                 }
-                if letter.advance(bytes) {
-                    self.receiving.pop_front().into_iter().for_each(|letter| letter.succeed(log));
+                if transfer.advance(bytes) {
+                    self.receiving.pop_front().into_iter().for_each(|transfer| transfer.succeed(log));
                 }
                 return Ok(Event::Handled);
             }

@@ -14,8 +14,10 @@ use allhands_transport::{Alarm, Crew, Endpoint, Membership, Mesh, Sleeper, Wirin
 use parking_lot::Mutex;
 
 use super::Driver;
-use crate::engine::{Pace, STALL_INTERVAL, WORKER_SPIN};
-use crate::insight::timeline::{Backlog, Courier};
+use super::backoff::{Backoff, WORKER_SPIN};
+use crate::error::STALL_INTERVAL;
+use crate::group::Exporter;
+use crate::insight::timeline::Backlog;
 use crate::settings::Settings;
 use crate::{Error, Result, Transport};
 
@@ -39,7 +41,7 @@ pub(crate) struct Runtime {
     pub crew: Arc<Crew>,
     /// What the groups have noted for the timeline, if there is one, and the thread that takes it away.
     pub backlog: Option<Arc<Backlog>>,
-    pub courier: Mutex<Option<Courier>>,
+    pub exporter: Mutex<Option<Exporter>>,
     pub(super) worker: Arc<Worker>,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
@@ -98,7 +100,7 @@ impl Runtime {
                 crowded,
                 crew,
                 backlog: settings.timeline.as_ref().map(|_| Arc::new(Backlog::new())),
-                courier: Mutex::default(),
+                exporter: Mutex::default(),
                 worker,
                 thread,
             }),
@@ -136,7 +138,7 @@ impl Runtime {
     pub(super) fn add(&self, driver: &Arc<Driver>) {
         self.worker.groups.lock().push(driver.clone());
         self.worker.edition.fetch_add(1, SeqCst);
-        if !driver.settings.is_courier {
+        if !driver.settings.is_internal {
             super::closing::close_at_exit(driver);
         }
         self.wake();
@@ -158,7 +160,7 @@ impl Runtime {
         let mut groups = self.worker.groups.lock();
         groups.retain(|group| !std::ptr::eq(&**group, driver));
         let was_last = groups.is_empty();
-        let courier = self.courier.lock().take_if(|_| groups.iter().all(|group| group.settings.is_courier));
+        let exporter = self.exporter.lock().take_if(|_| groups.iter().all(|group| group.settings.is_internal));
         drop(groups);
         self.worker.edition.fetch_add(1, SeqCst);
         if was_last {
@@ -166,8 +168,8 @@ impl Runtime {
         } else {
             self.wake()
         }
-        // The courier's group outlasts the user's, and then comes here too.
-        courier.into_iter().for_each(Courier::finish);
+        // The exporter's group outlasts the user's, and then comes here too.
+        exporter.into_iter().for_each(Exporter::finish);
     }
 
     fn stop(&self) {
@@ -204,7 +206,7 @@ impl Worker {
     /// Gives each group one step in turn, so that none can hold up another.
     fn serve(&self, mut sleeper: Sleeper, crowded: bool) {
         let (mut groups, mut edition) = (Vec::new(), 0);
-        let (mut pace, mut drowsy, mut last_drowsy) = (Pace::new(crowded), true, Instant::now());
+        let (mut backoff, mut drowsy, mut last_drowsy) = (Backoff::new(crowded), true, Instant::now());
         while !self.stopping.load(SeqCst) {
             self.drowsy.store(drowsy, SeqCst);
             let latest = self.edition.load(SeqCst);
@@ -218,11 +220,11 @@ impl Worker {
             }
             drowsy = match need {
                 Need::Now => {
-                    pace.reset();
+                    backoff.reset();
                     // Stalls and timeouts are tended in a drowsy pass, which one busy group must not deny the others.
                     last_drowsy.elapsed() > STALL_INTERVAL / 2
                 }
-                Need::Within(_) if !drowsy => !pace.spin(WORKER_SPIN),
+                Need::Within(_) if !drowsy => !backoff.spin(WORKER_SPIN),
                 Need::Nothing if !drowsy => true,
                 Need::Within(nap) => {
                     sleeper.sleep(Some(nap));
@@ -230,7 +232,7 @@ impl Worker {
                 }
                 Need::Nothing => {
                     sleeper.sleep(None);
-                    pace.reset();
+                    backoff.reset();
                     false
                 }
             };

@@ -3,28 +3,15 @@
 //! A custom reduction, a waker and the interrupt hook may each run while their thread holds the group's locks. They are
 //! marked here, so that taking a lock need not record who has it.
 
-use std::cell::RefCell;
-use std::marker::PhantomData;
 use std::time::Duration;
 
 use super::Driver;
 use super::runtime::Need;
+use crate::callback::{CALLING_BACK, Source};
 use crate::{Error, Result};
 
 /// No link wakes a thread that stands in for the progress thread, so it polls.
 const STAND_IN_NAP: Duration = Duration::from_millis(1);
-
-thread_local! {
-    /// The groups whose callbacks this thread is in, innermost last.
-    static CALLING_BACK: RefCell<Vec<Source>> = const { RefCell::new(Vec::new()) };
-}
-
-/// The group that a callback comes from.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Source(usize);
-
-/// Marks this thread as in a callback, until it is dropped.
-pub(crate) struct Callback(PhantomData<*const ()>);
 
 impl Driver {
     pub fn source(&self) -> Source {
@@ -51,20 +38,5 @@ impl Driver {
         let need = self.serve_collectives(true).min(self.serve_messages(true));
         self.runtime.wake();
         if need == Need::Now { Duration::ZERO } else { nap.min(STAND_IN_NAP) }
-    }
-}
-
-impl Source {
-    #[cold]
-    pub fn enter(self) -> Callback {
-        let _ = CALLING_BACK.try_with(|sources| sources.borrow_mut().push(self));
-        Callback(PhantomData)
-    }
-}
-
-impl Drop for Callback {
-    #[cold]
-    fn drop(&mut self) {
-        let _ = CALLING_BACK.try_with(|sources| sources.borrow_mut().pop());
     }
 }

@@ -8,33 +8,17 @@ use std::sync::atomic::Ordering::Relaxed;
 use allhands_transport::Run;
 use parking_lot::{ArcMutexGuard, Mutex, RawMutex};
 
-use crate::call::{Call, Signature};
+use super::call::Call;
 #[cfg(feature = "cuda-unversioned")]
 use crate::cuda::{Span, Windows};
 use crate::executor::Program;
+use crate::insight::{CacheStats, add};
+use crate::signature::Signature;
 use crate::{Error, ErrorKind, Result};
-
-/// How a group's algorithm cache has fared. See [`Group::stats`](crate::Group::stats).
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct CacheStats {
-    /// Calls that found their entry. The barrier in which the group formed counts as a call.
-    pub hits: u64,
-    /// Calls that had to make one.
-    pub misses: u64,
-    /// Entries that were dropped to make room.
-    pub evictions: u64,
-    /// Entries held now.
-    pub entries: u64,
-    /// The memory of the staging buffers, which all entries share.
-    pub bytes_held: u64,
-    /// How much of that is pinned for a device.
-    pub pinned_bytes: u64,
-}
 
 /// A bounded map from the shape of a call to its [`Entry`], which forgets the least recently used.
 pub(crate) struct Cache {
-    slots: Vec<Slot>,
+    items: Vec<Item>,
     places: HashMap<Key, usize>,
     capacity: usize,
     /// The place of the last entry found. A training loop's next call is usually the same again.
@@ -43,7 +27,7 @@ pub(crate) struct Cache {
     counters: Arc<Counters>,
 }
 
-struct Slot {
+struct Item {
     key: Key,
     entry: Entry,
     last_use: u64,
@@ -59,7 +43,7 @@ struct Key {
 
 /// An algorithm, its input and output buffers, and the mutex that guards them.
 ///
-/// The buffers are windows onto memory that the group owns, so a thousand entries take no more than the largest one.
+/// The buffers are views of memory that the group owns, so a thousand entries take no more than the largest one.
 /// They can be reached only through [`lock`](Self::lock), which makes copying in, running and copying out one critical
 /// section.
 pub(crate) struct Entry {
@@ -98,7 +82,7 @@ impl Cache {
     pub fn new(capacity: usize) -> Self {
         let counters = Arc::<Counters>::default();
         let staging = Arc::new(Mutex::new(Staging { counters: counters.clone(), ..Staging::default() }));
-        Self { slots: Vec::new(), places: HashMap::new(), capacity: capacity.max(1), latest: 0, staging, counters }
+        Self { items: Vec::new(), places: HashMap::new(), capacity: capacity.max(1), latest: 0, staging, counters }
     }
 
     pub fn counters(&self) -> Arc<Counters> {
@@ -108,9 +92,9 @@ impl Cache {
     /// The entry for `call`, made with `compile` if there is none.
     #[inline(always)]
     pub fn find(&mut self, call: &Call, compile: impl FnOnce() -> Program) -> &Entry {
-        let devices = (call.input.place.device(), call.output.place.device());
-        let key = Key { signature: call.signature, largest_bytes: call.division.largest_bytes(), devices };
-        if self.slots.get(self.latest).is_some_and(|slot| slot.key == key) {
+        let devices = (call.data.input.place.device(), call.data.output.place.device());
+        let key = Key { signature: call.signature, largest_bytes: call.data.division.largest_bytes(), devices };
+        if self.items.get(self.latest).is_some_and(|item| item.key == key) {
             // It is the most recently used already.
             add(&self.counters.hits, 1);
         } else {
@@ -124,28 +108,28 @@ impl Cache {
         let found = self.places.get(&key).copied();
         add(if found.is_some() { &self.counters.hits } else { &self.counters.misses }, 1);
         self.latest = found.unwrap_or_else(|| self.insert(key, compile()));
-        self.slots[self.latest].last_use = self.counters.hits.load(Relaxed) + self.counters.misses.load(Relaxed);
+        self.items[self.latest].last_use = self.counters.hits.load(Relaxed) + self.counters.misses.load(Relaxed);
     }
 
     /// The entry that [`find`](Self::find) last returned.
     #[inline]
     pub fn latest(&self) -> &Entry {
-        &self.slots[self.latest].entry
+        &self.items[self.latest].entry
     }
 
     #[cold]
     fn insert(&mut self, key: Key, algorithm: Program) -> usize {
-        let slot = Slot { key, entry: Entry { algorithm, mutex: self.staging.clone() }, last_use: 0 };
-        let oldest = (0..self.slots.len()).min_by_key(|&place| self.slots[place].last_use);
-        let place = match oldest.filter(|_| self.slots.len() == self.capacity) {
+        let item = Item { key, entry: Entry { algorithm, mutex: self.staging.clone() }, last_use: 0 };
+        let oldest = (0..self.items.len()).min_by_key(|&place| self.items[place].last_use);
+        let place = match oldest.filter(|_| self.items.len() == self.capacity) {
             Some(place) => {
-                self.places.remove(&std::mem::replace(&mut self.slots[place], slot).key);
+                self.places.remove(&std::mem::replace(&mut self.items[place], item).key);
                 add(&self.counters.evictions, 1);
                 place
             }
             None => {
-                self.slots.push(slot);
-                self.slots.len() - 1
+                self.items.push(item);
+                self.items.len() - 1
             }
         };
         self.places.insert(key, place);
@@ -214,10 +198,4 @@ impl Counters {
         let entries = misses.saturating_sub(evictions);
         CacheStats { hits, misses, evictions, entries, bytes_held: plain_bytes + pinned_bytes, pinned_bytes }
     }
-}
-
-/// Adds to a counter that has one writer at a time, and so needs no locked instruction.
-#[inline]
-pub(crate) fn add(counter: &AtomicU64, amount: u64) {
-    counter.store(counter.load(Relaxed).wrapping_add(amount), Relaxed);
 }

@@ -14,7 +14,7 @@ pub(crate) const CALLER_SPIN: Duration = Duration::from_millis(1);
 pub(crate) const WORKER_SPIN: Duration = Duration::from_micros(50);
 
 /// The time since anything last moved. A wait that ends within a few tries never reads the clock.
-pub(crate) struct Pace {
+pub(crate) struct Backoff {
     /// Whether ranks outnumber cores, so that the awaited peer may need this one.
     crowded: bool,
     spins: u32,
@@ -23,7 +23,7 @@ pub(crate) struct Pace {
     is_long: bool,
 }
 
-impl Pace {
+impl Backoff {
     #[inline]
     pub fn new(crowded: bool) -> Self {
         Self { crowded, spins: 0, since: None, is_long: false }

@@ -3,10 +3,6 @@
 //! The engine never blocks and reads no clock. Whichever thread holds it calls [`Engine::step`] until the call ends,
 //! and [`Engine::tend`] when it has waited for a while.
 
-mod pace;
-mod planner;
-
-use std::any::Any;
 use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -16,24 +12,14 @@ use allhands_algorithms::Algorithm;
 use allhands_transport::watch::Report;
 use allhands_transport::{Fault, LinkError, Membership, Mesh, Run, Stamp, Trouble};
 
-pub(crate) use self::pace::{CALLER_SPIN, Pace, WORKER_SPIN};
-pub(crate) use self::planner::{Planner, hosts};
-use crate::cache::{Cache, Guard};
-use crate::call::Call;
+use super::cache::{Cache, Guard};
+use super::call::Call;
+use super::planner::Planner;
 use crate::device::{self, Pipeline};
-use crate::error::{Names, raised};
+use crate::error::{Reporter, STALL_INTERVAL};
 use crate::executor::{Executor, Halt, InPlace, Job, Memory};
+use crate::unwind::panic_text;
 use crate::{Error, ErrorKind, Result};
-
-/// How often a stalled call asks the ranks that it waits for whether they are in the same call, and still there.
-pub(crate) const STALL_INTERVAL: Duration = Duration::from_millis(200);
-
-/// A group's voice in the watch.
-#[derive(Clone)]
-pub(crate) struct Reporter {
-    pub names: Names,
-    pub report: Arc<dyn Fn(Report) + Send + Sync>,
-}
 
 /// Runs a group's collectives.
 pub(crate) struct Engine {
@@ -97,10 +83,10 @@ impl Engine {
         let stamp = self.membership.journal().begin(signature);
 
         let entry = self.cache.find(call, || self.planner.compile(call));
-        let (program, is_staged) = (entry.algorithm(), call.is_on_device());
+        let (program, is_staged) = (entry.algorithm(), call.data.is_on_device());
         // Contiguous host data needs none of the entry's buffers.
         let mut buffers = (program.uses_scratch || is_staged).then(|| entry.lock());
-        self.executor.reset(Job { call, program }, stamp);
+        self.executor.reset(Job { data: &call.data, program }, stamp);
         let scratch = match buffers.as_mut().filter(|_| program.uses_scratch) {
             Some(buffers) => buffers.scratch_buffer(program.scratch_bytes()),
             None => Ok(Run { data: std::ptr::null_mut(), bytes: 0 }),
@@ -139,7 +125,8 @@ impl Engine {
 
     #[inline(never)]
     fn step_staged(&mut self, task: &mut Task, call: &Call, mut pipeline: Box<Pipeline>) -> Result<Status> {
-        let outcome = self.step_in(&mut *pipeline, task, call).map_err(|error| {
+        let opened = pipeline.poll_gate(&call.gate).map_err(|error| self.raise(task.stamp, &error));
+        let outcome = opened.and_then(|()| self.step_in(&mut *pipeline, task, call)).map_err(|error| {
             pipeline.drain();
             match error.kind() {
                 // A peer's clock may have run out first, and it cannot know why this rank is late.
@@ -157,8 +144,8 @@ impl Engine {
     fn step_in(&mut self, memory: &mut impl Memory, task: &mut Task, call: &Call) -> Result<Status> {
         let mut moved = false;
         if task.broken.is_none() {
-            let job = Job { call, program: self.cache.latest().algorithm() };
-            let (element, size) = (call.input.element, self.planner.caller.size);
+            let job = Job { data: &call.data, program: self.cache.latest().algorithm() };
+            let (element, size) = (call.data.input.element, self.planner.caller.size);
             let kernel =
                 call.reduction.as_ref().and_then(|reduction| reduction.kernel(element.dtype, element.bytes, size).ok());
             // A user's function may panic, on a thread that serves other groups too.
@@ -233,7 +220,7 @@ impl Engine {
     }
 
     fn awaited<'a>(&'a self, task: &'a Task, call: &'a Call) -> impl Iterator<Item = usize> + 'a {
-        let job = Job { call, program: self.cache.latest().algorithm() };
+        let job = Job { data: &call.data, program: self.cache.latest().algorithm() };
         let others = self.executor.awaited(job, &self.mesh).chain(self.mesh.borrower());
         task.broken.into_iter().chain(others.filter(|_| task.broken.is_none()))
     }
@@ -244,7 +231,12 @@ impl Engine {
             Some(pipeline) => pipeline,
             slot => slot.insert(Box::new(Pipeline::new(&self.staging, self.membership.rank())?)),
         };
-        pipeline.begin(Job { call, program: self.cache.latest().algorithm() }, buffers, scratch, &mut self.mesh)
+        pipeline.begin(
+            Job { data: &call.data, program: self.cache.latest().algorithm() },
+            buffers,
+            scratch,
+            &mut self.mesh,
+        )
     }
 
     #[inline]
@@ -288,25 +280,4 @@ impl Engine {
         self.mesh.recall_loans();
         self.reporter.names.explain_call(stamp, &self.reporter.raise(error.kind(), &format!("met {error}")))
     }
-}
-
-impl Reporter {
-    /// Fails the group on all ranks, blaming this one: "rank 3 (node7, pid 4411) `did`". Returns the fault that then
-    /// stands, which may be an earlier one.
-    pub fn raise(&self, kind: ErrorKind, did: &str) -> Fault {
-        let rank = self.names.membership.rank();
-        self.fail(raised(kind, vec![rank], format!("{} {did}", self.names.rank(rank))))
-    }
-
-    /// Fails the group on all ranks, and returns the fault that then stands.
-    pub fn fail(&self, fault: Fault) -> Fault {
-        (self.report)(Report::Failed(fault.clone()));
-        self.names.membership.fault().unwrap_or(fault)
-    }
-}
-
-/// The message of a caught panic.
-pub(crate) fn panic_text(payload: &(dyn Any + Send)) -> &str {
-    let text = payload.downcast_ref::<&str>().copied();
-    text.or_else(|| payload.downcast_ref::<String>().map(String::as_str)).unwrap_or("(not text)")
 }

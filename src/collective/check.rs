@@ -1,52 +1,21 @@
-//! A collective call whose arguments have been checked. Everything here runs before the call gets its number.
-
-mod signature;
-
-use std::sync::Arc;
+//! Checks a collective's arguments and makes a [`Call`] of them. A call that is refused here never gets a number.
 
 use allhands_algorithms::Collective;
-use allhands_transport::Stamp;
 
-pub(crate) use self::signature::{Shape, Signature, describe_data, dtype_code};
+use super::call::Call;
 use crate::buffer::{Element, View};
 use crate::device::Gate;
+use crate::executor::{Division, Offsets};
+use crate::signature::Shape;
 use crate::{Error, Op, Place, Reduction, Result};
-
-/// What the executor needs to know of a call. Whoever makes one keeps its buffers alive and untouched until it ends.
-pub(crate) struct Call {
-    pub collective: Collective,
-    pub signature: Signature,
-    pub root: usize,
-    pub reduction: Option<Reduction>,
-    pub input: View,
-    pub output: View,
-    pub division: Division,
-    /// Opens when the buffers' streams have done what they were given before the call.
-    pub gate: Gate,
-}
-
-/// How the buffers divide into blocks, in bytes.
-pub(crate) enum Division {
-    /// Into slices of this total, cut as the algorithm likes.
-    Sliced(usize),
-    /// Into a block of this size for each rank.
-    Even(usize),
-    /// Into a block for each rank, as every rank knows.
-    Shared(Offsets),
-    /// Into blocks of which this rank knows those that it sends and those that it receives.
-    Private { input: Offsets, output: Offsets },
-}
-
-/// Where each rank's block starts, and then where the last one ends.
-pub(crate) type Offsets = Arc<[usize]>;
 
 /// The facts about a group against which its calls are checked.
 #[derive(Clone, Copy)]
 pub(crate) struct Caller {
     pub rank: usize,
     pub size: usize,
-    /// The most that one segment of all blocks together may take.
-    pub window_bytes: usize,
+    /// The most that a slice, which is one segment of all blocks together, may take.
+    pub slice_bytes: usize,
 }
 
 impl Caller {
@@ -189,8 +158,8 @@ impl Caller {
 
     #[inline]
     fn check(self, mut call: Call) -> Result<Call> {
-        if call.is_on_device() {
-            call.gate = gate(call.signature.name(), &[call.input.place, call.output.place])?;
+        if call.data.is_on_device() {
+            call.gate = gate(call.signature.name(), &[call.data.input.place, call.data.output.place])?;
         }
         match self.check_elements(&call).and_then(|()| self.check_sizes(&call)) {
             Ok(()) => Ok(call),
@@ -200,14 +169,14 @@ impl Caller {
 
     #[inline]
     fn check_elements(self, call: &Call) -> Result<(), String> {
-        let element = call.input.element;
-        if element != call.output.element {
-            return Err(format!("the input holds {element} but the output holds {}", call.output.element));
+        let element = call.data.input.element;
+        if element != call.data.output.element {
+            return Err(format!("the input holds {element} but the output holds {}", call.data.output.element));
         }
         let Some(reduction) = &call.reduction else { return Ok(()) };
         reduction.kernel(element.dtype, element.bytes, self.size)?;
-        if element.bytes.saturating_mul(self.size) > self.window_bytes {
-            let (size, limit) = (self.size, self.window_bytes / self.size);
+        if element.bytes.saturating_mul(self.size) > self.slice_bytes {
+            let (size, limit) = (self.size, self.slice_bytes / self.size);
             return Err(format!("a {element} is too large to reduce among {size} ranks; the limit is {limit} bytes"));
         }
         Ok(())
@@ -221,7 +190,7 @@ impl Caller {
             return Err(format!("root {} is outside a group of {size} ranks", call.root));
         }
         // The sizes of the whole input and output, and the place of this rank's block in them.
-        let (input_bytes, output_bytes, own) = match &call.division {
+        let (input_bytes, output_bytes, own) = match &call.data.division {
             &Division::Sliced(bytes) => (bytes, bytes, 0..bytes),
             &Division::Even(block) => {
                 let whole = block.checked_mul(size).filter(|&whole| whole <= isize::MAX as usize);
@@ -234,7 +203,7 @@ impl Caller {
         let on_root = |bytes| if rank == call.root { bytes } else { 0 };
         let start = own.start as isize;
         // With them, how far an input that shares memory with the output must lie behind it.
-        let (input_bytes, output_bytes, shift) = match call.collective {
+        let (input_bytes, output_bytes, shift) = match call.data.collective {
             Broadcast => return Ok(()),
             Reduce => (input_bytes, on_root(output_bytes), Some(0)),
             AllGather => (own.len(), output_bytes, Some(-start)),
@@ -244,84 +213,20 @@ impl Caller {
             AllToAll => (input_bytes, output_bytes, None),
             _ => (input_bytes, output_bytes, Some(0)),
         };
-        for (name, view, bytes) in [("input", &call.input, input_bytes), ("output", &call.output, output_bytes)] {
+        for (name, view, bytes) in
+            [("input", &call.data.input, input_bytes), ("output", &call.data.output, output_bytes)]
+        {
             if view.bytes() != bytes {
-                let (needed, input, output) = (bytes / view.element.bytes, &call.input, &call.output);
+                let (needed, input, output) = (bytes / view.element.bytes, &call.data.input, &call.data.output);
                 return Err(format!(
                     "the {name} must have {needed} elements with {size} ranks, but the input is {input} and the output is {output}"
                 ));
             }
         }
-        if call.input.clashes_with(&call.output, shift) {
+        if call.data.input.clashes_with(&call.data.output, shift) {
             return Err("the input and the output overlap, and not block for block".into());
         }
         Ok(())
-    }
-}
-
-impl Call {
-    #[inline]
-    fn new(
-        collective: Collective,
-        input: View,
-        output: View,
-        reduction: Option<Reduction>,
-        root: usize,
-        division: Division,
-    ) -> Self {
-        let element = input.element;
-        let sign = |bytes| Signature::new(collective, element.dtype, reduction.as_ref(), root & 0xFFFF, bytes);
-        let mut signature = match &division {
-            &Division::Sliced(bytes) | &Division::Even(bytes) => sign(bytes),
-            Division::Shared(offsets) => sign(offsets[offsets.len() - 1]).with(Shape::Shared, offsets.iter().copied()),
-            Division::Private { .. } => sign(0).with(Shape::Private, []),
-        };
-        if reduction.is_some() && element.dtype.is_none() {
-            signature = signature.with(Shape::Even, [element.bytes]);
-        }
-        Self { collective, signature, root, reduction, input, output, division, gate: Gate::default() }
-    }
-
-    /// The unit into which the data may be cut. Data that is only moved can be cut anywhere.
-    #[inline]
-    pub fn grain_bytes(&self) -> usize {
-        if self.reduction.is_some() { self.input.element.bytes } else { 1 }
-    }
-
-    #[inline]
-    pub fn is_on_device(&self) -> bool {
-        self.input.place != Place::Host || self.output.place != Place::Host
-    }
-
-    /// The stamp that a frame from `peer` should have in this call. See [`Shape::Private`].
-    pub fn stamp_from(&self, mut stamp: Stamp, peer: usize, rank: usize) -> Stamp {
-        if let Division::Private { output, .. } = &self.division {
-            let block = if self.collective == Collective::Scatter { rank } else { peer };
-            stamp.signature[1] = (output[block + 1] - output[block]) as u64;
-        }
-        stamp
-    }
-
-    /// Whether a rank that finishes this call knows that all the others have begun the same one.
-    #[inline]
-    pub fn synchronises(&self) -> bool {
-        use Collective::*;
-        // Only its receiver compares the size of a private block.
-        matches!(self.collective, AllReduce | AllGather | ReduceScatter | AllToAll | Barrier)
-            && !matches!(self.division, Division::Private { .. })
-    }
-}
-
-impl Division {
-    /// The size of the largest block, where ranks have blocks.
-    #[inline]
-    pub fn largest_bytes(&self) -> usize {
-        let largest = |offsets: &Offsets| offsets.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0);
-        match self {
-            &Self::Sliced(bytes) | &Self::Even(bytes) => bytes,
-            Self::Shared(offsets) => largest(offsets),
-            Self::Private { input, output } => largest(input).max(largest(output)),
-        }
     }
 }
 

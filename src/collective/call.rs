@@ -1,0 +1,68 @@
+//! A collective call whose arguments have been checked.
+
+use allhands_algorithms::Collective;
+use allhands_transport::Stamp;
+
+use crate::buffer::View;
+use crate::device::Gate;
+use crate::executor::{Data, Division};
+use crate::reduce::Reduction;
+use crate::signature::{Shape, Signature};
+
+/// Whoever makes a call keeps its buffers alive and untouched until it ends.
+pub(crate) struct Call {
+    pub data: Data,
+    pub signature: Signature,
+    pub root: usize,
+    pub reduction: Option<Reduction>,
+    /// Opens when the buffers' streams have done what they were given before the call.
+    pub gate: Gate,
+}
+
+impl Call {
+    #[inline]
+    pub(super) fn new(
+        collective: Collective,
+        input: View,
+        output: View,
+        reduction: Option<Reduction>,
+        root: usize,
+        division: Division,
+    ) -> Self {
+        let element = input.element;
+        let sign = |bytes| Signature::new(collective, element.dtype, reduction.as_ref(), root & 0xFFFF, bytes);
+        let mut signature = match &division {
+            &Division::Sliced(bytes) | &Division::Even(bytes) => sign(bytes),
+            Division::Shared(offsets) => sign(offsets[offsets.len() - 1]).with(Shape::Shared, offsets.iter().copied()),
+            Division::Private { .. } => sign(0).with(Shape::Private, []),
+        };
+        if reduction.is_some() && element.dtype.is_none() {
+            signature = signature.with(Shape::Even, [element.bytes]);
+        }
+        Self { data: Data { collective, input, output, division }, signature, root, reduction, gate: Gate::default() }
+    }
+
+    /// The unit into which the data may be cut. Data that is only moved can be cut anywhere.
+    #[inline]
+    pub fn grain_bytes(&self) -> usize {
+        if self.reduction.is_some() { self.data.input.element.bytes } else { 1 }
+    }
+
+    /// The stamp that a frame from `peer` should have in this call. See [`Shape::Private`].
+    pub fn stamp_from(&self, mut stamp: Stamp, peer: usize, rank: usize) -> Stamp {
+        if let Division::Private { output, .. } = &self.data.division {
+            let block = if self.data.collective == Collective::Scatter { rank } else { peer };
+            stamp.signature[1] = (output[block + 1] - output[block]) as u64;
+        }
+        stamp
+    }
+
+    /// Whether a rank that finishes this call knows that all the others have begun the same one.
+    #[inline]
+    pub fn synchronises(&self) -> bool {
+        use Collective::*;
+        // Only its receiver compares the size of a private block.
+        matches!(self.data.collective, AllReduce | AllGather | ReduceScatter | AllToAll | Barrier)
+            && !matches!(self.data.division, Division::Private { .. })
+    }
+}
