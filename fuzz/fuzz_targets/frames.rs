@@ -7,7 +7,7 @@ use std::io::{self, ErrorKind, IoSliceMut, Read, Write};
 use std::slice;
 use std::sync::Arc;
 
-use allhands_transport::{Header, Landing, MAX_FRAME_BYTES, Membership, Mesh, Pipe, Run, Stamp, Trouble};
+use allhands_transport::{CachePolicy, Header, LinkErrorKind, MAX_FRAME_BYTES, Membership, Mesh, Pipe, Run, Stamp};
 use arbitrary::Arbitrary;
 
 const PEER: usize = 1;
@@ -55,13 +55,13 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
         let payload = rest.get(Header::BYTES..Header::BYTES + expected.bytes);
         match (reading.read(&mut mesh, expected), found) {
             (Ok(read), Some(Some(found))) if found == expected => assert_eq!(Some(&read[..]), payload),
-            (Err(Trouble::Unexpected(named)), Some(Some(found))) if found != expected => {
+            (Err(LinkErrorKind::Unexpected(named)), Some(Some(found))) if found != expected => {
                 return assert_eq!(named, found);
             }
-            (Err(Trouble::Closed), Some(Some(found))) if found == expected => return assert_eq!(payload, None),
+            (Err(LinkErrorKind::Closed), Some(Some(found))) if found == expected => return assert_eq!(payload, None),
             // A reader that has taken the header already meets the stream's end before it compares.
-            (Err(Trouble::Closed), Some(Some(_))) if reading.looks_first && rest.len() == Header::BYTES => return,
-            (Err(Trouble::Corrupt(_)), Some(None)) | (Err(Trouble::Closed), None) => return,
+            (Err(LinkErrorKind::Closed), Some(Some(_))) if reading.looks_first && rest.len() == Header::BYTES => return,
+            (Err(LinkErrorKind::Corrupt(_)), Some(None)) | (Err(LinkErrorKind::Closed), None) => return,
             (outcome, _) => panic!("{outcome:?} from expecting {expected:?} and finding {found:?}"),
         }
         rest = &rest[Header::BYTES + expected.bytes..];
@@ -82,11 +82,11 @@ impl Part {
 }
 
 impl Reading {
-    fn read(&self, mesh: &mut Mesh, expected: Header) -> Result<Vec<u8>, Trouble> {
-        while self.looks_first && mesh.header(PEER).map_err(|error| error.trouble)?.is_none() {}
+    fn read(&self, mesh: &mut Mesh, expected: Header) -> Result<Vec<u8>, LinkErrorKind> {
+        while self.looks_first && mesh.header(PEER).map_err(|error| error.kind)?.is_none() {}
         let Some(cuts) = &self.cuts else {
             loop {
-                if let Some(payload) = mesh.peek(PEER, expected).map_err(|error| error.trouble)? {
+                if let Some(payload) = mesh.peek(PEER, expected).map_err(|error| error.kind)? {
                     // SAFETY: the frame is not yet released.
                     let payload = unsafe { slice::from_raw_parts(payload, expected.bytes) }.to_vec();
                     mesh.release(PEER);
@@ -106,7 +106,7 @@ impl Reading {
         let runs: Vec<_> =
             buffers.iter_mut().map(|buffer| Run { data: buffer.as_mut_ptr(), bytes: buffer.len() }).collect();
         // SAFETY: the runs are the buffers above.
-        while !unsafe { mesh.receive(PEER, expected.stamp, &runs, Landing::Cache) }.map_err(|error| error.trouble)? {}
+        while !unsafe { mesh.receive(PEER, expected.stamp, &runs, CachePolicy::Keep) }.map_err(|error| error.kind)? {}
         Ok(buffers.concat())
     }
 }

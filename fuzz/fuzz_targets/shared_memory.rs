@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 use std::{hint, slice};
 
-use allhands_transport::{Header, Landing, Lend, LinkError, MAX_FRAME_BYTES, Mesh, Run, Stamp};
+use allhands_transport::{CachePolicy, Header, Lend, LinkError, MAX_FRAME_BYTES, Mesh, Run, Stamp};
 use arbitrary::Arbitrary;
 
 const SENDER: usize = 0;
@@ -68,7 +68,7 @@ impl Rig {
                 let mut payload = vec![0; bytes];
                 let run = Run { data: payload.as_mut_ptr(), bytes };
                 // SAFETY: the run is the vector.
-                assert!(unsafe { self.reader.receive(SENDER, stamp, &[run], Landing::Memory) }?);
+                assert!(unsafe { self.reader.receive(SENDER, stamp, &[run], CachePolicy::Bypass) }?);
                 self.compare(run, self.read);
                 self.read += 1;
             }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use allhands_algorithms::Algorithm;
 use allhands_transport::watch::Report;
-use allhands_transport::{Fault, LinkError, Membership, Mesh, Run, Stamp, Trouble};
+use allhands_transport::{Fault, LinkError, LinkErrorKind, Membership, Mesh, Run, Stamp};
 
 use super::cache::{Cache, Guard};
 use super::call::Call;
@@ -251,7 +251,7 @@ impl Engine {
     #[cold]
     fn break_off(&mut self, task: &mut Task, call: &Call, error: &LinkError) {
         task.broken = Some(error.peer);
-        if let Trouble::Unexpected(found) = error.trouble
+        if let LinkErrorKind::Unexpected(found) = error.kind
             && let Some(mut ours) = self.membership.journal().call(found.stamp.number)
         {
             if ours == task.stamp {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use allhands_algorithms::{Algorithm, Collective, CostModel, Order, Request, Sizes, Topology};
-use allhands_transport::Landing;
+use allhands_transport::CachePolicy;
 use allhands_transport::roster::Roster;
 
 use super::call::Call;
@@ -72,13 +72,13 @@ impl Planner {
             && only_moves
             && call.data.collective != Collective::Broadcast
             && bytes / size as u64 >= LENT_FROM_BYTES;
-        let landing = if only_moves && bytes >= UNCACHED_FROM_BYTES && !call.data.is_on_device() {
-            Landing::Memory
+        let cache_policy = if only_moves && bytes >= UNCACHED_FROM_BYTES && !call.data.is_on_device() {
+            CachePolicy::Bypass
         } else {
-            Landing::Cache
+            CachePolicy::Keep
         };
         let (collective, grain_bytes, topology) = (call.data.collective, call.grain_bytes(), &self.topology);
-        let target = Target { collective, grain_bytes, rank, topology, lends, landing, narrowing_hosts };
+        let target = Target { collective, grain_bytes, rank, topology, lends, cache_policy, narrowing_hosts };
         Program::new(&call.data, &plan, target)
     }
 }

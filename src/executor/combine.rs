@@ -1,7 +1,7 @@
 //! The arithmetic and copying of one step.
 
 use allhands_algorithms::Source;
-use allhands_transport::{Crew, Landing, Run};
+use allhands_transport::{CachePolicy, Run, ThreadPool};
 
 use super::program::Step;
 use super::{Job, Memory, locate, narrow};
@@ -13,7 +13,7 @@ pub(super) struct Combination<'a> {
     pub step: &'a Step,
     /// Needed by a step of several operands.
     pub kernel: Option<Kernel<'a>>,
-    pub crew: &'a Crew,
+    pub pool: &'a ThreadPool,
 }
 
 impl Combination<'_> {
@@ -26,7 +26,7 @@ impl Combination<'_> {
     pub unsafe fn of_contiguous(self, destination: Run, terms: &[Term]) {
         // SAFETY: the caller's promise.
         unsafe {
-            contiguous(destination, terms, self.kernel, self.crew, self.step.landing);
+            contiguous(destination, terms, self.kernel, self.pool, self.step.cache_policy);
             if self.step.rounds_result {
                 narrow::round(destination);
             }
@@ -83,16 +83,16 @@ pub(super) unsafe fn contiguous(
     destination: Run,
     terms: &[Term],
     kernel: Option<Kernel>,
-    crew: &Crew,
-    landing: Landing,
+    pool: &ThreadPool,
+    cache_policy: CachePolicy,
 ) {
     // SAFETY: the caller's promise.
     unsafe {
         match (terms, kernel) {
             _ if destination.bytes == 0 => {}
             ([source], _) if source.data == destination.data => {}
-            ([source], _) => crew.copy(source.data, destination.data, destination.bytes, landing),
-            (_, Some(kernel)) => kernel.fold_with(crew, destination, terms),
+            ([source], _) => pool.copy(source.data, destination.data, destination.bytes, cache_policy),
+            (_, Some(kernel)) => kernel.fold_with(pool, destination, terms),
             (_, None) => unreachable!("a step that folds has a kernel"),
         }
     }

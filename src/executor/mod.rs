@@ -228,7 +228,7 @@ impl Executor {
                     return Ok(consumed);
                 }
                 // SAFETY: `Memory` vouches for the runs, and no unfinished send reads them.
-                return Ok(unsafe { mesh.receive(peer, expected.stamp, destination, step.landing) }?);
+                return Ok(unsafe { mesh.receive(peer, expected.stamp, destination, step.cache_policy) }?);
             }
 
             // Every frame is pulled in even when another is missing, since its sender may be waiting for room.
@@ -253,7 +253,7 @@ impl Executor {
             if !ready {
                 return Ok(false);
             }
-            let combination = Combination { step, kernel, crew: mesh.crew() };
+            let combination = Combination { step, kernel, pool: mesh.pool() };
             // SAFETY: the terms come from `Memory` and from frames that are not yet released, and the checker has
             // proved that every operand is as long as the destination.
             unsafe {

@@ -1,7 +1,7 @@
 //! A schedule, with the facts about it that the executor would otherwise work out on every call.
 
 use allhands_algorithms::{self as algorithms, Algorithm, Blocks, Buffer, Collective, Operand, Plan, Source, Topology};
-use allhands_transport::Landing;
+use allhands_transport::CachePolicy;
 
 use super::data::Data;
 use super::geometry::Geometry;
@@ -46,7 +46,7 @@ pub(crate) struct Step {
     pub follows_sends: bool,
     /// Whether it writes output that the schedule never touches again.
     pub is_final: bool,
-    pub landing: Landing,
+    pub cache_policy: CachePolicy,
     /// The peers whose frames come narrowed to bf16, and whether the result is rounded to match.
     pub narrow_peers: Vec<usize>,
     pub rounds_result: bool,
@@ -63,7 +63,7 @@ pub(crate) struct Target<'a> {
     /// Whether frames of one peer are lent from the caller's memory where they can be.
     pub lends: bool,
     /// Where copies of final output leave it.
-    pub landing: Landing,
+    pub cache_policy: CachePolicy,
     /// Each rank's host, if frames between hosts are narrowed.
     pub narrowing_hosts: Option<&'a [usize]>,
 }
@@ -138,7 +138,7 @@ impl<'a> LaterRounds<'a> {
         let mut step = Step {
             follows_sends: self.sent.meets(&destination) && !self.keeps_input(&destination, &operands),
             is_final,
-            landing: if is_final { self.target.landing } else { Landing::Cache },
+            cache_policy: if is_final { self.target.cache_policy } else { CachePolicy::Keep },
             narrow_peers: Vec::new(),
             rounds_result: narrowing_hosts.is_some() && collective == Collective::AllReduce && completes,
             destination,

@@ -6,7 +6,7 @@
 //! beyond the few spins that the mesh has been allowed.
 
 use allhands_algorithms::{Blocks, Buffer, Source};
-use allhands_transport::{Header, Landing, Lend, Mesh, Run, Stamp};
+use allhands_transport::{CachePolicy, Header, Lend, Mesh, Run, Stamp};
 
 use super::data::{Data, Division};
 use super::program::{Send, Step};
@@ -124,7 +124,7 @@ impl Shortcut {
                         peers.iter().for_each(|&peer| mesh.expect(peer));
                         true
                     }
-                    Move::Receive { to, peer } => mesh.receive(*peer, stamp, &[run(to)], Landing::Cache)?,
+                    Move::Receive { to, peer } => mesh.receive(*peer, stamp, &[run(to)], CachePolicy::Keep)?,
                     Move::Combine { to, operands } => combine(run(to), operands, run, stamp, kernel, terms, mesh)?,
                 }
             };
@@ -201,7 +201,7 @@ unsafe fn combine(
         terms.push(Term { data, weight });
     }
     // SAFETY: the caller's promise, and the frames are not yet released.
-    unsafe { super::combine::contiguous(destination, terms, kernel, mesh.crew(), Landing::Cache) };
+    unsafe { super::combine::contiguous(destination, terms, kernel, mesh.pool(), CachePolicy::Keep) };
     for &(origin, _) in operands {
         if let Origin::Peer(peer) = origin {
             mesh.release(peer);

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use allhands_algorithms::CostModel;
 use allhands_transport::MAX_STREAMS;
 use allhands_transport::net::{Credentials, NetOptions, TlsFiles};
-use allhands_transport::rendezvous::{JoinError, Joined, Joining, MAX_RANKS, Meeting, join};
+use allhands_transport::rendezvous::{JoinError, JoinOptions, Joined, MAX_RANKS, StoreLocation, join};
 use allhands_transport::roster::{HostKey, Roster};
 use allhands_transport::store::{TcpStore, TcpStoreServer, TorchStore};
 
@@ -120,12 +120,12 @@ impl Plan {
         });
 
         let Self { rank, size, ref settings, .. } = self;
-        let (meeting, run, net, agreed) =
-            (self.meeting(patience)?, self.run.clone(), self.net_options(), self.agreed(&costs));
-        let joining = Joining { rank, size, meeting, run, patience, net, agreed, cancelled: &*interrupt };
-        let Joined { roster, switchboard, server } = join(joining).map_err(explain)?;
+        let (location, run, net, agreed) =
+            (self.location(patience)?, self.run.clone(), self.net_options(), self.agreed(&costs));
+        let options = JoinOptions { rank, size, location, run, patience, net, agreed, cancelled: &*interrupt };
+        let Joined { roster, connector, server } = join(options).map_err(explain)?;
 
-        let (runtime, world) = Runtime::start(self.disguise(roster), rank, switchboard, settings, costs, interrupt)?;
+        let (runtime, world) = Runtime::start(self.disguise(roster), rank, connector, settings, costs, interrupt)?;
         let driver = Driver::new(&runtime, world, settings.clone())?;
         let patience_left = || patience.saturating_sub(start.elapsed()).max(MIN_FORMING_PATIENCE);
         let group = Group::form(driver, settings.timeout, patience_left())?;
@@ -140,24 +140,24 @@ impl Plan {
     pub fn gather(self) -> Result<Gathering> {
         self.check()?;
         let (rank, size, patience) = (self.rank, self.size, self.settings.connect_timeout.min(MAX_CONNECT_TIMEOUT));
-        let (meeting, run, net) = (self.meeting(patience)?, self.run.clone(), self.net_options());
+        let (location, run, net) = (self.location(patience)?, self.run.clone(), self.net_options());
         let credentials = Credentials::new(net.token.as_deref().unwrap_or_default().as_bytes(), net.tls.as_ref());
         let agreed = self.agreed(&CostModel::default());
-        let joining =
-            Joining { rank, size, meeting: meeting.clone(), run, patience, net, agreed, cancelled: &|| false };
-        let Joined { roster, server, .. } = join(joining).map_err(explain)?;
+        let options =
+            JoinOptions { rank, size, location: location.clone(), run, patience, net, agreed, cancelled: &|| false };
+        let Joined { roster, server, .. } = join(options).map_err(explain)?;
 
         let store = credentials.and_then(|credentials| {
             let connect = |host: &str, port| TcpStore::connect(host, port, &credentials, MIN_FORMING_PATIENCE);
-            Ok::<Arc<dyn Store>, _>(match meeting {
+            Ok::<Arc<dyn Store>, _>(match location {
                 _ if size == 1 => Arc::new(MemoryStore::new()),
-                Meeting::Store(store) => store,
+                StoreLocation::Store(store) => store,
                 // Behind address translation, a host may not reach itself by the name that others use.
-                Meeting::Address { host, port } if rank == 0 => {
+                StoreLocation::Address { host, port } if rank == 0 => {
                     Arc::new(connect(&host, port).or_else(|_| connect("localhost", port))?)
                 }
-                Meeting::Address { host, port } => Arc::new(connect(&host, port)?),
-                Meeting::TorchAddress { host, port } => Arc::new(TorchStore::connect(&host, port, patience)?),
+                StoreLocation::Address { host, port } => Arc::new(connect(&host, port)?),
+                StoreLocation::TorchAddress { host, port } => Arc::new(TorchStore::connect(&host, port, patience)?),
             })
         });
         let store = store.map_err(|error| Error::system("return to the store", &error))?;
@@ -189,13 +189,13 @@ impl Plan {
         }
     }
 
-    fn meeting(&self, patience: Duration) -> Result<Meeting> {
+    fn location(&self, patience: Duration) -> Result<StoreLocation> {
         Ok(match self.venue.clone() {
-            Venue::Address(host, port) => Meeting::Address { host, port },
-            Venue::TorchAddress(host, port) => Meeting::TorchAddress { host, port },
-            Venue::Store(store) => Meeting::Store(store),
-            Venue::Named(name) => Meeting::Store(open_store(&name, patience)?),
-            Venue::Unknown if self.size == 1 => Meeting::Store(Arc::new(MemoryStore::new())),
+            Venue::Address(host, port) => StoreLocation::Address { host, port },
+            Venue::TorchAddress(host, port) => StoreLocation::TorchAddress { host, port },
+            Venue::Store(store) => StoreLocation::Store(store),
+            Venue::Named(name) => StoreLocation::Store(open_store(&name, patience)?),
+            Venue::Unknown if self.size == 1 => StoreLocation::Store(Arc::new(MemoryStore::new())),
             Venue::Unknown => {
                 return Err(bad_setting(
                     "the ranks have nowhere to meet: give the builder an address or a store".into(),

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use allhands_transport::{Header, Landing, Lend, LinkError, Mesh, Run, Trouble};
+use allhands_transport::{CachePolicy, Header, Lend, LinkError, LinkErrorKind, Mesh, Run};
 
 use super::frames::{CREDIT_BYTES, EAGER_BYTES, Envelope, Frame, MAX_ANNOUNCED, OVERHEAD_BYTES};
 use super::transfer::Transfer;
@@ -177,7 +177,7 @@ impl Channel {
     /// Reads the next frame, if it has come.
     pub fn read(&mut self, mesh: &mut Mesh, runs: &mut Vec<Run>, log: &mut MessageLog) -> Result<Event> {
         let peer = self.peer;
-        let corrupt = |what| Box::new(LinkError { peer, trouble: Trouble::Corrupt(what) });
+        let corrupt = |what| Box::new(LinkError { peer, kind: LinkErrorKind::Corrupt(what) });
         let Some(header @ Header { stamp, bytes }) = mesh.header(peer)? else { return Ok(Event::Nothing) };
         let frame = Frame::of(stamp).ok_or_else(|| corrupt("a frame is of an unknown kind"))?;
         let payload = match frame {
@@ -193,7 +193,7 @@ impl Channel {
                 } else {
                     transfer.locate(bytes, runs);
                     // SAFETY: a posted receive's memory is writable.
-                    if !unsafe { mesh.receive(peer, stamp, runs, Landing::Cache) }? {
+                    if !unsafe { mesh.receive(peer, stamp, runs, CachePolicy::Keep) }? {
                         return Ok(Event::Nothing);
                     }
                 }

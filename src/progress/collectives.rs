@@ -109,7 +109,7 @@ impl Driver {
         let Some((queued, task, backoff)) = &mut seat.current else { return Need::Nothing };
         let engine = &mut seat.engine;
         if drowsy {
-            seat.is_watched = seat.is_watched || self.runtime.worker.alarm.watch(&engine.mesh).is_ok();
+            seat.is_watched = seat.is_watched || self.runtime.worker.selector.register(&engine.mesh).is_ok();
             engine.mesh.sleep(Duration::ZERO);
             engine.mesh.arm();
         }
@@ -259,7 +259,7 @@ impl Driver {
 
     fn unwatch(&self, seat: &mut Seat) {
         if std::mem::take(&mut seat.is_watched) {
-            self.runtime.worker.alarm.unwatch(&seat.engine.mesh);
+            self.runtime.worker.selector.deregister(&seat.engine.mesh);
             seat.engine.mesh.disarm();
         }
     }

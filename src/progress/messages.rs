@@ -110,7 +110,7 @@ impl Driver {
             return Ok(matcher);
         }
         let mesh = self.runtime.mesh(self.membership(), &self.settings, net::Lane::Message, 0);
-        let mesh = mesh.and_then(|mesh| self.runtime.worker.alarm.watch(&mesh).map(|()| mesh));
+        let mesh = mesh.and_then(|mesh| self.runtime.worker.selector.register(&mesh).map(|()| mesh));
         let fail = |error| self.reporter.fail(Fault::exhausted(self.caller.rank, "setting up for messages", &error));
         let mesh = mesh.map_err(fail)?;
         let matcher = slot.insert(Matcher::new(mesh, self.reporter.clone(), MessageLog::new(self.meter.clone())));

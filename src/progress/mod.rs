@@ -95,7 +95,7 @@ impl Driver {
         let (costs, forced, reproducible) = (runtime.costs.clone(), settings.algorithm, settings.reproducible);
         let narrowing_hosts = (settings.bf16_between_hosts && topology.hosts() > 1).then_some(hosts);
         // The kernel's single copy does not speed up with more threads as two plain ones do.
-        let lends = runtime.crew.threads() <= 2;
+        let lends = runtime.pool.threads() <= 2;
         let planner = Planner { caller, topology, costs, forced, reproducible, lends, narrowing_hosts };
 
         let (endpoint, group) = (runtime.endpoint.clone(), membership.clone());

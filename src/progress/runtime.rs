@@ -8,9 +8,9 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use allhands_algorithms::CostModel;
-use allhands_transport::net::{Lane, Switchboard};
+use allhands_transport::net::{Connector, Lane};
 use allhands_transport::roster::{Cores, Roster};
-use allhands_transport::{Alarm, Crew, Endpoint, Membership, Mesh, Sleeper, Wiring};
+use allhands_transport::{Endpoint, Membership, Mesh, MeshOptions, Selector, SelectorHandle, ThreadPool};
 use parking_lot::Mutex;
 
 use super::Driver;
@@ -38,7 +38,7 @@ pub(crate) struct Runtime {
     /// For each rank of the roster, how many cores it can count on; and whether this one has none to itself.
     pub core_shares: Vec<usize>,
     pub crowded: bool,
-    pub crew: Arc<Crew>,
+    pub pool: Arc<ThreadPool>,
     /// What the groups have noted for the timeline, if there is one, and the thread that takes it away.
     pub backlog: Option<Arc<Backlog>>,
     pub exporter: Mutex<Option<Exporter>>,
@@ -48,7 +48,7 @@ pub(crate) struct Runtime {
 
 /// The progress thread's shared state.
 pub(super) struct Worker {
-    pub alarm: Alarm,
+    pub selector: SelectorHandle,
     /// Set before the thread's last look at its groups, so that whoever then gives it work also rings.
     drowsy: AtomicBool,
     groups: Mutex<Vec<Arc<Driver>>>,
@@ -71,23 +71,23 @@ impl Runtime {
     pub fn start(
         roster: Arc<Roster>,
         rank: usize,
-        switchboard: Switchboard,
+        connector: Connector,
         settings: &Settings,
         costs: CostModel,
         interrupt: Interrupt,
     ) -> Result<(Arc<Self>, Arc<Membership>)> {
         let shared_memory = settings.transport != Transport::Tcp;
         let failed = |error| Error::system("start the endpoint", &error);
-        let (sleeper, alarm) = Sleeper::new().map_err(failed)?;
+        let (selector, handle) = Selector::new().map_err(failed)?;
         let (drowsy, groups, edition, stopping) = Default::default();
-        let worker = Arc::new(Worker { alarm, drowsy, groups, edition, stopping });
+        let worker = Arc::new(Worker { selector: handle, drowsy, groups, edition, stopping });
         let (endpoint, world) =
-            Endpoint::start(roster.clone(), rank, switchboard, shared_memory, worker.waker()).map_err(failed)?;
+            Endpoint::start(roster.clone(), rank, connector, shared_memory, worker.waker()).map_err(failed)?;
 
         let core_shares = Vec::from_iter(roster.cores().into_iter().map(Cores::share));
-        let crew = Arc::new(Crew::new(settings.threads.unwrap_or(core_shares[rank].min(MOST_THREADS))));
+        let pool = Arc::new(ThreadPool::new(settings.threads.unwrap_or(core_shares[rank].min(MOST_THREADS))));
         let (crowded, served) = (core_shares[rank] == 0, worker.clone());
-        let thread = thread::Builder::new().name("allhands-work".into()).spawn(move || served.serve(sleeper, crowded));
+        let thread = thread::Builder::new().name("allhands-work".into()).spawn(move || served.serve(selector, crowded));
         let thread = Mutex::new(Some(thread.map_err(failed)?));
         let endpoint = Arc::new(endpoint);
         Ok((
@@ -98,7 +98,7 @@ impl Runtime {
                 interrupt,
                 core_shares,
                 crowded,
-                crew,
+                pool,
                 backlog: settings.timeline.as_ref().map(|_| Arc::new(Backlog::new())),
                 exporter: Mutex::default(),
                 worker,
@@ -123,7 +123,7 @@ impl Runtime {
             None => self.core_shares[member].min(self.core_shares[own]).clamp(1, STREAMS),
         };
         let streams = group.members().iter().map(streams).collect();
-        self.endpoint.mesh(group, lane, Wiring { window_bytes, crew: self.crew.clone(), streams })
+        self.endpoint.mesh(group, lane, MeshOptions { window_bytes, pool: self.pool.clone(), streams })
     }
 
     /// A function that wakes the progress thread.
@@ -174,13 +174,13 @@ impl Runtime {
 
     fn stop(&self) {
         self.worker.stopping.store(true, SeqCst);
-        self.worker.alarm.ring();
+        self.worker.selector.wake();
         let thread = self.thread.lock().take();
         if let Some(thread) = thread.filter(|thread| thread.thread().id() != thread::current().id()) {
             // A panic there has been printed already, and must not spread to a `Drop`.
             let _ = thread.join();
         }
-        self.crew.dismiss();
+        self.pool.stop();
         self.endpoint.close();
     }
 }
@@ -199,12 +199,12 @@ impl Worker {
 
     fn wake(&self) {
         if self.drowsy.swap(false, SeqCst) {
-            self.alarm.ring();
+            self.selector.wake();
         }
     }
 
     /// Gives each group one step in turn, so that none can hold up another.
-    fn serve(&self, mut sleeper: Sleeper, crowded: bool) {
+    fn serve(&self, mut selector: Selector, crowded: bool) {
         let (mut groups, mut edition) = (Vec::new(), 0);
         let (mut backoff, mut drowsy, mut last_drowsy) = (Backoff::new(crowded), true, Instant::now());
         while !self.stopping.load(SeqCst) {
@@ -227,11 +227,11 @@ impl Worker {
                 Need::Within(_) if !drowsy => !backoff.spin(WORKER_SPIN),
                 Need::Nothing if !drowsy => true,
                 Need::Within(nap) => {
-                    sleeper.sleep(Some(nap));
+                    selector.sleep(Some(nap));
                     false
                 }
                 Need::Nothing => {
-                    sleeper.sleep(None);
+                    selector.sleep(None);
                     backoff.reset();
                     false
                 }

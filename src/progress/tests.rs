@@ -57,7 +57,7 @@ fn faulty_engine(driver: &Driver, planned_ranks: usize) -> Engine {
 
 fn faulty_matcher(driver: &Driver) -> Matcher {
     let mesh = driver.runtime.mesh(driver.membership(), &driver.settings, net::Lane::Message, 0).unwrap();
-    driver.runtime.worker.alarm.watch(&mesh).unwrap();
+    driver.runtime.worker.selector.register(&mesh).unwrap();
     Matcher::new(mesh, faulty_reporter(driver), MessageLog::new(driver.meter.clone()))
 }
 

@@ -32,7 +32,7 @@ mod x86;
 use std::fmt;
 use std::sync::Arc;
 
-use allhands_transport::{Crew, Run};
+use allhands_transport::{Run, ThreadPool};
 use bytemuck::Pod;
 use smallvec::SmallVec;
 
@@ -177,19 +177,19 @@ enum Code<'a> {
 }
 
 impl Kernel<'_> {
-    /// As [`fold`](Self::fold), sharing a large built-in reduction among the `crew`.
+    /// As [`fold`](Self::fold), sharing a large built-in reduction among the `pool`.
     ///
     /// # Safety
     ///
     /// As for `fold`.
     #[inline]
-    pub(crate) unsafe fn fold_with(&self, crew: &Crew, destination: Run, terms: &[Term]) {
-        if matches!(self.code, Code::Custom(_)) || !crew.would_split(destination.bytes) {
+    pub(crate) unsafe fn fold_with(&self, pool: &ThreadPool, destination: Run, terms: &[Term]) {
+        if matches!(self.code, Code::Custom(_)) || !pool.would_split(destination.bytes) {
             // SAFETY: the caller's promise.
             return unsafe { self.fold(destination.data, terms, destination.bytes / self.element_bytes) };
         }
         let shared = &destination;
-        crew.split(destination.bytes, |part| {
+        pool.split(destination.bytes, |part| {
             let shift = |term: &Term| Term { data: term.data.wrapping_add(part.start), ..*term };
             let terms: SmallVec<[Term; 16]> = terms.iter().map(shift).collect();
             // SAFETY: the caller's promise covers each part, and parts begin between numbers.

@@ -20,12 +20,12 @@ static PREFERS_VECTORS: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| 
 
 /// Where a copy leaves its result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Landing {
+pub enum CachePolicy {
     /// In the cache, for whoever reads it next.
-    Cache,
+    Keep,
     /// In memory. The lines that it overwrites are not fetched first, which saves a third of the traffic when the
     /// destination is too large to stay in cache anyway.
-    Memory,
+    Bypass,
 }
 
 /// Copies `bytes` from `source` to `destination`.
@@ -33,10 +33,10 @@ pub enum Landing {
 /// # Safety
 /// As for [`std::ptr::copy_nonoverlapping`].
 #[inline]
-pub(crate) unsafe fn copy(source: *const u8, destination: *mut u8, bytes: usize, landing: Landing) {
+pub(crate) unsafe fn copy(source: *const u8, destination: *mut u8, bytes: usize, cache_policy: CachePolicy) {
     #[cfg(target_arch = "x86_64")]
     if bytes >= LONG_BYTES {
-        if landing == Landing::Memory {
+        if cache_policy == CachePolicy::Bypass {
             // SAFETY: the caller's promise.
             return unsafe { stream(source, destination, bytes) };
         } else if *PREFERS_VECTORS {
@@ -44,7 +44,7 @@ pub(crate) unsafe fn copy(source: *const u8, destination: *mut u8, bytes: usize,
             return unsafe { by_vectors(source, destination, bytes) };
         }
     }
-    let _ = landing;
+    let _ = cache_policy;
     // SAFETY: the caller's promise.
     unsafe { destination.copy_from_nonoverlapping(source, bytes) };
 }
@@ -131,10 +131,10 @@ mod tests {
     fn a_long_copy_is_exact_at_every_alignment() {
         let source: Vec<u8> = (0..5000u32).map(|at| (at % 251) as u8 + 1).collect();
         for (start, bytes) in (0..LINE_BYTES).flat_map(|start| (4090..4170).map(move |bytes| (start, bytes))) {
-            let landing = if bytes % 2 == 0 { Landing::Memory } else { Landing::Cache };
+            let cache_policy = if bytes % 2 == 0 { CachePolicy::Bypass } else { CachePolicy::Keep };
             let mut destination = vec![0; 5000];
             // SAFETY: both ranges lie within their vectors.
-            unsafe { copy(source[3..].as_ptr(), destination[start..].as_mut_ptr(), bytes, landing) };
+            unsafe { copy(source[3..].as_ptr(), destination[start..].as_mut_ptr(), bytes, cache_policy) };
             let mut expected = vec![0; 5000];
             expected[start..start + bytes].copy_from_slice(&source[3..3 + bytes]);
             assert!(destination == expected, "{bytes} bytes at {start}");

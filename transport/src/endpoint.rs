@@ -11,15 +11,15 @@ use mio::{Events, Interest, Poll, Registry, Token, Waker};
 
 use crate::fault::Fault;
 use crate::membership::Membership;
-use crate::mesh::{Mesh, Wiring};
-use crate::net::{Connection, DialFailure, Lane, Outcome, Route, Switchboard};
+use crate::mesh::{Mesh, MeshOptions};
+use crate::net::{Connection, Connector, DialFailure, Lane, Outcome, Route};
 use crate::roster::Roster;
 use crate::watch::links::Links;
 use crate::watch::{Action, Loss, Report, SILENCE, Watch};
 use crate::{fork, lock};
 
 const WAKER: Token = Token(usize::MAX);
-const SWITCHBOARD: Token = Token(usize::MAX - 1);
+const CONNECTOR: Token = Token(usize::MAX - 1);
 /// How long a goodbye may take to reach the neighbours' hosts.
 const GOODBYE_PATIENCE: Duration = Duration::from_secs(2);
 /// How long a rank may be unable to accept a link before its waiting calls fail.
@@ -47,7 +47,7 @@ struct Control {
     roster: Arc<Roster>,
     rank: usize,
     shared_memory: bool,
-    switchboard: Switchboard,
+    connector: Connector,
     watch: Watch,
     links: Links,
     registry: Registry,
@@ -62,7 +62,7 @@ impl Endpoint {
     pub fn start(
         roster: Arc<Roster>,
         rank: usize,
-        switchboard: Switchboard,
+        connector: Connector,
         shared_memory: bool,
         notify: Box<dyn Fn() + Send + Sync>,
     ) -> io::Result<(Self, Arc<Membership>)> {
@@ -74,11 +74,11 @@ impl Endpoint {
 
         let poll = Poll::new()?;
         let registry = poll.registry().try_clone()?;
-        registry.register(&mut SourceFd(&switchboard.as_fd().as_raw_fd()), SWITCHBOARD, Interest::READABLE)?;
+        registry.register(&mut SourceFd(&connector.as_fd().as_raw_fd()), CONNECTOR, Interest::READABLE)?;
         let waker = Waker::new(&registry, WAKER)?;
         let (links, early) = Default::default();
         let control =
-            Control { roster, rank, shared_memory, switchboard, watch, links, registry, early, stopping: false };
+            Control { roster, rank, shared_memory, connector, watch, links, registry, early, stopping: false };
         let shared = Arc::new(Shared { control: Mutex::new(control), changed: Condvar::new(), waker });
         let served = shared.clone();
         let thread = thread::Builder::new().name("allhands-watch".into()).spawn(move || served.serve(poll))?;
@@ -116,17 +116,17 @@ impl Endpoint {
     }
 
     /// Makes the mesh of one of a group's lanes.
-    pub fn mesh(&self, group: &Arc<Membership>, lane: Lane, wiring: Wiring) -> io::Result<Mesh> {
+    pub fn mesh(&self, group: &Arc<Membership>, lane: Lane, options: MeshOptions) -> io::Result<Mesh> {
         let control = lock(&self.shared.control);
         let local = (0..group.members().len()).filter(|&rank| control.is_local(group.members()[rank])).collect();
         let (shared, dialler) = (Arc::downgrade(&self.shared), group.clone());
         let dial = move |rank: usize, lane, local| {
             let route = Route { group: dialler.id, lane, peer: dialler.members()[rank] };
             if let Some(shared) = shared.upgrade() {
-                shared.with(|control| control.switchboard.dial(route, local, SILENCE));
+                shared.with(|control| control.connector.dial(route, local, SILENCE));
             }
         };
-        Mesh::new(group.clone(), lane, local, wiring, Box::new(dial))
+        Mesh::new(group.clone(), lane, local, options, Box::new(dial))
     }
 
     /// Tells the watch about `group`. A fault that follows at once has reached `group` when this returns, and one
@@ -135,13 +135,13 @@ impl Endpoint {
         let told = if let Report::Differs(rank, _) = report { Some(group.members()[rank]) } else { None };
         self.shared.with(|control| {
             if matches!(report, Report::Closed) {
-                control.switchboard.forget_group(group.id);
+                control.connector.forget_group(group.id);
                 group.clear();
             }
             let now = Instant::now();
             // Only a message's sender dials. If this rank cannot accept that link, nobody else can tell.
             if report.is_of_a_wait()
-                && let Some(error) = control.switchboard.lockout(LOCKOUT_PATIENCE, now)
+                && let Some(error) = control.connector.accept_failure(LOCKOUT_PATIENCE, now)
             {
                 let fault = Fault::exhausted(group.rank(), "accepting", error);
                 control.watch.report(group, Report::Failed(fault), now);
@@ -208,7 +208,7 @@ impl Shared {
 }
 
 impl Control {
-    /// Serves the switchboard and the links to `ready` peers, and returns when it next has work.
+    /// Serves the connector and the links to `ready` peers, and returns when it next has work.
     fn advance(&mut self, ready: impl Iterator<Item = usize>) -> Option<Instant> {
         let now = Instant::now();
         let mut messages = Vec::new();
@@ -226,10 +226,10 @@ impl Control {
         self.act();
 
         let mut outcomes = Vec::new();
-        self.switchboard.advance(now, &mut outcomes);
+        self.connector.advance(now, &mut outcomes);
         outcomes.into_iter().for_each(|outcome| self.take(outcome, now));
         self.act();
-        [self.watch.next_deadline(), self.links.next_deadline(), self.switchboard.next_deadline()]
+        [self.watch.next_deadline(), self.links.next_deadline(), self.connector.next_deadline()]
             .into_iter()
             .flatten()
             .min()
@@ -276,13 +276,11 @@ impl Control {
             return;
         }
         // A group that has ended will never be entered.
-        let Self { early, watch, switchboard, .. } = self;
+        let Self { early, watch, connector, .. } = self;
         early.push((route, connection));
         let excess = early.len().saturating_sub(EARLY_LINKS_PER_RANK * self.roster.members.len());
-        early.drain(..excess).for_each(|(route, _)| switchboard.hang_up(route));
-        early
-            .extract_if(.., |(route, _)| watch.has_ended(route.group))
-            .for_each(|(route, _)| switchboard.hang_up(route));
+        early.drain(..excess).for_each(|(route, _)| connector.hang_up(route));
+        early.extract_if(.., |(route, _)| watch.has_ended(route.group)).for_each(|(route, _)| connector.hang_up(route));
     }
 
     /// Does what the watch asks for.
@@ -291,12 +289,12 @@ impl Control {
         let mut failures = Vec::new();
         while let Some(action) = self.watch.next_action() {
             match action {
-                Action::Dial(peer) => self.switchboard.dial(route(peer), self.is_local(peer), SILENCE),
+                Action::Dial(peer) => self.connector.dial(route(peer), self.is_local(peer), SILENCE),
                 Action::Send(peers, message) => self.links.send(&peers, &message),
                 Action::Offer(peers, message) => self.links.offer(peers, &message),
                 Action::HangUp(peer) => {
                     self.links.close(peer);
-                    self.switchboard.hang_up(route(peer));
+                    self.connector.hang_up(route(peer));
                 }
                 Action::Fail(group, fault) => failures.push((group, fault)),
             }

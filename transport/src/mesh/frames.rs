@@ -8,8 +8,8 @@ use std::sync::atomic::fence;
 
 use super::outbox::INLINE_BYTES;
 use super::shared::Payload;
-use super::{Lend, Link, LinkError, Mesh, Result, Trouble};
-use crate::copy::Landing;
+use super::{Lend, Link, LinkError, LinkErrorKind, Mesh, Result};
+use crate::copy::CachePolicy;
 use crate::frame::{Header, MAX_FRAME_BYTES, Run, Stamp};
 
 impl Mesh {
@@ -51,7 +51,7 @@ impl Mesh {
                     link.has_room()
                 }
                 // SAFETY: the caller's promise.
-                Link::Stream(link) => unsafe { link.send(header, runs, &self.crew, &mut self.moved) },
+                Link::Stream(link) => unsafe { link.send(header, runs, &self.pool, &mut self.moved) },
                 _ => Ok(false),
             }
             .map_err(on(peer))?;
@@ -87,12 +87,18 @@ impl Mesh {
     /// # Safety
     /// `runs` are writable, and overlap each other nowhere.
     #[inline(always)]
-    pub unsafe fn receive(&mut self, peer: usize, stamp: Stamp, runs: &[Run], landing: Landing) -> Result<bool> {
+    pub unsafe fn receive(
+        &mut self,
+        peer: usize,
+        stamp: Stamp,
+        runs: &[Run],
+        cache_policy: CachePolicy,
+    ) -> Result<bool> {
         let expected = Header { stamp, bytes: Run::total(runs) };
         // SAFETY: the caller's promise, and the payload is as long as the runs.
         unsafe {
             let Some(payload) = self.peek_in_slot(peer, expected) else {
-                return self.receive_any(peer, expected, runs, landing);
+                return self.receive_any(peer, expected, runs, cache_policy);
             };
             Run::scatter(payload, runs);
         }
@@ -101,13 +107,19 @@ impl Mesh {
     }
 
     #[inline(never)]
-    unsafe fn receive_any(&mut self, peer: usize, expected: Header, runs: &[Run], landing: Landing) -> Result<bool> {
+    unsafe fn receive_any(
+        &mut self,
+        peer: usize,
+        expected: Header,
+        runs: &[Run],
+        cache_policy: CachePolicy,
+    ) -> Result<bool> {
         self.prepare(peer, expected.bytes)?;
         let whole = match &mut self.links[peer] {
             // SAFETY: the caller's promise.
-            Link::Shared(link) => unsafe { link.receive(expected, runs, &self.crew, landing) },
+            Link::Shared(link) => unsafe { link.receive(expected, runs, &self.pool, cache_policy) },
             // SAFETY: the caller's promise.
-            Link::Stream(link) => unsafe { link.receive(expected, runs, &self.crew, &mut self.moved) },
+            Link::Stream(link) => unsafe { link.receive(expected, runs, &self.pool, &mut self.moved) },
             _ => Ok(false),
         }
         .map_err(on(peer))?;
@@ -140,8 +152,8 @@ impl Mesh {
     fn peek_any(&mut self, peer: usize, expected: Header) -> Result<Option<*const u8>> {
         self.prepare(peer, expected.bytes)?;
         match &mut self.links[peer] {
-            Link::Shared(link) => link.peek(expected, &self.crew),
-            Link::Stream(link) => link.peek(expected, &self.crew, &mut self.moved),
+            Link::Shared(link) => link.peek(expected, &self.pool),
+            Link::Stream(link) => link.peek(expected, &self.pool, &mut self.moved),
             _ => Ok(None),
         }
         .map_err(on(peer))
@@ -232,7 +244,7 @@ impl Mesh {
                 let start = self.host.layout.arena() + start;
                 for (offset, run) in Run::placed(runs) {
                     // SAFETY: the gap is in the arena and nobody reads it.
-                    unsafe { self.crew.copy(run.data, outbox.at(start + offset), run.bytes, Landing::Cache) };
+                    unsafe { self.pool.copy(run.data, outbox.at(start + offset), run.bytes, CachePolicy::Keep) };
                 }
                 place = Some(Payload::Mapped(start));
             }
@@ -276,6 +288,6 @@ impl Mesh {
 }
 
 #[inline]
-fn on(peer: usize) -> impl FnOnce(Trouble) -> Box<LinkError> {
-    move |trouble| Box::new(LinkError { peer, trouble })
+fn on(peer: usize) -> impl FnOnce(LinkErrorKind) -> Box<LinkError> {
+    move |kind| Box::new(LinkError { peer, kind })
 }

@@ -14,7 +14,7 @@ use super::outbox::{Layout, Outbox};
 use super::remote::Remote;
 use super::shared::{End, Shared};
 use super::striped::Striped;
-use super::{Link, Trouble};
+use super::{Link, LinkErrorKind};
 use crate::fork::Guarded;
 use crate::net::Connection;
 
@@ -118,7 +118,7 @@ impl Pairing {
                 }
             },
             Err(error) if error.kind() == ErrorKind::WouldBlock => Link::Pairing(self),
-            Err(error) => Link::Broken(Box::new(Trouble::from(error))),
+            Err(error) => Link::Broken(Box::new(LinkErrorKind::from(error))),
         }
     }
 

@@ -32,10 +32,10 @@ use self::shared::Shared;
 pub use self::stream::Pipe;
 pub use self::striped::MAX_STREAMS;
 use self::striped::Striped;
-use crate::crew::Crew;
 use crate::frame::Header;
 use crate::membership::Membership;
 use crate::net::{Connection, Lane};
+use crate::pool::ThreadPool;
 
 const WAKER: Token = Token(usize::MAX);
 
@@ -50,7 +50,7 @@ pub struct Mesh {
     /// See [`take_progress`](Self::take_progress) and [`allow_spins`](Self::allow_spins).
     moved: bool,
     spins: u32,
-    crew: Arc<Crew>,
+    pool: Arc<ThreadPool>,
     streams: Vec<usize>,
     /// Further streams that came before their link's first: the peer, the stripe and the connection.
     early_streams: Vec<(usize, usize, Connection)>,
@@ -66,11 +66,11 @@ pub struct Mesh {
 type Dial = Box<dyn Fn(usize, Lane, bool) + Send>;
 
 /// What a mesh has to work with. `window_bytes` must be the same on all ranks, and `streams` at both ends of a link.
-pub struct Wiring {
+pub struct MeshOptions {
     /// The size of [`Mesh::windows`].
     pub window_bytes: usize,
     /// The threads that share large copies.
-    pub crew: Arc<Crew>,
+    pub pool: Arc<ThreadPool>,
     /// For each rank, over how many TCP connections large frames to it are spread, up to [`MAX_STREAMS`].
     pub streams: Vec<usize>,
 }
@@ -81,22 +81,22 @@ enum Link {
     Pairing(Box<Pairing>),
     Shared(Box<Shared>),
     Stream(Box<Striped>),
-    Broken(Box<Trouble>),
+    Broken(Box<LinkErrorKind>),
 }
 
 /// What went wrong on the link to one peer.
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("{trouble}")]
+#[error("{kind}")]
 pub struct LinkError {
     /// The other end.
     pub peer: usize,
     /// What happened.
-    pub trouble: Trouble,
+    pub kind: LinkErrorKind,
 }
 
 /// What can go wrong on a link.
 #[derive(Clone, Debug, thiserror::Error)]
-pub enum Trouble {
+pub enum LinkErrorKind {
     /// The peer closed it.
     #[error("the connection was closed")]
     Closed,
@@ -111,7 +111,7 @@ pub enum Trouble {
     Corrupt(&'static str),
 }
 
-impl From<io::Error> for Trouble {
+impl From<io::Error> for LinkErrorKind {
     fn from(error: io::Error) -> Self {
         Self::Io(Arc::new(error))
     }
@@ -125,7 +125,7 @@ impl Mesh {
         membership: Arc<Membership>,
         lane: Lane,
         local: Vec<usize>,
-        Wiring { window_bytes, crew, streams }: Wiring,
+        MeshOptions { window_bytes, pool, streams }: MeshOptions,
         dial: Dial,
     ) -> io::Result<Self> {
         let poll = Poll::new()?;
@@ -137,7 +137,7 @@ impl Mesh {
             to_wake: Vec::new(),
             moved: false,
             spins: 0,
-            crew,
+            pool,
             streams,
             early_streams: Vec::new(),
             membership,
@@ -151,8 +151,8 @@ impl Mesh {
 
     /// A mesh whose links are given rather than dialled, for simulation.
     pub fn over_pipes(membership: Arc<Membership>, pipes: Vec<(usize, Box<dyn Pipe>)>) -> io::Result<Self> {
-        let wiring = Wiring { window_bytes: 0, crew: Arc::new(Crew::new(1)), streams: Vec::new() };
-        let mut mesh = Self::new(membership, Lane::Collective, Vec::new(), wiring, Box::new(|_, _, _| {}))?;
+        let options = MeshOptions { window_bytes: 0, pool: Arc::new(ThreadPool::new(1)), streams: Vec::new() };
+        let mut mesh = Self::new(membership, Lane::Collective, Vec::new(), options, Box::new(|_, _, _| {}))?;
         for (peer, pipe) in pipes {
             mesh.links[peer] = Link::Stream(Box::new(Striped::new(pipe, 1)));
             mesh.linked.push(peer);
@@ -176,8 +176,8 @@ impl Mesh {
 
     /// The threads that share large copies.
     #[inline]
-    pub fn crew(&self) -> &Crew {
-        &self.crew
+    pub fn pool(&self) -> &ThreadPool {
+        &self.pool
     }
 
     /// Takes in the links that the endpoint has made since the last call.
@@ -220,7 +220,7 @@ impl Mesh {
 
     /// Takes the link to `peer` a step towards carrying a frame of `bytes`, and fails if it is broken.
     #[cold]
-    fn bring_up(&mut self, peer: usize, bytes: usize) -> std::result::Result<(), Trouble> {
+    fn bring_up(&mut self, peer: usize, bytes: usize) -> std::result::Result<(), LinkErrorKind> {
         self.accept();
         self.links[peer] = match std::mem::replace(&mut self.links[peer], Link::Dialled) {
             Link::Idle => {
@@ -239,7 +239,7 @@ impl Mesh {
             }
             link => link,
         };
-        if let Link::Broken(trouble) = &self.links[peer] { Err((**trouble).clone()) } else { Ok(()) }
+        if let Link::Broken(kind) = &self.links[peer] { Err((**kind).clone()) } else { Ok(()) }
     }
 
     /// Asks peers in shared memory to wake this rank. Whatever it waits for must be tried once more afterwards, and

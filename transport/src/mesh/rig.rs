@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use super::outbox::{SLOTS, Slot};
-use super::{Link, Mesh, Wiring};
-use crate::crew::Crew;
+use super::{Link, Mesh, MeshOptions};
 use crate::frame::Run;
 use crate::membership::Membership;
 use crate::net::{Connection, Lane};
+use crate::pool::ThreadPool;
 
 #[doc(hidden)]
 impl Mesh {
@@ -17,8 +17,8 @@ impl Mesh {
         let mut meshes = [(0, one), (1, other)].map(|(rank, connection)| {
             let group = Membership::new(0, vec![0, 1], 0, rank, Box::new(|| {})).expect("the rank is a member");
             group.deliver(Lane::Collective, 1 - rank, connection);
-            let wiring = Wiring { window_bytes: 0, crew: Arc::new(Crew::new(1)), streams: vec![1; 2] };
-            let mesh = Self::new(Arc::new(group), Lane::Collective, vec![0, 1], wiring, Box::new(|_, _, _| {}));
+            let options = MeshOptions { window_bytes: 0, pool: Arc::new(ThreadPool::new(1)), streams: vec![1; 2] };
+            let mesh = Self::new(Arc::new(group), Lane::Collective, vec![0, 1], options, Box::new(|_, _, _| {}));
             mesh.expect("descriptors are to be had")
         });
         while meshes[0].is_shared(1).and(meshes[1].is_shared(0)).is_none() {
@@ -47,24 +47,24 @@ mod tests {
     use std::collections::VecDeque;
 
     use super::*;
-    use crate::{Landing, Lend, MAX_FRAME_BYTES, Stamp, Trouble};
+    use crate::{CachePolicy, Lend, LinkErrorKind, MAX_FRAME_BYTES, Stamp};
 
     fn stamp(number: u64) -> Stamp {
         Stamp { number, signature: [0; 2] }
     }
 
-    fn send(mesh: &mut Mesh, number: u64, payload: &[u8]) -> Result<bool, Trouble> {
+    fn send(mesh: &mut Mesh, number: u64, payload: &[u8]) -> Result<bool, LinkErrorKind> {
         let run = Run { data: payload.as_ptr().cast_mut(), bytes: payload.len() };
         // SAFETY: the run is the slice.
-        unsafe { mesh.send(&[1], stamp(number), &[run], Lend::Never) }.map_err(|error| error.trouble)
+        unsafe { mesh.send(&[1], stamp(number), &[run], Lend::Never) }.map_err(|error| error.kind)
     }
 
-    fn receive(mesh: &mut Mesh, number: u64, bytes: usize) -> Result<Option<Vec<u8>>, Trouble> {
+    fn receive(mesh: &mut Mesh, number: u64, bytes: usize) -> Result<Option<Vec<u8>>, LinkErrorKind> {
         let mut payload = vec![0; bytes];
         // SAFETY: the run is the vector.
         let whole =
-            unsafe { mesh.receive(0, stamp(number), &[Run { data: payload.as_mut_ptr(), bytes }], Landing::Cache) };
-        Ok(whole.map_err(|error| error.trouble)?.then_some(payload))
+            unsafe { mesh.receive(0, stamp(number), &[Run { data: payload.as_mut_ptr(), bytes }], CachePolicy::Keep) };
+        Ok(whole.map_err(|error| error.kind)?.then_some(payload))
     }
 
     #[test]
@@ -87,8 +87,8 @@ mod tests {
     fn a_full_arena_is_blamed_on_the_reader_that_fills_it() {
         let mut meshes = [0, 1, 2].map(|rank| {
             let group = Arc::new(Membership::new(0, vec![0, 1, 2], 0, rank, Box::new(|| {})).unwrap());
-            let wiring = Wiring { window_bytes: 0, crew: Arc::new(Crew::new(1)), streams: vec![1; 3] };
-            Mesh::new(group, Lane::Collective, vec![0, 1, 2], wiring, Box::new(|_, _, _| {})).unwrap()
+            let options = MeshOptions { window_bytes: 0, pool: Arc::new(ThreadPool::new(1)), streams: vec![1; 3] };
+            Mesh::new(group, Lane::Collective, vec![0, 1, 2], options, Box::new(|_, _, _| {})).unwrap()
         });
         for peer in [1, 2] {
             let (ours, theirs) = Connection::local_pair().unwrap();
@@ -125,10 +125,10 @@ mod tests {
         for (bytes, offset) in [(200, u64::MAX), (200, 1 << 40), (MAX_FRAME_BYTES as u32 + 1, 0)] {
             // SAFETY: the slot is mapped, and no other thread uses it.
             unsafe { ((*slot).bytes, (*slot).body[0]) = (bytes, offset) };
-            assert!(matches!(receive(&mut reader, 0, 200), Err(Trouble::Corrupt(_))));
+            assert!(matches!(receive(&mut reader, 0, 200), Err(LinkErrorKind::Corrupt(_))));
         }
         // SAFETY: so is the cursor.
         unsafe { cursor.data.cast::<u32>().write(SLOTS + 1) };
-        assert!(matches!(send(&mut sender, 0, &[]), Err(Trouble::Corrupt(_))));
+        assert!(matches!(send(&mut sender, 0, &[]), Err(LinkErrorKind::Corrupt(_))));
     }
 }

@@ -6,13 +6,13 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
 use std::sync::{Arc, OnceLock};
 
-use super::Trouble;
+use super::LinkErrorKind;
 use super::outbox::{INLINE_BYTES, Outbox, SLOTS, Slot, Windows};
 use super::remote::Remote;
-use crate::copy::{Landing, prefetch, prefetch_for_writing};
-use crate::crew::Crew;
+use crate::copy::{CachePolicy, prefetch, prefetch_for_writing};
 use crate::frame::{Header, MAX_FRAME_BYTES, Run, Stamp};
 use crate::net::Connection;
+use crate::pool::ThreadPool;
 
 /// One end of a link: an outbox, and the place in it of the rank that reads.
 pub(super) struct End {
@@ -86,15 +86,15 @@ impl Shared {
 
     /// Whether the peer's mailbox has a free slot.
     #[inline]
-    pub fn has_room(&mut self) -> Result<bool, Trouble> {
+    pub fn has_room(&mut self) -> Result<bool, LinkErrorKind> {
         if self.sent.wrapping_sub(self.seen_released) >= SLOTS {
             self.seen_released = self.outgoing.outbox.cursor(self.outgoing.reader).load(Acquire);
         }
         match self.sent.wrapping_sub(self.seen_released) {
             ..SLOTS => Ok(true),
-            SLOTS if self.closed => Err(Trouble::Closed),
+            SLOTS if self.closed => Err(LinkErrorKind::Closed),
             SLOTS => Ok(false),
-            _ => Err(Trouble::Corrupt("a cursor is out of range")),
+            _ => Err(LinkErrorKind::Corrupt("a cursor is out of range")),
         }
     }
 
@@ -138,12 +138,12 @@ impl Shared {
 
     /// The next frame, once it has come.
     #[inline]
-    pub fn next(&self) -> Result<Option<(Header, Payload<*const u8>)>, Trouble> {
+    pub fn next(&self) -> Result<Option<(Header, Payload<*const u8>)>, LinkErrorKind> {
         let slot = self.incoming.slot(self.read);
         // SAFETY: the slot is mapped, and any bits are valid in it.
         unsafe {
             if (*slot).turn.load(Acquire) != self.read.wrapping_add(1) {
-                return if self.closed { Err(Trouble::Closed) } else { Ok(None) };
+                return if self.closed { Err(LinkErrorKind::Closed) } else { Ok(None) };
             }
             let Header { stamp, bytes } = Self::header_in(slot);
             let body = (&raw const (*slot).body).cast::<u64>();
@@ -155,7 +155,7 @@ impl Shared {
                 },
                 _ => None,
             };
-            let payload = payload.ok_or(Trouble::Corrupt("a frame lies outside the shared memory"))?;
+            let payload = payload.ok_or(LinkErrorKind::Corrupt("a frame lies outside the shared memory"))?;
             Ok(Some((Header { stamp, bytes }, payload)))
         }
     }
@@ -192,7 +192,7 @@ impl Shared {
 
     /// The payload of the frame `expected`, once it has come.
     #[inline]
-    pub fn peek(&mut self, expected: Header, crew: &Crew) -> Result<Option<*const u8>, Trouble> {
+    pub fn peek(&mut self, expected: Header, pool: &ThreadPool) -> Result<Option<*const u8>, LinkErrorKind> {
         match self.next_as(expected)? {
             None => Ok(None),
             Some(Payload::Mapped(payload)) => {
@@ -204,7 +204,7 @@ impl Shared {
                     self.fetched.resize(self.fetched.len().max(expected.bytes), 0);
                     let copy = Run { data: self.fetched.as_mut_ptr(), bytes: expected.bytes };
                     // SAFETY: the vector is at least that long.
-                    unsafe { self.fetch(address, &[copy], crew) }?;
+                    unsafe { self.fetch(address, &[copy], pool) }?;
                     self.is_fetched = true;
                 }
                 Ok(Some(self.fetched.as_ptr()))
@@ -221,18 +221,19 @@ impl Shared {
         &self,
         expected: Header,
         runs: &[Run],
-        crew: &Crew,
-        landing: Landing,
-    ) -> Result<bool, Trouble> {
+        pool: &ThreadPool,
+        cache_policy: CachePolicy,
+    ) -> Result<bool, LinkErrorKind> {
         match self.next_as(expected)? {
             None => return Ok(false),
             Some(Payload::Mapped(payload)) => {
                 // SAFETY: the payload lies in the mapping and is as long as the runs.
-                Run::placed(runs)
-                    .for_each(|(offset, run)| unsafe { crew.copy(payload.add(offset), run.data, run.bytes, landing) });
+                Run::placed(runs).for_each(|(offset, run)| unsafe {
+                    pool.copy(payload.add(offset), run.data, run.bytes, cache_policy)
+                });
             }
             // SAFETY: the caller's promise.
-            Some(Payload::Lent(address)) => unsafe { self.fetch(address, runs, crew) }?,
+            Some(Payload::Lent(address)) => unsafe { self.fetch(address, runs, pool) }?,
         }
         Ok(true)
     }
@@ -252,18 +253,18 @@ impl Shared {
     }
 
     #[inline]
-    fn next_as(&self, expected: Header) -> Result<Option<Payload<*const u8>>, Trouble> {
+    fn next_as(&self, expected: Header) -> Result<Option<Payload<*const u8>>, LinkErrorKind> {
         match self.next()? {
-            Some((found, _)) if found != expected => Err(Trouble::Unexpected(found)),
+            Some((found, _)) if found != expected => Err(LinkErrorKind::Unexpected(found)),
             frame => Ok(frame.map(|(_, payload)| payload)),
         }
     }
 
     /// Fills `runs`, which are writable, from `address` in the peer's own memory.
-    unsafe fn fetch(&self, address: usize, runs: &[Run], crew: &Crew) -> Result<(), Trouble> {
-        let remote = self.remote.ok_or(Trouble::Corrupt("a frame was lent that cannot be read"))?;
+    unsafe fn fetch(&self, address: usize, runs: &[Run], pool: &ThreadPool) -> Result<(), LinkErrorKind> {
+        let remote = self.remote.ok_or(LinkErrorKind::Corrupt("a frame was lent that cannot be read"))?;
         let failure = OnceLock::new();
-        crew.split(Run::total(runs), |part| {
+        pool.split(Run::total(runs), |part| {
             let mut address = address.wrapping_add(part.start);
             for run in Run::slice(runs, part) {
                 // SAFETY: the caller's promise.
@@ -276,7 +277,7 @@ impl Shared {
         // A sender whose call has failed no longer keeps the memory as it was.
         fence(SeqCst);
         if self.incoming.outbox.front().recalled.load(SeqCst) != 0 {
-            return Err(Trouble::Closed);
+            return Err(LinkErrorKind::Closed);
         }
         failure.into_inner().map_or(Ok(()), |error| {
             let text =

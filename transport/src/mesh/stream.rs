@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
 use std::ops::Range;
 use std::slice;
 
-use super::Trouble;
+use super::LinkErrorKind;
 use crate::frame::{Header, Run};
 use crate::net::Connection;
 
@@ -51,7 +51,7 @@ impl Stream {
         runs: &[Run],
         stripe: Range<usize>,
         moved: &mut bool,
-    ) -> Result<bool, Trouble> {
+    ) -> Result<bool, LinkErrorKind> {
         let (mut encoded, frame_bytes) = (header.encode(), Header::BYTES + stripe.len());
         let head = Run { data: encoded.as_mut_ptr(), bytes: encoded.len() };
         if self.written < frame_bytes {
@@ -75,7 +75,7 @@ impl Stream {
     }
 
     /// The header of the next frame, once it has come.
-    pub fn header(&mut self, moved: &mut bool) -> Result<Option<Header>, Trouble> {
+    pub fn header(&mut self, moved: &mut bool) -> Result<Option<Header>, LinkErrorKind> {
         if self.read < Header::BYTES {
             self.read += count(self.pipe.read(&mut self.header[self.read..]), moved)?;
         }
@@ -92,7 +92,7 @@ impl Stream {
         runs: &[Run],
         stripe: Range<usize>,
         moved: &mut bool,
-    ) -> Result<bool, Trouble> {
+    ) -> Result<bool, LinkErrorKind> {
         let frame_bytes = Header::BYTES + stripe.len();
         if self.read < frame_bytes {
             let head = Run { data: self.header.as_mut_ptr(), bytes: Header::BYTES };
@@ -102,7 +102,7 @@ impl Stream {
             self.read += count(result, moved)?;
         }
         match self.decoded()? {
-            Some(found) if found != expected => Err(Trouble::Unexpected(found)),
+            Some(found) if found != expected => Err(LinkErrorKind::Unexpected(found)),
             _ => Ok(self.read == frame_bytes),
         }
     }
@@ -123,11 +123,11 @@ impl Stream {
         }
     }
 
-    fn decoded(&self) -> Result<Option<Header>, Trouble> {
+    fn decoded(&self) -> Result<Option<Header>, LinkErrorKind> {
         if self.read < Header::BYTES {
             return Ok(None);
         }
-        Header::decode(self.header).map(Some).ok_or(Trouble::Corrupt("a frame is longer than the limit"))
+        Header::decode(self.header).map(Some).ok_or(LinkErrorKind::Corrupt("a frame is longer than the limit"))
     }
 }
 
@@ -164,9 +164,9 @@ fn with_rest<View, T>(
 
 /// The bytes that a read or write of at least one byte moved.
 #[inline]
-fn count(result: io::Result<usize>, moved: &mut bool) -> Result<usize, Trouble> {
+fn count(result: io::Result<usize>, moved: &mut bool) -> Result<usize, LinkErrorKind> {
     match result {
-        Ok(0) => Err(Trouble::Closed),
+        Ok(0) => Err(LinkErrorKind::Closed),
         Ok(bytes) => {
             *moved = true;
             Ok(bytes)
@@ -187,7 +187,7 @@ mod tests {
             let (mut peer, ours) = Connection::local_pair().unwrap();
             peer.write_all(&Header { stamp: Stamp::default(), bytes }.encode()).unwrap();
             let header = Stream::new(Box::new(ours)).header(&mut false);
-            assert_eq!(matches!(header, Err(Trouble::Corrupt(_))), is_refused, "{bytes}: {header:?}");
+            assert_eq!(matches!(header, Err(LinkErrorKind::Corrupt(_))), is_refused, "{bytes}: {header:?}");
         }
     }
 }

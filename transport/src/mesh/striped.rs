@@ -6,10 +6,10 @@
 
 use bytes::BytesMut;
 
-use super::Trouble;
+use super::LinkErrorKind;
 use super::stream::{Pipe, Stream};
-use crate::crew::{Crew, part};
 use crate::frame::{Header, Run};
+use crate::pool::{ThreadPool, part};
 
 /// The most streams that a link can have.
 pub const MAX_STREAMS: usize = 16;
@@ -32,7 +32,7 @@ pub(super) struct Striped {
 struct Strand {
     stream: Option<Stream>,
     moved: bool,
-    outcome: Result<bool, Trouble>,
+    outcome: Result<bool, LinkErrorKind>,
 }
 
 impl Striped {
@@ -76,11 +76,11 @@ impl Striped {
         &mut self,
         header: Header,
         runs: &[Run],
-        crew: &Crew,
+        pool: &ThreadPool,
         moved: &mut bool,
-    ) -> Result<bool, Trouble> {
+    ) -> Result<bool, LinkErrorKind> {
         // SAFETY: the caller's promise.
-        self.on_stripes(header.bytes, crew, moved, |stream, stripe, moved| unsafe {
+        self.on_stripes(header.bytes, pool, moved, |stream, stripe, moved| unsafe {
             stream.send(header, runs, stripe, moved)
         })
         .inspect(|&whole| self.is_sent = whole)
@@ -92,7 +92,7 @@ impl Striped {
     }
 
     /// The header of the next frame, once it has come.
-    pub fn header(&mut self, moved: &mut bool) -> Result<Option<Header>, Trouble> {
+    pub fn header(&mut self, moved: &mut bool) -> Result<Option<Header>, LinkErrorKind> {
         self.each_stream().next().map_or(Ok(None), |stream| stream.header(moved))
     }
 
@@ -106,11 +106,11 @@ impl Striped {
         &mut self,
         expected: Header,
         runs: &[Run],
-        crew: &Crew,
+        pool: &ThreadPool,
         moved: &mut bool,
-    ) -> Result<bool, Trouble> {
+    ) -> Result<bool, LinkErrorKind> {
         // SAFETY: the caller's promise; stripes do not overlap.
-        self.on_stripes(expected.bytes, crew, moved, |stream, stripe, moved| unsafe {
+        self.on_stripes(expected.bytes, pool, moved, |stream, stripe, moved| unsafe {
             stream.receive(expected, runs, stripe, moved)
         })
         .inspect(|&whole| self.is_received = whole)
@@ -118,13 +118,18 @@ impl Striped {
 
     /// Reads more of the frame `expected` into the link's own memory, and returns the payload once it is whole.
     #[inline]
-    pub fn peek(&mut self, expected: Header, crew: &Crew, moved: &mut bool) -> Result<Option<*const u8>, Trouble> {
+    pub fn peek(
+        &mut self,
+        expected: Header,
+        pool: &ThreadPool,
+        moved: &mut bool,
+    ) -> Result<Option<*const u8>, LinkErrorKind> {
         if self.staging.len() < expected.bytes {
             self.staging = BytesMut::zeroed(expected.bytes);
         }
         let payload = Run { data: self.staging.as_mut_ptr(), bytes: expected.bytes };
         // SAFETY: the staging buffer is at least that long.
-        let whole = unsafe { self.receive(expected, &[payload], crew, moved) }?;
+        let whole = unsafe { self.receive(expected, &[payload], pool, moved) }?;
         Ok(whole.then_some(payload.data.cast_const()))
     }
 
@@ -153,15 +158,15 @@ impl Striped {
     fn on_stripes(
         &mut self,
         bytes: usize,
-        crew: &Crew,
+        pool: &ThreadPool,
         moved: &mut bool,
-        attempt: impl Fn(&mut Stream, std::ops::Range<usize>, &mut bool) -> Result<bool, Trouble> + Sync,
-    ) -> Result<bool, Trouble> {
+        attempt: impl Fn(&mut Stream, std::ops::Range<usize>, &mut bool) -> Result<bool, LinkErrorKind> + Sync,
+    ) -> Result<bool, LinkErrorKind> {
         let stripes = self.stripes(bytes);
         if let [Strand { stream: Some(stream), .. }] = &mut self.strands[..stripes] {
             return attempt(stream, 0..bytes, moved);
         }
-        crew.each(&mut self.strands[..stripes], |index, Strand { stream, moved, outcome }| {
+        pool.each(&mut self.strands[..stripes], |index, Strand { stream, moved, outcome }| {
             *outcome = stream.as_mut().map_or(Ok(false), |stream| attempt(stream, part(bytes, stripes, index), moved));
         });
         self.strands[..stripes].iter_mut().try_fold(true, |all, strand| {

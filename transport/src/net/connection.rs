@@ -31,7 +31,7 @@ const UNSENT_BYTES: u32 = 128 << 10;
 /// TLS session, where no poll can see it, so read again before waiting.
 #[derive(Debug)]
 pub struct Connection {
-    wire: Wire,
+    socket: RawSocket,
     local: bool,
     tls: Option<tls::Session>,
 }
@@ -50,12 +50,12 @@ impl Connection {
 
     /// Wraps a socket that is already close-on-exec.
     pub(super) fn new(socket: Socket, local: bool) -> io::Result<Self> {
-        let wire = Wire(Guarded::new(socket));
-        wire.0.set_nonblocking(true)?;
+        let socket = RawSocket(Guarded::new(socket));
+        socket.0.set_nonblocking(true)?;
         if !local {
-            wire.0.set_tcp_nodelay(true)?;
+            socket.0.set_tcp_nodelay(true)?;
         }
-        Ok(Self { wire, local, tls: None })
+        Ok(Self { socket, local, tls: None })
     }
 
     /// Whether this is a Unix socket, which can carry descriptors.
@@ -167,7 +167,7 @@ impl Connection {
             Some(session) => session,
             none => none.insert(config.session(dialler)?),
         }
-        .establish(&mut self.wire)
+        .establish(&mut self.socket)
     }
 
     /// Marks the end of the handshake, during which nothing beyond it may be taken from the socket.
@@ -178,7 +178,7 @@ impl Connection {
     }
 
     pub(super) fn socket(&self) -> &Socket {
-        &self.wire.0
+        &self.socket.0
     }
 
     fn require_local(&self) -> io::Result<()> {
@@ -190,16 +190,16 @@ impl Read for Connection {
     #[inline]
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         match &mut self.tls {
-            None => self.wire.read(buffer),
-            Some(session) => session.read(&mut self.wire, &mut [IoSliceMut::new(buffer)]),
+            None => self.socket.read(buffer),
+            Some(session) => session.read(&mut self.socket, &mut [IoSliceMut::new(buffer)]),
         }
     }
 
     #[inline]
     fn read_vectored(&mut self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
         match &mut self.tls {
-            None => self.wire.read_vectored(buffers),
-            Some(session) => session.read(&mut self.wire, buffers),
+            None => self.socket.read_vectored(buffers),
+            Some(session) => session.read(&mut self.socket, buffers),
         }
     }
 }
@@ -208,34 +208,34 @@ impl Write for Connection {
     #[inline]
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         match &mut self.tls {
-            None => self.wire.write(bytes),
-            Some(session) => session.write(&mut self.wire, &[IoSlice::new(bytes)]),
+            None => self.socket.write(bytes),
+            Some(session) => session.write(&mut self.socket, &[IoSlice::new(bytes)]),
         }
     }
 
     #[inline]
     fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
         match &mut self.tls {
-            None => self.wire.write_vectored(slices),
-            Some(session) => session.write(&mut self.wire, slices),
+            None => self.socket.write_vectored(slices),
+            Some(session) => session.write(&mut self.socket, slices),
         }
     }
 
     #[inline]
     fn flush(&mut self) -> io::Result<()> {
-        self.tls.as_mut().map_or(Ok(()), |session| session.flush(&mut self.wire))
+        self.tls.as_mut().map_or(Ok(()), |session| session.flush(&mut self.socket))
     }
 }
 
 impl AsFd for Connection {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.wire.0.as_fd()
+        self.socket.0.as_fd()
     }
 }
 
 impl AsRawFd for Connection {
     fn as_raw_fd(&self) -> RawFd {
-        self.wire.0.as_raw_fd()
+        self.socket.0.as_raw_fd()
     }
 }
 
@@ -255,7 +255,7 @@ impl mio::event::Source for Connection {
 
 /// The socket beneath any encryption.
 #[derive(Debug)]
-struct Wire(Guarded<Socket>);
+struct RawSocket(Guarded<Socket>);
 
 /// A vectored call with more slices than this, `IOV_MAX`, is refused.
 const MAX_SLICES: usize = 1024;
@@ -269,7 +269,7 @@ const JOINED_BYTES: usize = 1280;
 /// to half. Polling takes none, but is one more system call.
 const POLLED_FROM_BYTES: usize = 64 << 10;
 
-impl Read for Wire {
+impl Read for RawSocket {
     #[inline]
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         Ok(retry_on_intr(|| rustix::net::recv(&self.0, &mut *buffer, RecvFlags::empty()))?.0)
@@ -297,7 +297,7 @@ impl Read for Wire {
     }
 }
 
-impl Write for Wire {
+impl Write for RawSocket {
     #[inline]
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         Ok(retry_on_intr(|| rustix::net::send(&self.0, bytes, NO_SIGNAL))?)

@@ -16,7 +16,7 @@ use crate::roster::Member;
 /// The kernel lowers this to `net.core.somaxconn`.
 const BACKLOG: i32 = 65535;
 
-/// A rank's TCP and Unix listeners. Peers that dial before a [`Switchboard`](super::Switchboard) takes them over
+/// A rank's TCP and Unix listeners. Peers that dial before a [`Connector`](super::Connector) takes them over
 /// wait in the backlog.
 #[derive(Debug)]
 pub struct Listeners {
@@ -97,7 +97,7 @@ impl Listener {
     }
 
     /// Whether a connection is waiting to be accepted. A full descriptor table fails `accept` either way.
-    pub fn has_caller(&self) -> bool {
+    pub fn has_backlog(&self) -> bool {
         use rustix::event::{PollFd, PollFlags, Timespec, poll};
         poll(&mut [PollFd::new(&*self.socket, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
     }

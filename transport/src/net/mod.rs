@@ -1,35 +1,35 @@
 //! Makes authenticated connections between ranks, and to the TCP store.
 //!
 //! A rank binds its [`Listeners`], publishes their [`Member`](crate::roster::Member) record, and gives them to a
-//! [`Switchboard`] once the roster is known. The store's server uses an [`Acceptor`] and its clients [`dial_store`].
+//! [`Connector`] once the roster is known. The store's server uses an [`StoreListener`] and its clients [`dial_store`].
 //! All of them speak the [`handshake`], and hand over a [`Connection`] only once the peer has proved itself.
 
+mod acceptor;
 mod addresses;
 mod connection;
+mod connector;
 mod credentials;
 mod dial;
 mod dial_error;
 pub mod handshake;
 mod listeners;
-mod lobby;
 mod negotiation;
 mod options;
 mod poller;
-mod store_door;
-mod switchboard;
+mod store_connections;
 #[cfg(test)]
 mod tests;
 #[cfg_attr(not(feature = "tls"), path = "tls_absent.rs")]
 mod tls;
 
 pub use connection::Connection;
+pub use connector::{Connector, Outcome};
 pub use credentials::Credentials;
 pub use dial_error::{DialError, DialFailure};
 pub(crate) use dial_error::{SHORTAGE_ADVICE, describe};
 pub use listeners::Listeners;
 pub use options::{NetOptions, TlsFiles};
-pub use store_door::{Acceptor, dial_store};
-pub use switchboard::{Outcome, Switchboard};
+pub use store_connections::{StoreListener, dial_store};
 
 /// A kind of traffic. No two kinds share a byte stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

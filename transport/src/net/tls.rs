@@ -97,12 +97,12 @@ pub struct Session {
 
 impl Session {
     /// Works on the TLS handshake. Once it is done, gives keying material that only the two ends know.
-    pub fn establish(&mut self, wire: &mut (impl Read + Write)) -> io::Result<[u8; 32]> {
-        self.flush(wire)?;
+    pub fn establish(&mut self, socket: &mut (impl Read + Write)) -> io::Result<[u8; 32]> {
+        self.flush(socket)?;
         while self.tls.is_handshaking() {
-            let received = self.receive(wire);
+            let received = self.receive(socket);
             // After an error this sends the alert that tells the peer why.
-            let flushed = self.flush(wire);
+            let flushed = self.flush(socket);
             if received? == 0 {
                 return Err(ErrorKind::UnexpectedEof.into());
             }
@@ -118,7 +118,7 @@ impl Session {
     }
 
     /// Reads until the buffers are full or the socket is empty.
-    pub fn read(&mut self, wire: &mut impl Read, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+    pub fn read(&mut self, socket: &mut impl Read, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
         if let Some(error) = self.read_error.take() {
             return Err(error);
         }
@@ -126,7 +126,7 @@ impl Session {
         for buffer in buffers {
             let mut filled = 0;
             while filled < buffer.len() {
-                match self.read_some(wire, &mut buffer[filled..]) {
+                match self.read_some(socket, &mut buffer[filled..]) {
                     Ok(0) => return Ok(total),
                     Ok(bytes) => (filled, total) = (filled + bytes, total + bytes),
                     Err(error) if total == 0 => return Err(error),
@@ -141,7 +141,7 @@ impl Session {
     }
 
     /// Writes until everything is taken or the socket is full.
-    pub fn write(&mut self, wire: &mut impl Write, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+    pub fn write(&mut self, socket: &mut impl Write, slices: &[IoSlice<'_>]) -> io::Result<usize> {
         let mut total = 0;
         'slices: for slice in slices {
             let mut rest = &slice[..];
@@ -151,39 +151,39 @@ impl Session {
                 if rest.is_empty() {
                     continue 'slices;
                 }
-                match self.flush(wire) {
+                match self.flush(socket) {
                     Err(error) if error.kind() == ErrorKind::WouldBlock && total > 0 => return Ok(total),
                     flushed => flushed?,
                 }
             }
         }
-        match self.flush(wire) {
+        match self.flush(socket) {
             Err(error) if error.kind() != ErrorKind::WouldBlock => Err(error),
             _ => Ok(total),
         }
     }
 
-    pub fn flush(&mut self, wire: &mut impl Write) -> io::Result<()> {
+    pub fn flush(&mut self, socket: &mut impl Write) -> io::Result<()> {
         while self.tls.wants_write() {
-            self.tls.write_tls(wire)?;
+            self.tls.write_tls(socket)?;
         }
         Ok(())
     }
 
-    fn read_some(&mut self, wire: &mut impl Read, buffer: &mut [u8]) -> io::Result<usize> {
+    fn read_some(&mut self, socket: &mut impl Read, buffer: &mut [u8]) -> io::Result<usize> {
         loop {
             match self.tls.reader().read(buffer) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => self.receive(wire)?,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => self.receive(socket)?,
                 Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Ok(0),
                 read => return read,
             };
         }
     }
 
-    fn receive(&mut self, wire: &mut impl Read) -> io::Result<usize> {
+    fn receive(&mut self, socket: &mut impl Read) -> io::Result<usize> {
         let bytes = match &mut self.record {
-            Some(record) => self.tls.read_tls(&mut WithinRecord { wire, record })?,
-            None => self.tls.read_tls(wire)?,
+            Some(record) => self.tls.read_tls(&mut WithinRecord { socket, record })?,
+            None => self.tls.read_tls(socket)?,
         };
         self.tls.process_new_packets().map_err(failed)?;
         Ok(bytes)
@@ -199,7 +199,7 @@ struct Record {
 }
 
 struct WithinRecord<'a, R> {
-    wire: &'a mut R,
+    socket: &'a mut R,
     record: &'a mut Record,
 }
 
@@ -207,11 +207,11 @@ impl<R: Read> Read for WithinRecord<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let Record { header, header_bytes, body_bytes_left } = self.record;
         if *body_bytes_left > 0 {
-            let bytes = self.wire.take(*body_bytes_left as u64).read(buffer)?;
+            let bytes = self.socket.take(*body_bytes_left as u64).read(buffer)?;
             *body_bytes_left -= bytes;
             return Ok(bytes);
         }
-        let bytes = self.wire.take((header.len() - *header_bytes) as u64).read(buffer)?;
+        let bytes = self.socket.take((header.len() - *header_bytes) as u64).read(buffer)?;
         header[*header_bytes..][..bytes].copy_from_slice(&buffer[..bytes]);
         *header_bytes += bytes;
         if *header_bytes == header.len() {

@@ -4,8 +4,8 @@ use std::sync::Weak;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::records::{Caller, Departure, Terms};
-use super::{JoinError, Joining};
+use super::records::{Departure, Participant, Terms};
+use super::{JoinError, JoinOptions};
 use crate::net::NetOptions;
 use crate::store::{deadline_after, time_until};
 
@@ -14,7 +14,7 @@ pub(super) const SLICE: Duration = Duration::from_millis(50);
 
 #[derive(Clone)]
 pub(super) struct Attempt {
-    pub caller: Caller,
+    pub participant: Participant,
     pub terms: Terms,
     pub run: String,
     pub net: NetOptions,
@@ -25,23 +25,23 @@ pub(super) struct Attempt {
 }
 
 impl Attempt {
-    pub fn new(joining: &Joining, interest: Weak<()>) -> Result<Self, JoinError> {
-        let caller = Caller {
+    pub fn new(options: &JoinOptions, interest: Weak<()>) -> Result<Self, JoinError> {
+        let participant = Participant {
             nonce: u64::from_le_bytes(random()?),
-            rank: joining.rank,
+            rank: options.rank,
             host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
             pid: std::process::id(),
         };
         let version = env!("CARGO_PKG_VERSION").to_owned();
-        let mut agreed = joining.agreed.clone();
-        agreed.push(("TLS".into(), if joining.net.tls.is_some() { "it on" } else { "it off" }.into()));
+        let mut agreed = options.agreed.clone();
+        agreed.push(("TLS".into(), if options.net.tls.is_some() { "it on" } else { "it off" }.into()));
         Ok(Self {
-            caller,
-            terms: Terms { version, size: joining.size, agreed },
-            run: joining.run.clone(),
-            net: joining.net.clone(),
-            patience: joining.patience,
-            deadline: deadline_after(joining.patience),
+            participant,
+            terms: Terms { version, size: options.size, agreed },
+            run: options.run.clone(),
+            net: options.net.clone(),
+            patience: options.patience,
+            deadline: deadline_after(options.patience),
             interest,
         })
     }
@@ -72,12 +72,15 @@ impl Attempt {
     }
 
     /// How long rank 0 may take to notice a departure and look up every rank.
-    pub fn roll_call_time(&self) -> Duration {
+    pub fn verdict_patience(&self) -> Duration {
         Duration::from_secs(1) + Duration::from_micros(500) * self.terms.size as u32
     }
 
     pub fn departure(&self) -> Departure {
-        Departure { caller: self.caller.clone(), timed_out_after: (!self.is_cancelled()).then_some(self.patience) }
+        Departure {
+            participant: self.participant.clone(),
+            timed_out_after: (!self.is_cancelled()).then_some(self.patience),
+        }
     }
 }
 

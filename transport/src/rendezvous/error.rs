@@ -9,7 +9,7 @@ use std::time::Duration;
 #[non_exhaustive]
 pub enum JoinError {
     /// Time ran out, here or on another rank, before all ranks had come.
-    #[error("{} not joined after {waited:.1?}{}", name_absentees(.ranks), afterthought(.hint))]
+    #[error("{} not joined after {waited:.1?}{}", name_absentees(.ranks), hint_suffix(.hint))]
     Missing {
         /// Those that had not come. Without rank 0, nothing is known of the others.
         ranks: Vec<usize>,
@@ -142,7 +142,7 @@ fn name_absentees(ranks: &[usize]) -> String {
     format!("ranks {text} have")
 }
 
-fn afterthought(hint: &Option<String>) -> String {
+fn hint_suffix(hint: &Option<String>) -> String {
     hint.as_ref().map(|hint| format!("; {hint}")).unwrap_or_default()
 }
 

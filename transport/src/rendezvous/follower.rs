@@ -6,14 +6,14 @@ use serde::de::DeserializeOwned;
 
 use super::JoinError;
 use super::attempt::Attempt;
-use super::board::{Board, Entry, Key, tampered};
-use super::records::{Caller, Claim, Departure, Fault, Objection, Opening, Table, Verdict};
+use super::record_store::{Entry, Key, RecordStore, tampered};
+use super::records::{Claim, Departure, Fault, Objection, Opening, Participant, Table, Verdict};
 use crate::roster::Member;
 
 /// Goes from round to round until one gives a verdict that is meant for this call.
-pub(super) fn follow(attempt: &Attempt, board: &Board, member: &Member) -> Result<Table, JoinError> {
-    let mut follower = Follower { attempt, board, member, last_outcome: None };
-    let mut round = board.recent_round()?;
+pub(super) fn follow(attempt: &Attempt, records: &RecordStore, member: &Member) -> Result<Table, JoinError> {
+    let mut follower = Follower { attempt, records, member, last_outcome: None };
+    let mut round = records.recent_round()?;
     loop {
         if let Entry::Record(opening) = follower.wait(Key::Opening(round))?
             && let Some(table) = follower.attend(&opening)?
@@ -29,7 +29,7 @@ pub(super) fn follow(attempt: &Attempt, board: &Board, member: &Member) -> Resul
 
 struct Follower<'a> {
     attempt: &'a Attempt,
-    board: &'a Board<'a>,
+    records: &'a RecordStore<'a>,
     member: &'a Member,
     /// What became of the latest round that was over when we came. If no other follows, we may just have been late.
     last_outcome: Option<String>,
@@ -39,8 +39,8 @@ impl Follower<'_> {
     /// Returns `None` if the round turns out to be over, or to have no leader any more.
     fn attend(&mut self, opening: &Opening) -> Result<Option<Table>, JoinError> {
         let leader = &opening.leader;
-        match self.board.peek(Key::Verdict(leader))? {
-            Entry::Absent if self.board.peek::<Departure>(Key::Departure(leader))?.is_absent() => {}
+        match self.records.peek(Key::Verdict(leader))? {
+            Entry::Absent if self.records.peek::<Departure>(Key::Departure(leader))?.is_absent() => {}
             // We have been here before, and lost the connection.
             Entry::Record(Verdict::Formed(table)) if self.is_in(&table) => return Ok(Some(table)),
             entry => {
@@ -69,38 +69,40 @@ impl Follower<'_> {
     /// Claims our rank, and objects if something is wrong. The objection is not yet an error, because the round
     /// may be what a crash left behind.
     fn claim(&self, opening: &Opening) -> Result<Option<Fault>, JoinError> {
-        let (caller, leader) = (&self.attempt.caller, &opening.leader);
-        if caller.rank == 0 {
-            return self.object(leader, Fault::Duplicate([leader.clone(), caller.clone()])).map(Some);
+        let (participant, leader) = (&self.attempt.participant, &opening.leader);
+        if participant.rank == 0 {
+            return self.object(leader, Fault::Duplicate([leader.clone(), participant.clone()])).map(Some);
         }
-        let disagreement = opening.disagreement(caller, &self.attempt.terms);
+        let disagreement = opening.disagreement(participant, &self.attempt.terms);
         let objection = disagreement.map(|fault| self.object(leader, fault)).transpose()?;
-        let claim = Claim { caller: caller.clone(), member: objection.is_none().then(|| self.member.clone()) };
-        match self.board.offer(Key::Claim(leader, caller.rank), &claim)? {
+        let claim =
+            Claim { participant: participant.clone(), member: objection.is_none().then(|| self.member.clone()) };
+        match self.records.offer(Key::Claim(leader, participant.rank), &claim)? {
             Entry::Record(holder) if objection.is_none() => {
-                self.object(leader, Fault::Duplicate([holder.caller, claim.caller])).map(Some)
+                self.object(leader, Fault::Duplicate([holder.participant, claim.participant])).map(Some)
             }
             _ => Ok(objection),
         }
     }
 
-    fn object(&self, leader: &Caller, fault: Fault) -> Result<Fault, JoinError> {
+    fn object(&self, leader: &Participant, fault: Fault) -> Result<Fault, JoinError> {
         let objection = Objection { fault, size: self.attempt.terms.size };
-        self.board.offer(Key::Objection(leader), &objection)?;
+        self.records.offer(Key::Objection(leader), &objection)?;
         Ok(objection.fault)
     }
 
     /// Gives up, which makes rank 0, if it lives, end the round and say who is missing.
-    fn depart(&self, leader: &Caller) -> Result<Entry<Verdict>, JoinError> {
+    fn depart(&self, leader: &Participant) -> Result<Entry<Verdict>, JoinError> {
         let departure = self.attempt.departure();
-        self.board.offer(Key::Departure(leader), &departure)?;
-        let patience = if departure.timed_out_after.is_some() { self.attempt.roll_call_time() } else { Duration::ZERO };
-        self.board.get(Key::Verdict(leader), patience)
+        self.records.offer(Key::Departure(leader), &departure)?;
+        let patience =
+            if departure.timed_out_after.is_some() { self.attempt.verdict_patience() } else { Duration::ZERO };
+        self.records.get(Key::Verdict(leader), patience)
     }
 
     fn wait<T: DeserializeOwned>(&self, key: Key) -> Result<Entry<T>, JoinError> {
         loop {
-            let entry = self.board.get(key, self.attempt.slice())?;
+            let entry = self.records.get(key, self.attempt.slice())?;
             if !entry.is_absent() || self.attempt.is_over() {
                 return Ok(entry);
             }
@@ -108,14 +110,14 @@ impl Follower<'_> {
     }
 
     fn is_in(&self, table: &Table) -> bool {
-        let (caller, size) = (&self.attempt.caller, self.attempt.terms.size);
-        table.nonces.get(caller.rank) == Some(&caller.nonce) && table.members.len() == size
+        let (participant, size) = (&self.attempt.participant, self.attempt.terms.size);
+        table.nonces.get(participant.rank) == Some(&participant.nonce) && table.members.len() == size
     }
 
     fn describe(&self, verdict: Verdict) -> Option<String> {
         match verdict {
             Verdict::Formed(table) => {
-                let (rank, size) = (self.attempt.caller.rank, table.members.len());
+                let (rank, size) = (self.attempt.participant.rank, table.members.len());
                 let holder = table.members.get(rank);
                 let holder =
                     holder.map(|holder| format!(", with ({}, pid {}) as rank {rank}", holder.host_name, holder.pid));

@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use super::attempt::{Attempt, SLICE, random};
-use super::board::{Board, Entry, Key, tampered};
-use super::records::{Caller, Claim, Departure, Fault, Objection, Opening, Table, Verdict};
+use super::record_store::{Entry, Key, RecordStore, tampered};
+use super::records::{Claim, Departure, Fault, Objection, Opening, Participant, Table, Verdict};
 use super::{JoinError, MAX_RANKS};
 use crate::roster::Member;
 
@@ -14,17 +14,17 @@ const GRACE: Duration = Duration::from_secs(2);
 /// Runs a round. While it is idle it calls `find_rival`, which may know of a rank 0 that leads in another store.
 pub(super) fn lead(
     attempt: &Attempt,
-    board: &Board,
+    records: &RecordStore,
     member: Member,
-    find_rival: &mut dyn FnMut() -> Option<Caller>,
+    find_rival: &mut dyn FnMut() -> Option<Participant>,
 ) -> Result<Table, JoinError> {
-    let leader = &attempt.caller;
-    open_round(attempt, board)?;
-    let round = Round { attempt, board, claims: vec![Claim { caller: leader.clone(), member: Some(member) }] };
+    let leader = &attempt.participant;
+    open_round(attempt, records)?;
+    let round = Round { attempt, records, claims: vec![Claim { participant: leader.clone(), member: Some(member) }] };
     let verdict = round.decide(find_rival).inspect_err(|_| {
-        let _ = board.offer(Key::Verdict(leader), &Verdict::Failed(Fault::Abandoned(leader.clone())));
+        let _ = records.offer(Key::Verdict(leader), &Verdict::Failed(Fault::Abandoned(leader.clone())));
     })?;
-    let standing = match board.offer(Key::Verdict(leader), &verdict)? {
+    let standing = match records.offer(Key::Verdict(leader), &verdict)? {
         Entry::Absent => verdict,
         Entry::Record(earlier) => earlier,
         Entry::Junk => return Err(tampered("the verdict")),
@@ -34,26 +34,30 @@ pub(super) fn lead(
         Verdict::Failed(fault) => Err(fault.into()),
         Verdict::Superseded(_) if attempt.is_cancelled() => Err(JoinError::Cancelled),
         // The successor took this round for the remains of a crash. Only we know better.
-        Verdict::Superseded(successor) => Err(object_to_rival(attempt, board, &successor)?.into()),
+        Verdict::Superseded(successor) => Err(object_to_rival(attempt, records, &successor)?.into()),
     }
 }
 
-/// Tells the round that `rival` leads on `board` that there is a second rank 0.
-pub(super) fn object_to_rival(attempt: &Attempt, board: &Board, rival: &Caller) -> Result<Fault, JoinError> {
-    let fault = Fault::Duplicate([attempt.caller.clone(), rival.clone()]);
-    board.offer(Key::Objection(rival), &Objection { fault: fault.clone(), size: attempt.terms.size })?;
+/// Tells the round that `rival` leads on `records` that there is a second rank 0.
+pub(super) fn object_to_rival(
+    attempt: &Attempt,
+    records: &RecordStore,
+    rival: &Participant,
+) -> Result<Fault, JoinError> {
+    let fault = Fault::Duplicate([attempt.participant.clone(), rival.clone()]);
+    records.offer(Key::Objection(rival), &Objection { fault: fault.clone(), size: attempt.terms.size })?;
     Ok(fault)
 }
 
 /// Takes the first free round number, and ends the rounds before it, which sends their waiting ranks on to this one.
-fn open_round(attempt: &Attempt, board: &Board) -> Result<(), JoinError> {
-    let opening = Opening { leader: attempt.caller.clone(), terms: attempt.terms.clone() };
-    let mut round = board.recent_round()?;
+fn open_round(attempt: &Attempt, records: &RecordStore) -> Result<(), JoinError> {
+    let opening = Opening { leader: attempt.participant.clone(), terms: attempt.terms.clone() };
+    let mut round = records.recent_round()?;
     loop {
-        match board.offer(Key::Opening(round), &opening)? {
-            Entry::Absent => return board.set(Key::RecentRound, &round),
+        match records.offer(Key::Opening(round), &opening)? {
+            Entry::Absent => return records.set(Key::RecentRound, &round),
             Entry::Record(earlier) => {
-                board.offer(Key::Verdict(&earlier.leader), &Verdict::Superseded(attempt.caller.clone()))?;
+                records.offer(Key::Verdict(&earlier.leader), &Verdict::Superseded(attempt.participant.clone()))?;
             }
             Entry::Junk if attempt.is_over() => return Err(tampered("every round")),
             Entry::Junk => {}
@@ -64,32 +68,32 @@ fn open_round(attempt: &Attempt, board: &Board) -> Result<(), JoinError> {
 
 struct Round<'a> {
     attempt: &'a Attempt,
-    board: &'a Board<'a>,
+    records: &'a RecordStore<'a>,
     /// Those of ranks 0, 1, 2 and so on, up to the first that has not come.
     claims: Vec<Claim>,
 }
 
 impl Round<'_> {
-    fn decide(mut self, find_rival: &mut dyn FnMut() -> Option<Caller>) -> Result<Verdict, JoinError> {
-        let (attempt, board, leader) = (self.attempt, self.board, &self.attempt.caller);
+    fn decide(mut self, find_rival: &mut dyn FnMut() -> Option<Participant>) -> Result<Verdict, JoinError> {
+        let (attempt, records, leader) = (self.attempt, self.records, &self.attempt.participant);
         let mut expected = attempt.terms.size;
-        let mut doomed: Option<(Fault, Instant)> = None;
+        let mut failure: Option<(Fault, Instant)> = None;
         loop {
             self.gather(expected)?;
             // A rank objects to the terms before it claims, so looking in this order misses no such objection.
-            if doomed.is_none()
+            if failure.is_none()
                 && let Some(Objection { fault, size }) = self.objection(find_rival)?
             {
                 expected = expected.max(size.min(MAX_RANKS));
-                doomed = Some((fault, Instant::now() + GRACE));
+                failure = Some((fault, Instant::now() + GRACE));
             }
-            if let Entry::Record(verdict) = board.peek(Key::Verdict(leader))? {
+            if let Entry::Record(verdict) = records.peek(Key::Verdict(leader))? {
                 return Ok(verdict);
             }
-            let departure = board.peek(Key::Departure(leader))?.record();
+            let departure = records.peek(Key::Departure(leader))?.record();
             let departure = departure.or_else(|| attempt.is_over().then(|| attempt.departure()));
             let complete = self.claims.len() == expected;
-            return match (&doomed, departure) {
+            return match (&failure, departure) {
                 (Some((fault, end)), departure) if complete || departure.is_some() || *end <= Instant::now() => {
                     Ok(Verdict::Failed(fault.clone()))
                 }
@@ -105,7 +109,7 @@ impl Round<'_> {
         let start = Instant::now();
         while self.claims.len() < expected && start.elapsed() < SLICE {
             let rank = self.claims.len();
-            match self.board.get(Key::Claim(&self.attempt.caller, rank), self.attempt.slice())? {
+            match self.records.get(Key::Claim(&self.attempt.participant, rank), self.attempt.slice())? {
                 Entry::Record(claim) => self.claims.push(claim),
                 Entry::Junk => return Err(tampered(&format!("the claim of rank {rank}"))),
                 Entry::Absent => break,
@@ -114,9 +118,9 @@ impl Round<'_> {
         Ok(())
     }
 
-    fn objection(&self, find_rival: &mut dyn FnMut() -> Option<Caller>) -> Result<Option<Objection>, JoinError> {
-        let (leader, size) = (&self.attempt.caller, self.attempt.terms.size);
-        let filed = self.board.peek(Key::Objection(leader))?.record();
+    fn objection(&self, find_rival: &mut dyn FnMut() -> Option<Participant>) -> Result<Option<Objection>, JoinError> {
+        let (leader, size) = (&self.attempt.participant, self.attempt.terms.size);
+        let filed = self.records.peek(Key::Objection(leader))?.record();
         if filed.is_some() || self.claims.len() == size {
             return Ok(filed);
         }
@@ -125,22 +129,22 @@ impl Round<'_> {
 
     /// A rank whose time ran out is not at fault while others are missing.
     fn explain(&self, departure: Departure) -> Result<Fault, JoinError> {
-        let Some(waited) = departure.timed_out_after else { return Ok(Fault::Abandoned(departure.caller)) };
+        let Some(waited) = departure.timed_out_after else { return Ok(Fault::Abandoned(departure.participant)) };
         let mut ranks = Vec::new();
         for rank in self.claims.len()..self.attempt.terms.size {
-            if self.board.peek::<Claim>(Key::Claim(&self.attempt.caller, rank))?.is_absent() {
+            if self.records.peek::<Claim>(Key::Claim(&self.attempt.participant, rank))?.is_absent() {
                 ranks.push(rank);
             }
         }
-        Ok(if ranks.is_empty() { Fault::Abandoned(departure.caller) } else { Fault::Missing { ranks, waited } })
+        Ok(if ranks.is_empty() { Fault::Abandoned(departure.participant) } else { Fault::Missing { ranks, waited } })
     }
 
     fn table(self) -> Result<Table, JoinError> {
-        let nonces = self.claims.iter().map(|claim| claim.caller.nonce).collect();
+        let nonces = self.claims.iter().map(|claim| claim.participant.nonce).collect();
         let members = self.claims.into_iter().map(|claim| claim.member).collect::<Option<_>>();
         Ok(Table {
             job: u128::from_le_bytes(random()?),
-            secret: if self.board.has_token() { None } else { Some(random()?) },
+            secret: if self.records.has_token() { None } else { Some(random()?) },
             nonces,
             members: members.ok_or_else(|| tampered("an objection"))?,
         })

@@ -8,13 +8,13 @@
 //! ends every round before its own, which sends ranks that wait in the remains of a crash on to the next.
 
 mod attempt;
-mod board;
 mod descriptors;
 mod error;
 mod follower;
 mod leader;
-mod meeting;
+mod record_store;
 mod records;
+mod session;
 #[cfg(test)]
 pub(crate) mod tests;
 
@@ -26,7 +26,7 @@ use std::{io, panic, thread};
 pub use error::JoinError;
 
 use self::attempt::{Attempt, SLICE};
-use crate::net::{NetOptions, Switchboard};
+use crate::net::{Connector, NetOptions};
 use crate::roster::{Roster, plain_text};
 use crate::store::{Store, TcpStoreServer};
 
@@ -38,7 +38,7 @@ const MAX_RUN_BYTES: usize = 1024;
 
 /// Where the ranks meet.
 #[derive(Clone)]
-pub enum Meeting {
+pub enum StoreLocation {
     /// In a store that every rank has already opened.
     Store(Arc<dyn Store>),
     /// In a TCP store that rank 0 serves. The others try the name and the connection until their time is up.
@@ -58,13 +58,13 @@ pub enum Meeting {
 }
 
 /// What one rank brings to [`join`].
-pub struct Joining<'a> {
+pub struct JoinOptions<'a> {
     /// This rank.
     pub rank: usize,
     /// How many ranks there are, from 1 to [`MAX_RANKS`].
     pub size: usize,
     /// Where they meet. A group of one does not go there.
-    pub meeting: Meeting,
+    pub location: StoreLocation,
     /// Keeps apart groups that form at the same time in one store. Groups that form one after another may share it.
     pub run: String,
     /// How long to wait for the others. Finding out who is missing can take a second more.
@@ -82,8 +82,8 @@ pub struct Joined {
     /// The same on every rank.
     pub roster: Arc<Roster>,
     /// Makes this rank's connections to the others.
-    pub switchboard: Switchboard,
-    /// On rank 0 of a [`Meeting::Address`], the store. Keep it until every rank has returned from [`join`], which
+    pub connector: Connector,
+    /// On rank 0 of a [`StoreLocation::Address`], the store. Keep it until every rank has returned from [`join`], which
     /// a barrier shows.
     pub server: Option<TcpStoreServer>,
 }
@@ -92,25 +92,25 @@ pub struct Joined {
 ///
 /// The store is used from a thread of its own, since neither a name lookup nor a store's method can be interrupted.
 /// That thread has ended when this returns, unless it is stuck in such a call; then it ends after the call.
-pub fn join(joining: Joining) -> Result<Joined, JoinError> {
-    check(&joining)?;
-    if (joining.cancelled)() {
+pub fn join(options: JoinOptions) -> Result<Joined, JoinError> {
+    check(&options)?;
+    if (options.cancelled)() {
         return Err(JoinError::Cancelled);
     }
-    let serves_store = joining.rank == 0 && matches!(joining.meeting, Meeting::Address { .. });
-    descriptors::reserve(joining.size, serves_store)?;
+    let serves_store = options.rank == 0 && matches!(options.location, StoreLocation::Address { .. });
+    descriptors::reserve(options.size, serves_store)?;
 
     let interest = Arc::new(());
-    let attempt = Attempt::new(&joining, Arc::downgrade(&interest))?;
-    let overdue = attempt.deadline + attempt.roll_call_time() + meeting::LINGER + Duration::from_secs(1);
-    let meeting = joining.meeting.clone();
+    let attempt = Attempt::new(&options, Arc::downgrade(&interest))?;
+    let overdue = attempt.deadline + attempt.verdict_patience() + session::LINGER + Duration::from_secs(1);
+    let location = options.location.clone();
     // Nothing is sent: the channel closes when the thread ends, be it by a panic.
     let (running, ended) = mpsc::channel::<()>();
     let worker = thread::Builder::new()
         .name("allhands-join".into())
         .spawn(move || {
             let _running = running;
-            meeting::meet(&attempt, &meeting)
+            session::run(&attempt, &location)
         })
         .map_err(|error| JoinError::io("start a thread", &error))?;
     let ends_within = |duration| ended.recv_timeout(duration) == Err(RecvTimeoutError::Disconnected);
@@ -118,10 +118,10 @@ pub fn join(joining: Joining) -> Result<Joined, JoinError> {
     let reason = loop {
         if ends_within(SLICE) {
             return worker.join().unwrap_or_else(|payload| panic::resume_unwind(payload));
-        } else if (joining.cancelled)() {
+        } else if (options.cancelled)() {
             break JoinError::Cancelled;
         } else if overdue <= Instant::now() {
-            break no_answer(&joining);
+            break no_answer(&options);
         }
     };
     drop(interest);
@@ -131,14 +131,14 @@ pub fn join(joining: Joining) -> Result<Joined, JoinError> {
     Err(reason)
 }
 
-fn check(Joining { rank, size, meeting, run, .. }: &Joining) -> Result<(), JoinError> {
-    let problem = match meeting {
+fn check(JoinOptions { rank, size, location, run, .. }: &JoinOptions) -> Result<(), JoinError> {
+    let problem = match location {
         _ if !(1..=MAX_RANKS).contains(size) => format!("the world size must be from 1 to {MAX_RANKS}, not {size}"),
         _ if rank >= size => format!("rank {rank} is outside a group of {size}, whose ranks are 0 to {}", size - 1),
         _ if run.len() > MAX_RUN_BYTES => {
             format!("the name of the run has {} bytes, and the limit is {MAX_RUN_BYTES}", run.len())
         }
-        Meeting::Address { host, port } | Meeting::TorchAddress { host, port }
+        StoreLocation::Address { host, port } | StoreLocation::TorchAddress { host, port }
             if *size > 1 && (*port == 0 || host.is_empty() || !host.bytes().all(|byte| byte.is_ascii_graphic())) =>
         {
             format!("ranks cannot meet at \"{}\": give a host and a port other than 0", show_address(host, *port))
@@ -148,10 +148,10 @@ fn check(Joining { rank, size, meeting, run, .. }: &Joining) -> Result<(), JoinE
     Err(JoinError::Setting(problem))
 }
 
-fn no_answer(Joining { rank, meeting, patience, .. }: &Joining) -> JoinError {
-    match meeting {
-        Meeting::Store(_) => JoinError::io("use the store", &io::ErrorKind::TimedOut.into()),
-        Meeting::Address { host, port } | Meeting::TorchAddress { host, port } => JoinError::Unreachable {
+fn no_answer(JoinOptions { rank, location, patience, .. }: &JoinOptions) -> JoinError {
+    match location {
+        StoreLocation::Store(_) => JoinError::io("use the store", &io::ErrorKind::TimedOut.into()),
+        StoreLocation::Address { host, port } | StoreLocation::TorchAddress { host, port } => JoinError::Unreachable {
             rank: *rank,
             address: show_address(host, *port),
             waited: *patience,

@@ -13,7 +13,7 @@ use crate::roster::{Member, plain_text};
 
 /// One call of `join`.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Caller {
+pub(super) struct Participant {
     /// Random, so that nothing written for another call can be taken for an answer to this one.
     pub nonce: u64,
     pub rank: usize,
@@ -32,14 +32,14 @@ pub(super) struct Terms {
 /// Rank 0's announcement of a round.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Opening {
-    pub leader: Caller,
+    pub leader: Participant,
     pub terms: Terms,
 }
 
 /// A rank's bid for its place in a round.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Claim {
-    pub caller: Caller,
+    pub participant: Participant,
     /// Left out by a rank that does not accept the terms.
     pub member: Option<Member>,
 }
@@ -47,7 +47,7 @@ pub(super) struct Claim {
 /// A rank's notice that it will wait no longer.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Departure {
-    pub caller: Caller,
+    pub participant: Participant,
     pub timed_out_after: Option<Duration>,
 }
 
@@ -65,7 +65,7 @@ pub(super) enum Verdict {
     Formed(Table),
     Failed(Fault),
     /// Another rank 0 has opened the next round.
-    Superseded(Caller),
+    Superseded(Participant),
 }
 
 /// The group.
@@ -83,22 +83,22 @@ pub(super) struct Table {
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) enum Fault {
     Missing { ranks: Vec<usize>, waited: Duration },
-    Abandoned(Caller),
-    Duplicate([Caller; 2]),
-    Disagreement { setting: String, values: [String; 2], callers: [Caller; 2] },
+    Abandoned(Participant),
+    Duplicate([Participant; 2]),
+    Disagreement { setting: String, values: [String; 2], participants: [Participant; 2] },
 }
 
 /// The one record that can be read without the token. It serves only to explain why a rank seems to be missing.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Visit {
-    pub caller: Caller,
+    pub participant: Participant,
     pub realm: String,
     pub has_token: bool,
 }
 
 impl Opening {
     /// The first way in which `caller`'s terms differ from rank 0's.
-    pub fn disagreement(&self, caller: &Caller, terms: &Terms) -> Option<Fault> {
+    pub fn disagreement(&self, participant: &Participant, terms: &Terms) -> Option<Fault> {
         let sides = [&self.terms, terms];
         let fixed = [
             ("the allhands version", sides.map(|side| side.version.clone())),
@@ -107,7 +107,11 @@ impl Opening {
         let names = sides.into_iter().flat_map(|side| &side.agreed).map(|(name, _)| name.as_str());
         let agreed = names.map(|name| (name, sides.map(|side| side.value(name).to_owned())));
         let (setting, values) = fixed.into_iter().chain(agreed).find(|(_, [first, second])| first != second)?;
-        Some(Fault::Disagreement { setting: setting.into(), values, callers: [self.leader.clone(), caller.clone()] })
+        Some(Fault::Disagreement {
+            setting: setting.into(),
+            values,
+            participants: [self.leader.clone(), participant.clone()],
+        })
     }
 }
 
@@ -117,7 +121,7 @@ impl Terms {
     }
 }
 
-impl fmt::Display for Caller {
+impl fmt::Display for Participant {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{}, pid {}", plain_text(&self.host), self.pid)
     }
@@ -125,16 +129,20 @@ impl fmt::Display for Caller {
 
 impl From<Fault> for JoinError {
     fn from(fault: Fault) -> Self {
-        let describe = |callers: [Caller; 2]| callers.map(|caller| caller.to_string());
+        let describe = |participants: [Participant; 2]| participants.map(|participant| participant.to_string());
         match fault {
             Fault::Missing { ranks, waited } => Self::Missing { ranks, waited, hint: None },
-            Fault::Abandoned(caller) => Self::Abandoned { rank: caller.rank, process: caller.to_string() },
-            Fault::Duplicate(callers) => Self::Duplicate { rank: callers[0].rank, processes: describe(callers) },
-            Fault::Disagreement { setting, values, callers } => Self::Disagreement {
+            Fault::Abandoned(participant) => {
+                Self::Abandoned { rank: participant.rank, process: participant.to_string() }
+            }
+            Fault::Duplicate(participants) => {
+                Self::Duplicate { rank: participants[0].rank, processes: describe(participants) }
+            }
+            Fault::Disagreement { setting, values, participants } => Self::Disagreement {
                 setting: plain_text(&setting),
-                rank: callers[1].rank,
+                rank: participants[1].rank,
                 values: Box::new(values.map(|value| plain_text(&value))),
-                processes: describe(callers),
+                processes: describe(participants),
             },
         }
     }

@@ -6,7 +6,7 @@ use std::{fmt, io};
 
 use redis::{Client, Connection, ConnectionAddr, RedisError, RedisResult};
 
-use super::remote::{Pool, REPLY_TIME, resolve};
+use super::remote::{ConnectionPool, REPLY_TIME, resolve};
 use super::{Store, check_entry, check_key, poll};
 use crate::roster::plain_text;
 
@@ -14,7 +14,7 @@ use crate::roster::plain_text;
 pub struct RedisStore {
     client: Client,
     local_address: Option<IpAddr>,
-    pool: Pool<Connection>,
+    pool: ConnectionPool<Connection>,
 }
 
 impl RedisStore {
@@ -30,7 +30,7 @@ impl RedisStore {
             ConnectionAddr::Tcp(host, port) => route_to(host, *port),
             _ => None,
         };
-        Ok(Self { client, local_address, pool: Pool::new(connection) })
+        Ok(Self { client, local_address, pool: ConnectionPool::new(connection) })
     }
 
     fn query<T>(&self, run: impl FnOnce(&mut Connection) -> RedisResult<T>) -> io::Result<T> {
@@ -101,7 +101,7 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use crate::rendezvous::Meeting;
+    use crate::rendezvous::StoreLocation;
     use crate::rendezvous::tests::{ReservedPort, forms_twice};
     use crate::store::conformance;
 
@@ -134,7 +134,7 @@ mod tests {
         let store = connect("sesame").unwrap();
         assert_eq!(store.local_address(), Some([127, 0, 0, 1].into()));
         assert!(!format!("{store:?}").contains("sesame"));
-        forms_twice(&Meeting::Store(Arc::new(store)));
+        forms_twice(&StoreLocation::Store(Arc::new(store)));
 
         let refusal = connect("barley").unwrap_err().to_string();
         assert!(refusal.contains(&port.to_string()) && !refusal.contains("barley"), "{refusal}");

@@ -15,11 +15,11 @@ use crate::net::Connection;
 pub(super) const REPLY_TIME: Duration = Duration::from_secs(60);
 
 /// Connections to one server, each carrying one request at a time, so that a thread that waits holds up no other.
-pub(super) struct Pool<C> {
+pub(super) struct ConnectionPool<C> {
     idle: Mutex<Vec<C>>,
 }
 
-impl<C> Pool<C> {
+impl<C> ConnectionPool<C> {
     pub fn new(first: C) -> Self {
         Self { idle: Mutex::new(vec![first]) }
     }

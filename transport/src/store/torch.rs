@@ -8,7 +8,7 @@ use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
-use super::remote::{Exchange, Pool, REPLY_TIME, dial_any, resolve};
+use super::remote::{ConnectionPool, Exchange, REPLY_TIME, dial_any, resolve};
 use super::{Store, check_key, check_length, deadline_after, time_until};
 use crate::net::Connection;
 
@@ -35,14 +35,14 @@ const CANCEL_WAIT: u8 = 12;
 pub struct TorchStore {
     server: SocketAddr,
     local_address: IpAddr,
-    pool: Pool<Connection>,
+    pool: ConnectionPool<Connection>,
 }
 
 impl TorchStore {
     /// Tries once to connect to the store at `host` and `port`, for at most `patience` once the name is resolved.
     pub fn connect(host: &str, port: u16, patience: Duration) -> io::Result<Self> {
         let (server, connection) = dial_any(&resolve(host, port)?, deadline_after(patience), dial)?;
-        Ok(Self { server, local_address: connection.local_address()?.ip(), pool: Pool::new(connection) })
+        Ok(Self { server, local_address: connection.local_address()?.ip(), pool: ConnectionPool::new(connection) })
     }
 
     fn session<T>(&self, key: &str, run: impl FnOnce(Session) -> io::Result<T>) -> io::Result<T> {
@@ -173,7 +173,7 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use crate::rendezvous::Meeting;
+    use crate::rendezvous::StoreLocation;
     use crate::store::conformance;
 
     /// Serves torch's store on loopback, and copies one key to another when told to.
@@ -220,7 +220,7 @@ for _ in sys.stdin:
         };
         let connect = || TorchStore::connect("127.0.0.1", port, REPLY_TIME).unwrap();
         conformance::check_with_value_limit(|| Arc::new(connect()), MAX_TORCH_VALUE_BYTES);
-        crate::rendezvous::tests::forms_twice(&Meeting::TorchAddress { host: "127.0.0.1".into(), port });
+        crate::rendezvous::tests::forms_twice(&StoreLocation::TorchAddress { host: "127.0.0.1".into(), port });
 
         connect().set("from rust", b"\0hello").unwrap();
         writeln!(python.0.stdin.as_ref().unwrap()).unwrap();

@@ -116,8 +116,8 @@ fn a_full_descriptor_table_delays_an_acceptor_and_fails_a_dialler() {
         job.dial(0, 1);
         job.run_for(Duration::from_millis(100));
         let now = Instant::now();
-        job.ranks[1].board.advance(now, &mut Vec::new());
-        assert!(job.has_no_outcome() && job.ranks[1].board.next_deadline().unwrap() > now);
+        job.ranks[1].connector.advance(now, &mut Vec::new());
+        assert!(job.has_no_outcome() && job.ranks[1].connector.next_deadline().unwrap() > now);
         full.pop();
         job.ends(0, 1);
     });
@@ -154,7 +154,7 @@ fn a_forked_child_holds_no_socket_and_can_make_its_own() {
         let (_, status) = rustix::process::waitpid(Pid::from_raw(child), WaitOptions::empty()).unwrap().unwrap();
         assert_eq!((status.exit_status(), fork::generation()), (Some(0), generation));
 
-        job.ranks.iter_mut().for_each(|rank| rank.board.forget_group(to(0).group));
+        job.ranks.iter_mut().for_each(|rank| rank.connector.forget_group(to(0).group));
         job.dial(1, 0);
         job.ends(0, 1);
     });

@@ -2,11 +2,11 @@
 //! from one thread, so a rank that is not advanced is as good as stopped.
 
 mod connection;
+mod connector;
 mod handshake;
 mod namespaces;
-mod store_door;
+mod store_connections;
 mod strangers;
-mod switchboard;
 #[cfg(feature = "tls")]
 mod tls;
 
@@ -37,7 +37,7 @@ fn to(peer: usize) -> Route {
     Route { group: 7, lane: Lane::Collective, peer }
 }
 
-/// Ranks whose switchboards are advanced only when an edge-triggered poll or a deadline says so, as in real use.
+/// Ranks whose connectors are advanced only when an edge-triggered poll or a deadline says so, as in real use.
 struct Job {
     roster: Arc<Roster>,
     ranks: Vec<Rank>,
@@ -45,7 +45,7 @@ struct Job {
 }
 
 struct Rank {
-    board: Switchboard,
+    connector: Connector,
     outcomes: Vec<Outcome>,
     stopped: bool,
     woken: bool,
@@ -80,10 +80,10 @@ impl Job {
 
     fn start(&mut self, listeners: Listeners, credentials: Credentials) {
         let rank = self.ranks.len();
-        let board = Switchboard::new(listeners, self.roster.clone(), rank, credentials).unwrap();
-        let descriptor = std::os::fd::AsRawFd::as_raw_fd(&board);
+        let connector = Connector::new(listeners, self.roster.clone(), rank, credentials).unwrap();
+        let descriptor = std::os::fd::AsRawFd::as_raw_fd(&connector);
         self.poll.registry().register(&mut SourceFd(&descriptor), Token(rank), Interest::READABLE).unwrap();
-        self.ranks.push(Rank { board, outcomes: Vec::new(), stopped: false, woken: false, host: None });
+        self.ranks.push(Rank { connector, outcomes: Vec::new(), stopped: false, woken: false, host: None });
     }
 
     fn address(&self, rank: usize) -> SocketAddr {
@@ -91,12 +91,13 @@ impl Job {
     }
 
     fn dial(&mut self, from: usize, peer: usize) {
-        self.ranks[from].board.dial(to(peer), false, GENEROUS);
+        self.ranks[from].connector.dial(to(peer), false, GENEROUS);
     }
 
     fn turn(&mut self, until: Instant) {
         let running = self.ranks.iter().filter(|rank| !rank.stopped);
-        let due = running.filter_map(|rank| if rank.woken { Some(Instant::now()) } else { rank.board.next_deadline() });
+        let due =
+            running.filter_map(|rank| if rank.woken { Some(Instant::now()) } else { rank.connector.next_deadline() });
         let wait = due.fold(until, Instant::min).saturating_duration_since(Instant::now());
         let mut events = Events::with_capacity(64);
         self.poll
@@ -106,9 +107,9 @@ impl Job {
         events.iter().for_each(|event| self.ranks[event.token().0].woken = true);
         for rank in self.ranks.iter_mut().filter(|rank| !rank.stopped) {
             let now = Instant::now();
-            if std::mem::take(&mut rank.woken) || rank.board.next_deadline().is_some_and(|at| at <= now) {
+            if std::mem::take(&mut rank.woken) || rank.connector.next_deadline().is_some_and(|at| at <= now) {
                 rank.host.iter().for_each(namespaces::Host::enter);
-                rank.board.advance(now, &mut rank.outcomes);
+                rank.connector.advance(now, &mut rank.outcomes);
             }
         }
     }
@@ -156,8 +157,8 @@ impl Job {
 
     fn is_idle(&self) -> bool {
         self.ranks.iter().filter(|rank| !rank.stopped).all(|rank| {
-            let readable = poll(&mut [PollFd::new(&rank.board, PollFlags::IN)], Some(&Timespec::default()));
-            rank.board.next_deadline().is_none() && readable == Ok(0)
+            let readable = poll(&mut [PollFd::new(&rank.connector, PollFlags::IN)], Some(&Timespec::default()));
+            rank.connector.next_deadline().is_none() && readable == Ok(0)
         })
     }
 

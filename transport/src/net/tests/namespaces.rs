@@ -83,7 +83,7 @@ fn a_host_that_goes_silent_during_the_handshake_is_given_up() {
     let setup = format!("{BRIDGE}; {IPV4}");
     on_two_hosts([&setup; 2], NetOptions::default(), |mut job| {
         job.ranks[1].stopped = true;
-        job.ranks[0].board.dial(to(1), false, Duration::from_secs(2));
+        job.ranks[0].connector.dial(to(1), false, Duration::from_secs(2));
         job.run_until(Job::is_idle);
         assert!(job.has_no_outcome() && job.ranks[1].host.as_ref().unwrap().ip("link set eth0 down"));
         // This host's own bridge refuses, which must not be taken for the peer's answer.

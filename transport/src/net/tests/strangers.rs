@@ -3,8 +3,8 @@
 use std::net::TcpStream;
 
 use super::*;
+use crate::net::acceptor::{HANDSHAKE_TIMEOUT, MAX_PENDING};
 use crate::net::handshake::{Handshake, Key, Request};
-use crate::net::lobby::{LONGEST_STAY, PLACES};
 
 fn hello(job: u128) -> Vec<u8> {
     let request = Request { job, group: 7, lane: Some(Lane::Collective), from: 0, to: 1 };
@@ -46,7 +46,7 @@ fn silence_and_half_handshakes_are_dropped_in_time() {
     job.dial(0, 1);
     job.ends(0, 1);
     assert!(!strangers.iter().any(is_closed));
-    job.ranks[1].board.advance(Instant::now() + LONGEST_STAY, &mut Vec::new());
+    job.ranks[1].connector.advance(Instant::now() + HANDSHAKE_TIMEOUT, &mut Vec::new());
     assert!(job.is_idle());
     strangers.into_iter().for_each(assert_closes);
 }
@@ -54,20 +54,20 @@ fn silence_and_half_handshakes_are_dropped_in_time() {
 #[test]
 fn a_crowd_of_idle_strangers_is_capped_and_keeps_no_rank_out() {
     let mut job = Job::new(2);
-    let strangers: Vec<_> = (0..PLACES + 100).map(|_| stranger(&job, &[])).collect();
+    let strangers: Vec<_> = (0..MAX_PENDING + 100).map(|_| stranger(&job, &[])).collect();
     let started = Instant::now();
     job.dial(0, 1);
     job.ends(0, 1);
-    assert!(started.elapsed() < LONGEST_STAY, "the rank had to wait for the strangers to expire");
+    assert!(started.elapsed() < HANDSHAKE_TIMEOUT, "the rank had to wait for the strangers to expire");
     strangers.into_iter().take(100).for_each(assert_closes);
 }
 
 #[test]
 fn a_burst_of_real_dials_beyond_the_cap_is_served() {
-    const DIALS: usize = PLACES + 30;
+    const DIALS: usize = MAX_PENDING + 30;
     let mut job = Job::new(2);
     for group in 0..DIALS as u128 {
-        job.ranks[0].board.dial(Route { group, ..to(1) }, false, GENEROUS);
+        job.ranks[0].connector.dial(Route { group, ..to(1) }, false, GENEROUS);
     }
     job.run_until(Job::is_idle);
     for rank in &job.ranks {

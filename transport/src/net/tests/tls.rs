@@ -5,7 +5,7 @@ use std::fs;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use tempfile::TempDir;
 
-use super::store_door::visit;
+use super::store_connections::visit;
 use super::*;
 
 struct Authority {
@@ -73,13 +73,13 @@ fn a_flood_arrives_whole() {
 
 #[test]
 fn bytes_sent_straight_after_the_handshake_reach_the_new_owner() {
-    switchboard::assert_early_bytes_wake_the_owner(Authority::new().job());
+    connector::assert_early_bytes_wake_the_owner(Authority::new().job());
 }
 
 #[test]
 fn unix_sockets_stay_plain_and_carry_descriptors() {
     let mut job = Authority::new().job();
-    job.ranks[0].board.dial(to(1), true, GENEROUS);
+    job.ranks[0].connector.dial(to(1), true, GENEROUS);
     let [sender, receiver] = job.ends(0, 1);
     sender.send_byte_with_fd(9, Some(std::os::fd::AsFd::as_fd(&sender))).unwrap();
     assert!(matches!(receiver.receive_byte_with_fd(), Ok((9, Some(_)))));

@@ -7,7 +7,7 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 
 use super::*;
 use crate::net::Credentials;
-use crate::rendezvous::board::{Board, Key};
+use crate::rendezvous::record_store::{Key, RecordStore};
 use crate::rendezvous::records::{Opening, Table, Verdict};
 use crate::roster::Member;
 
@@ -17,23 +17,23 @@ fn assert_says(error: &JoinError, parts: &[&str]) {
 
 #[test]
 fn all_learn_who_is_missing_whoever_runs_out_of_time_first() {
-    in_memory_and_by_address(|meeting| {
+    in_memory_and_by_address(|location| {
         for impatient in [0, 2] {
-            let mut plans = plans(meeting, 5);
+            let mut plans = plans(location, 5);
             plans[impatient].patience = 2 * BRIEF;
             plans.retain(|plan| plan.rank % 2 == 0);
             assert_eq!(fails(&plans), JoinError::Missing { ranks: vec![1, 3], waited: 2 * BRIEF, hint: None });
         }
-        forms_twice(meeting);
+        forms_twice(location);
     });
 }
 
 #[test]
 fn a_missing_rank_0_is_named() {
-    in_memory_and_by_address(|meeting| {
-        let error = fails(&[Plan { patience: BRIEF, ..plans(meeting, 2).remove(1) }]);
+    in_memory_and_by_address(|location| {
+        let error = fails(&[Plan { patience: BRIEF, ..plans(location, 2).remove(1) }]);
         assert!(error.is_timeout() && error.ranks() == [0], "{error}");
-        if let Meeting::Address { port, .. } = meeting {
+        if let StoreLocation::Address { port, .. } = location {
             assert_says(&error, &[&format!("127.0.0.1:{port}"), "Connection refused", "MASTER_ADDR"]);
         }
     });
@@ -51,9 +51,9 @@ fn a_rank_0_that_died_in_its_round_is_named() {
 fn a_rank_claimed_twice_is_named_with_both_processes() {
     let process = Member::of_this_process(Vec::new(), None);
     let process = format!("{}, pid {}", process.host_name, process.pid);
-    in_memory_and_by_address(|meeting| {
+    in_memory_and_by_address(|location| {
         for rank in [0, 1] {
-            let mut plans = plans(meeting, 3);
+            let mut plans = plans(location, 3);
             plans[2].rank = rank;
             assert_eq!(fails(&plans), JoinError::Duplicate { rank, processes: [process.clone(), process.clone()] });
         }
@@ -63,16 +63,16 @@ fn a_rank_claimed_twice_is_named_with_both_processes() {
 #[test]
 fn a_second_rank_0_in_a_store_of_its_own_is_found() {
     let (real, stray) = (ReservedPort::new(), in_memory());
-    let plans = plans(&real.meeting(), 2);
+    let plans = plans(&real.location(), 2);
     thread::scope(|scope| {
         let leader = scope.spawn(|| plans[0].join());
         let interest = Arc::new(());
-        let attempt = Attempt::new(&plans[0].joining(&|| false), Arc::downgrade(&interest)).unwrap();
-        let Meeting::Store(stray) = &stray else { unreachable!() };
+        let attempt = Attempt::new(&plans[0].options(&|| false), Arc::downgrade(&interest)).unwrap();
+        let StoreLocation::Store(stray) = &stray else { unreachable!() };
         let member = Member::of_this_process(Vec::new(), None);
         let credentials = Credentials::new(b"", None).unwrap();
-        let mut probe = || meeting::find_rival(&attempt, &credentials, "127.0.0.1", real.port());
-        let own = leader::lead(&attempt, &Board::new(&**stray, "test", None), member, &mut probe).err();
+        let mut probe = || session::find_rival(&attempt, &credentials, "127.0.0.1", real.port());
+        let own = leader::lead(&attempt, &RecordStore::new(&**stray, "test", None), member, &mut probe).err();
         for error in [own, leader.join().unwrap().err()] {
             assert!(matches!(error, Some(JoinError::Duplicate { rank: 0, .. })), "{error:?}");
         }
@@ -89,8 +89,8 @@ fn a_latecomer_to_a_full_group_is_told_who_has_its_rank() {
 
 #[test]
 fn differing_world_sizes_show_both_sides() {
-    in_memory_and_by_address(|meeting| {
-        let mut plans = plans(meeting, 3);
+    in_memory_and_by_address(|location| {
+        let mut plans = plans(location, 3);
         plans[0].size = 2;
         plans[2].delay = BRIEF / 2;
         let error = fails(&plans);
@@ -101,11 +101,11 @@ fn differing_world_sizes_show_both_sides() {
 
 #[test]
 fn differing_settings_show_both_sides_as_plain_text() {
-    in_memory_and_by_address(|meeting| {
-        let mut plans = plans(meeting, 3);
+    in_memory_and_by_address(|location| {
+        let mut plans = plans(location, 3);
         plans[2].transport = "tcp\x1b[2J";
         assert_says(&fails(&plans), &["the transport differs", "has auto, rank 2", r"has tcp\u{1b}[2J"]);
-        forms_twice(meeting);
+        forms_twice(location);
     });
 }
 
@@ -113,11 +113,11 @@ fn differing_settings_show_both_sides_as_plain_text() {
 fn differing_versions_show_both_sides() {
     let plans = plans(&in_memory(), 2);
     let interest = Arc::new(());
-    let mut attempt = Attempt::new(&plans[1].joining(&|| false), Arc::downgrade(&interest)).unwrap();
+    let mut attempt = Attempt::new(&plans[1].options(&|| false), Arc::downgrade(&interest)).unwrap();
     attempt.terms.version = "99.0.0".into();
     thread::scope(|scope| {
         let leader = scope.spawn(|| plans[0].join());
-        for outcome in [meeting::meet(&attempt, &plans[1].meeting), leader.join().unwrap()] {
+        for outcome in [session::run(&attempt, &plans[1].location), leader.join().unwrap()] {
             assert_says(&outcome.err().unwrap(), &["version differs", env!("CARGO_PKG_VERSION"), "99.0.0"]);
         }
     });
@@ -138,7 +138,7 @@ fn a_wrong_token_is_explained_on_both_sides_of_a_store() {
 #[test]
 fn a_wrong_token_is_refused_at_an_address_and_the_real_rank_gets_in() {
     let reserved = ReservedPort::new();
-    let mut plans = plans(&reserved.meeting(), 2);
+    let mut plans = plans(&reserved.location(), 2);
     plans.iter_mut().for_each(|plan| plan.token = Some("sesame"));
     thread::scope(|scope| {
         let leader = scope.spawn(|| plans[0].join());
@@ -154,13 +154,14 @@ fn a_wrong_token_is_refused_at_an_address_and_the_real_rank_gets_in() {
 #[test]
 fn a_record_counts_only_with_its_token_and_under_its_key() {
     let store = MemoryStore::new();
-    let (board, forger) = (Board::new(&store, "test", Some(b"sesame")), Board::new(&store, "test", Some(b"barley")));
+    let (records, forger) =
+        (RecordStore::new(&store, "test", Some(b"sesame")), RecordStore::new(&store, "test", Some(b"barley")));
     let plant = |from: String, to: String| store.set(&to, &store.get(&from, BRIEF).unwrap().unwrap()).unwrap();
-    board.set(Key::Opening(0), &7u64).unwrap();
+    records.set(Key::Opening(0), &7u64).unwrap();
     forger.set(Key::Opening(1), &7u64).unwrap();
-    plant(forger.name(Key::Opening(1)), board.name(Key::Opening(1)));
-    plant(board.name(Key::Opening(0)), board.name(Key::Opening(2)));
-    let read = [0, 1, 2].map(|round| board.peek::<u64>(Key::Opening(round)).unwrap().record());
+    plant(forger.name(Key::Opening(1)), records.name(Key::Opening(1)));
+    plant(records.name(Key::Opening(0)), records.name(Key::Opening(2)));
+    let read = [0, 1, 2].map(|round| records.peek::<u64>(Key::Opening(round)).unwrap().record());
     assert_eq!(read, [Some(7), None, None]);
 }
 
@@ -168,29 +169,29 @@ fn a_record_counts_only_with_its_token_and_under_its_key() {
 fn the_table_holds_a_secret_only_when_there_is_no_token() {
     for token in [None, Some("sesame")] {
         let store = Arc::new(MemoryStore::new());
-        let mut plans = plans(&Meeting::Store(store.clone()), 2);
+        let mut plans = plans(&StoreLocation::Store(store.clone()), 2);
         plans.iter_mut().for_each(|plan| plan.token = token);
         forms(&plans);
-        let board = Board::new(&*store, "test", token.map(str::as_bytes));
-        let opening: Opening = board.peek(Key::Opening(0)).unwrap().record().unwrap();
-        let verdict = board.peek(Key::Verdict(&opening.leader)).unwrap().record();
+        let records = RecordStore::new(&*store, "test", token.map(str::as_bytes));
+        let opening: Opening = records.peek(Key::Opening(0)).unwrap().record().unwrap();
+        let verdict = records.peek(Key::Verdict(&opening.leader)).unwrap().record();
         assert!(matches!(verdict, Some(Verdict::Formed(Table { secret, .. })) if secret.is_some() == token.is_none()));
     }
 }
 
 #[test]
 fn cancelling_tells_the_others_and_a_retry_works() {
-    in_memory_and_by_address(|meeting| {
+    in_memory_and_by_address(|location| {
         for (quitter, other) in [(0, 1), (1, 0)] {
-            let plans = plans(meeting, 3);
-            let (start, caller) = (Instant::now(), thread::current().id());
+            let plans = plans(location, 3);
+            let (start, participant) = (Instant::now(), thread::current().id());
             let cancelled = || {
-                assert_eq!(thread::current().id(), caller);
+                assert_eq!(thread::current().id(), participant);
                 start.elapsed() > 2 * BRIEF
             };
             thread::scope(|scope| {
                 let other = scope.spawn(|| fails(&plans[other..=other]));
-                assert_eq!(join(plans[quitter].joining(&cancelled)).err(), Some(JoinError::Cancelled));
+                assert_eq!(join(plans[quitter].options(&cancelled)).err(), Some(JoinError::Cancelled));
                 let error = other.join().unwrap();
                 assert!(matches!(error, JoinError::Abandoned { rank, .. } if rank == quitter), "{error}");
             });
@@ -217,9 +218,9 @@ fn a_store_that_hangs_outlasts_neither_cancellation_nor_the_deadline() {
         }
     }
     let store = Arc::new(Frozen(true.into()));
-    let plan = Plan { patience: BRIEF, ..plans(&Meeting::Store(store.clone()), 2).remove(1) };
+    let plan = Plan { patience: BRIEF, ..plans(&StoreLocation::Store(store.clone()), 2).remove(1) };
     let polls = AtomicUsize::new(0);
-    assert_eq!(join(plan.joining(&|| polls.fetch_add(1, Relaxed) == 2)).err(), Some(JoinError::Cancelled));
+    assert_eq!(join(plan.options(&|| polls.fetch_add(1, Relaxed) == 2)).err(), Some(JoinError::Cancelled));
     assert!(matches!(plan.join(), Err(JoinError::Io { kind: io::ErrorKind::TimedOut, .. })));
     store.0.store(false, Relaxed);
 }
@@ -228,7 +229,7 @@ fn a_store_that_hangs_outlasts_neither_cancellation_nor_the_deadline() {
 fn a_port_that_another_program_holds_is_named() {
     let squatter = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = squatter.local_addr().unwrap().port();
-    let error = fails(&plans(&Meeting::Address { host: "127.0.0.1".into(), port }, 2)[..1]);
+    let error = fails(&plans(&StoreLocation::Address { host: "127.0.0.1".into(), port }, 2)[..1]);
     assert!(matches!(error, JoinError::Setting(_)));
     assert_says(&error, &[&port.to_string(), "in use", "MASTER_PORT"]);
 }
@@ -236,13 +237,13 @@ fn a_port_that_another_program_holds_is_named() {
 #[test]
 fn impossible_settings_are_refused() {
     let good = plans(&in_memory(), 2).remove(1);
-    let at = |host: &str, port| Meeting::Address { host: host.into(), port };
+    let at = |host: &str, port| StoreLocation::Address { host: host.into(), port };
     for (plan, complaint) in [
         (Plan { size: 0, ..good.clone() }, "not 0"),
         (Plan { size: MAX_RANKS + 1, ..good.clone() }, "not 65537"),
         (Plan { rank: 2, ..good.clone() }, "rank 2 is outside"),
-        (Plan { meeting: at("::1", 0), ..good.clone() }, "[::1]:0"),
-        (Plan { meeting: at("a\nb", 1), ..good.clone() }, r"a\nb:1"),
+        (Plan { location: at("::1", 0), ..good.clone() }, "[::1]:0"),
+        (Plan { location: at("a\nb", 1), ..good.clone() }, r"a\nb:1"),
     ] {
         let error = fails(&[plan]);
         assert!(matches!(error, JoinError::Setting(_)));
@@ -254,7 +255,7 @@ fn impossible_settings_are_refused() {
 fn too_low_a_descriptor_limit_gives_the_number_needed() {
     if is_alone_in_process() {
         setrlimit(Resource::Nofile, Rlimit { current: Some(100), maximum: Some(100) }).unwrap();
-        let error = fails(&plans(&ReservedPort::new().meeting(), 500)[..1]);
+        let error = fails(&plans(&ReservedPort::new().location(), 500)[..1]);
         assert_says(&error, &["needs at least 5", "the limit is 100", "ulimit -n"]);
     }
 }

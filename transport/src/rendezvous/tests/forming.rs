@@ -10,9 +10,9 @@ use crate::store::FileStore;
 
 #[test]
 fn ranks_start_in_any_order() {
-    in_memory_and_by_address(|meeting| {
+    in_memory_and_by_address(|location| {
         for order in [[0, 1, 2], [2, 1, 0], [1, 0, 2]] {
-            let mut plans = plans(meeting, 3);
+            let mut plans = plans(location, 3);
             for (plan, turn) in plans.iter_mut().zip(order) {
                 plan.delay = Duration::from_millis(70) * turn;
             }
@@ -24,8 +24,8 @@ fn ranks_start_in_any_order() {
 #[test]
 fn ranks_meet_at_localhost_and_in_a_directory() {
     let (reserved, directory) = (ReservedPort::new(), tempfile::tempdir().unwrap());
-    forms_twice(&Meeting::Address { host: "localhost".into(), port: reserved.port() });
-    forms_twice(&Meeting::Store(Arc::new(FileStore::open(&directory).unwrap())));
+    forms_twice(&StoreLocation::Address { host: "localhost".into(), port: reserved.port() });
+    forms_twice(&StoreLocation::Store(Arc::new(FileStore::open(&directory).unwrap())));
 }
 
 #[test]
@@ -33,7 +33,7 @@ fn ranks_that_have_met_accept_each_other() {
     for token in [None, Some("sesame")] {
         let mut plans = plans(&in_memory(), 2);
         plans.iter_mut().for_each(|plan| plan.token = token);
-        let mut ranks: Vec<_> = run(&plans).into_iter().map(|joined| joined.unwrap().switchboard).collect();
+        let mut ranks: Vec<_> = run(&plans).into_iter().map(|joined| joined.unwrap().connector).collect();
         ranks[0].dial(Route { group: 0, lane: Lane::Watch, peer: 1 }, false, GENEROUS);
         let (mut outcomes, start) = (Vec::new(), Instant::now());
         while outcomes.len() < 2 {
@@ -46,16 +46,16 @@ fn ranks_that_have_met_accept_each_other() {
 
 #[test]
 fn a_group_of_one_goes_nowhere() {
-    let joined = plans(&Meeting::Address { host: String::new(), port: 0 }, 1)[0].join().unwrap();
+    let joined = plans(&StoreLocation::Address { host: String::new(), port: 0 }, 1)[0].join().unwrap();
     assert!(joined.server.is_none() && joined.roster.members.len() == 1);
 }
 
 #[test]
 fn a_job_that_cannot_leave_the_host_listens_on_loopback() {
-    in_memory_and_by_address(|meeting| {
-        let (plans, both_have_joined) = (plans(meeting, 2), Barrier::new(2));
+    in_memory_and_by_address(|location| {
+        let (plans, both_have_joined) = (plans(location, 2), Barrier::new(2));
         let check = |plan: &Plan| {
-            let joined = join(Joining { net: NetOptions::default(), ..plan.joining(&|| false) });
+            let joined = join(JoinOptions { net: NetOptions::default(), ..plan.options(&|| false) });
             both_have_joined.wait();
             let addresses = joined.unwrap().roster.members[plan.rank].addresses.clone();
             assert!(!addresses.is_empty() && addresses.iter().all(|address| address.ip().is_loopback()));
@@ -66,9 +66,9 @@ fn a_job_that_cannot_leave_the_host_listens_on_loopback() {
 
 #[test]
 fn requests_per_rank_grow_with_neither_the_group_nor_the_store() {
-    let meeting = in_memory();
+    let location = in_memory();
     for size in [2, 64, 2, 2, 2, 16] {
-        let mut plans = plans(&meeting, size);
+        let mut plans = plans(&location, size);
         let taps: Vec<_> = plans[1..].iter_mut().map(|plan| Tap::insert(plan, usize::MAX)).collect();
         forms(&plans);
         // Seven for the round itself, and two to see that the one before is over.
@@ -79,17 +79,17 @@ fn requests_per_rank_grow_with_neither_the_group_nor_the_store() {
 #[test]
 fn remains_of_a_crash_at_any_stage_do_not_break_a_rerun() {
     let rerun_after = |leader_writes, follower_writes, late_rank: usize| {
-        let meeting = in_memory();
+        let location = in_memory();
         // The second crash interrupts the clearing up of the first.
         for _ in 0..2 {
-            let mut crashing = plans(&meeting, 2);
+            let mut crashing = plans(&location, 2);
             for (plan, writes) in crashing.iter_mut().zip([leader_writes, follower_writes]) {
                 (plan.patience, plan.transport) = (Duration::from_millis(100), "tcp");
                 Tap::insert(plan, writes);
             }
             run(&crashing);
         }
-        let mut plans = plans(&meeting, 2 + leader_writes % 2);
+        let mut plans = plans(&location, 2 + leader_writes % 2);
         plans[late_rank].delay = Duration::from_millis(100);
         forms(&plans);
     };
@@ -105,18 +105,18 @@ fn remains_of_a_crash_at_any_stage_do_not_break_a_rerun() {
 #[test]
 fn files_emptied_by_a_crash_do_not_break_a_rerun() {
     let directory = tempfile::tempdir().unwrap();
-    let meeting = Meeting::Store(Arc::new(FileStore::open(&directory).unwrap()));
-    forms_twice(&meeting);
+    let location = StoreLocation::Store(Arc::new(FileStore::open(&directory).unwrap()));
+    forms_twice(&location);
     for file in std::fs::read_dir(&directory).unwrap() {
         std::fs::write(file.unwrap().path(), b"").unwrap();
     }
-    forms_twice(&meeting);
+    forms_twice(&location);
 }
 
 #[test]
 fn ranks_with_another_token_displace_nobody() {
-    let meeting = in_memory();
-    let mut plans = plans(&meeting, 2);
+    let location = in_memory();
+    let mut plans = plans(&location, 2);
     plans.iter_mut().for_each(|plan| plan.token = Some("sesame"));
     for (rank, token) in [(0, Some("barley")), (1, Some("oats")), (1, None)] {
         plans.push(Plan { token, patience: BRIEF, ..plans[rank].clone() });
@@ -135,7 +135,7 @@ fn ranks_with_another_token_displace_nobody() {
 fn a_large_group_forms_under_a_low_soft_limit() {
     if is_alone_in_process() {
         setrlimit(Resource::Nofile, Rlimit { current: Some(256), ..getrlimit(Resource::Nofile) }).unwrap();
-        forms(&plans(&ReservedPort::new().meeting(), 256));
+        forms(&plans(&ReservedPort::new().location(), 256));
     }
 }
 
@@ -153,7 +153,7 @@ fn joining_again_at_once_works_and_leaks_nothing() {
             all_have_joined.wait();
         }
     };
-    let plans = plans(&reserved.meeting(), 3);
+    let plans = plans(&reserved.location(), 3);
     thread::scope(|scope| plans.iter().for_each(|plan| drop(scope.spawn(|| rejoin(plan)))));
     // The kernel lists a thread for a moment after it has been joined.
     let deadline = Instant::now() + Duration::from_secs(5);

@@ -1,4 +1,4 @@
-//! Ranks as threads, meeting in memory and on loopback.
+//! Ranks as threads, which meet in memory and on loopback.
 
 mod failing;
 mod forming;
@@ -31,8 +31,8 @@ impl ReservedPort {
         self.0.local_addr().unwrap().as_socket().unwrap().port()
     }
 
-    fn meeting(&self) -> Meeting {
-        Meeting::Address { host: "127.0.0.1".into(), port: self.port() }
+    fn location(&self) -> StoreLocation {
+        StoreLocation::Address { host: "127.0.0.1".into(), port: self.port() }
     }
 }
 
@@ -41,7 +41,7 @@ impl ReservedPort {
 struct Plan {
     rank: usize,
     size: usize,
-    meeting: Meeting,
+    location: StoreLocation,
     delay: Duration,
     patience: Duration,
     token: Option<&'static str>,
@@ -49,11 +49,11 @@ struct Plan {
 }
 
 impl Plan {
-    fn joining<'a>(&self, cancelled: &'a dyn Fn() -> bool) -> Joining<'a> {
-        Joining {
+    fn options<'a>(&self, cancelled: &'a dyn Fn() -> bool) -> JoinOptions<'a> {
+        JoinOptions {
             rank: self.rank,
             size: self.size,
-            meeting: self.meeting.clone(),
+            location: self.location.clone(),
             run: "test".into(),
             patience: self.patience,
             net: NetOptions { token: self.token.map(Into::into), interface: Some("lo".into()), ..Default::default() },
@@ -64,13 +64,13 @@ impl Plan {
 
     fn join(&self) -> Result<Joined, JoinError> {
         thread::sleep(self.delay);
-        join(self.joining(&|| false))
+        join(self.options(&|| false))
     }
 }
 
-fn plans(meeting: &Meeting, size: usize) -> Vec<Plan> {
+fn plans(location: &StoreLocation, size: usize) -> Vec<Plan> {
     let (delay, patience) = (Duration::ZERO, GENEROUS);
-    let plan = |rank| Plan { rank, size, meeting: meeting.clone(), delay, patience, token: None, transport: "auto" };
+    let plan = |rank| Plan { rank, size, location: location.clone(), delay, patience, token: None, transport: "auto" };
     (0..size).map(plan).collect()
 }
 
@@ -97,18 +97,18 @@ fn fails(plans: &[Plan]) -> JoinError {
     errors[0].clone()
 }
 
-pub(crate) fn forms_twice(meeting: &Meeting) {
-    assert_ne!(forms(&plans(meeting, 3)), forms(&plans(meeting, 3)));
+pub(crate) fn forms_twice(location: &StoreLocation) {
+    assert_ne!(forms(&plans(location, 3)), forms(&plans(location, 3)));
 }
 
-fn in_memory() -> Meeting {
-    Meeting::Store(Arc::new(MemoryStore::new()))
+fn in_memory() -> StoreLocation {
+    StoreLocation::Store(Arc::new(MemoryStore::new()))
 }
 
-fn in_memory_and_by_address(test: impl Fn(&Meeting) + Sync) {
+fn in_memory_and_by_address(test: impl Fn(&StoreLocation) + Sync) {
     thread::scope(|scope| {
         scope.spawn(|| test(&in_memory()));
-        test(&ReservedPort::new().meeting());
+        test(&ReservedPort::new().location());
     });
 }
 
@@ -123,9 +123,9 @@ struct Tap {
 
 impl Tap {
     fn insert(plan: &mut Plan, writes: usize) -> Arc<Self> {
-        let Meeting::Store(inner) = plan.meeting.clone() else { panic!("not a store") };
+        let StoreLocation::Store(inner) = plan.location.clone() else { panic!("not a store") };
         let tap = Arc::new(Self { inner, writes_left: writes.into(), requests: 0.into(), written: Mutex::default() });
-        plan.meeting = Meeting::Store(tap.clone());
+        plan.location = StoreLocation::Store(tap.clone());
         tap
     }
 

@@ -1,6 +1,6 @@
 //! A store that one process serves to the others over TCP.
 
-mod ledger;
+mod keyspace;
 pub mod protocol;
 mod server;
 #[cfg(test)]
@@ -14,7 +14,7 @@ use std::time::Duration;
 pub use server::TcpStoreServer;
 
 use self::protocol::{Malformed, Operation, Request, Status, parse_reply_header};
-use super::remote::{Exchange, Pool, REPLY_TIME, dial_any, resolve};
+use super::remote::{ConnectionPool, Exchange, REPLY_TIME, dial_any, resolve};
 use super::{Store, check_entry, check_key, deadline_after};
 use crate::net::{Connection, Credentials, dial_store};
 
@@ -23,7 +23,7 @@ pub struct TcpStore {
     server: SocketAddr,
     credentials: Credentials,
     local_address: IpAddr,
-    pool: Pool<Connection>,
+    pool: ConnectionPool<Connection>,
 }
 
 impl TcpStore {
@@ -36,7 +36,7 @@ impl TcpStore {
         let dial = |address, deadline| dial_store(address, credentials, deadline);
         let (server, connection) = dial_any(&resolve(host, port)?, deadline_after(patience), dial)?;
         let local_address = connection.local_address()?.ip();
-        Ok(Self { server, credentials: credentials.clone(), local_address, pool: Pool::new(connection) })
+        Ok(Self { server, credentials: credentials.clone(), local_address, pool: ConnectionPool::new(connection) })
     }
 
     fn request(&self, key: &str, operation: Operation, patience: Duration) -> io::Result<Option<Vec<u8>>> {

@@ -1,4 +1,4 @@
-//! The TCP store's server: one thread that moves bytes between the clients and the ledger.
+//! The TCP store's server: one thread that moves bytes between the clients and the keyspace.
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
@@ -13,15 +13,15 @@ use bytes::{Buf, Bytes};
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token, Waker};
 
-use super::ledger::{Ledger, Reply};
+use super::keyspace::{Keyspace, Reply};
 use super::protocol::{Malformed, Request, encode_reply_header};
 use crate::fork;
-use crate::net::{Acceptor, Connection, Credentials};
+use crate::net::{Connection, Credentials, StoreListener};
 use crate::store::remote::loopback_addresses;
 use crate::store::{deadline_after, time_until};
 
 const WAKER: Token = Token(0);
-const ACCEPTOR: Token = Token(1);
+const LISTENER: Token = Token(1);
 
 /// The most that all half-received requests may hold together. The client that would exceed it is dropped.
 const MAX_UNFINISHED_BYTES: usize = 256 << 20;
@@ -47,8 +47,8 @@ impl TcpStoreServer {
     /// If `host` is `localhost` or a loopback address, the server listens only there. Otherwise it listens on every
     /// interface, for IPv4 and IPv6, since what a host's own name resolves to says little about how others reach it.
     pub fn bind(host: &str, port: u16, credentials: &Credentials) -> io::Result<Self> {
-        let bind = |address| Acceptor::bind(SocketAddr::new(address, port), credentials.clone());
-        let acceptor = match loopback_addresses(host).as_deref() {
+        let bind = |address| StoreListener::bind(SocketAddr::new(address, port), credentials.clone());
+        let listener = match loopback_addresses(host).as_deref() {
             Some(&[first, second]) => bind(first).or_else(|error| match error.kind() {
                 ErrorKind::AddrInUse => Err(error),
                 _ => bind(second).or(Err(error)),
@@ -56,18 +56,18 @@ impl TcpStoreServer {
             Some(&[address]) => bind(address),
             _ => bind(Ipv6Addr::UNSPECIFIED.into()),
         }?;
-        let address = acceptor.local_address();
+        let address = listener.local_address();
         let poll = Poll::new()?;
-        poll.registry().register(&mut SourceFd(&acceptor.as_raw_fd()), ACCEPTOR, Interest::READABLE)?;
+        poll.registry().register(&mut SourceFd(&listener.as_raw_fd()), LISTENER, Interest::READABLE)?;
         let waker = Waker::new(poll.registry(), WAKER)?;
         let closing_time = Arc::default();
         let service = Service {
             poll,
-            acceptor,
+            listener,
             closing_time: Arc::clone(&closing_time),
-            ledger: Ledger::new(Self::CAPACITY_BYTES),
+            keyspace: Keyspace::new(Self::CAPACITY_BYTES),
             clients: HashMap::new(),
-            last_token: ACCEPTOR,
+            last_token: LISTENER,
             unfinished_bytes: 0,
         };
         let thread = thread::Builder::new().name("allhands-store".into()).spawn(|| {
@@ -105,9 +105,9 @@ impl Drop for TcpStoreServer {
 
 struct Service {
     poll: Poll,
-    acceptor: Acceptor,
+    listener: StoreListener,
     closing_time: Arc<OnceLock<Instant>>,
-    ledger: Ledger,
+    keyspace: Keyspace,
     clients: HashMap<Token, Client>,
     last_token: Token,
     /// The sum of the clients' `inbox` lengths.
@@ -124,7 +124,7 @@ struct Client {
 enum State {
     Asking,
     Waiting,
-    /// What is left to send of the header and the value, which is shared with the ledger.
+    /// What is left to send of the header and the value, which is shared with the keyspace.
     Replying(Chain<Bytes, Bytes>),
 }
 
@@ -137,27 +137,27 @@ impl Service {
             if closing_time.is_some_and(|time| self.clients.is_empty() || time <= Instant::now()) {
                 return Ok(());
             }
-            let deadlines = [closing_time, self.ledger.next_deadline(), self.acceptor.next_deadline()];
+            let deadlines = [closing_time, self.keyspace.next_deadline(), self.listener.next_deadline()];
             match self.poll.poll(&mut events, deadlines.into_iter().flatten().min().map(time_until)) {
                 Err(error) if error.kind() == ErrorKind::Interrupted => continue,
                 outcome => outcome?,
             }
             let now = Instant::now();
-            if events.iter().any(|event| event.token() == ACCEPTOR)
-                || self.acceptor.next_deadline().is_some_and(|deadline| deadline <= now)
+            if events.iter().any(|event| event.token() == LISTENER)
+                || self.listener.next_deadline().is_some_and(|deadline| deadline <= now)
             {
                 self.admit(now);
             }
             for token in events.iter().map(|event| event.token()) {
                 if let Err(error) = self.serve(token, &mut scratch) {
-                    self.dismiss(token, &error);
+                    self.disconnect(token, &error);
                 }
             }
-            self.ledger.expire(now);
-            while let Some(reply) = self.ledger.next_reply() {
+            self.keyspace.expire(now);
+            while let Some(reply) = self.keyspace.next_reply() {
                 let token = reply.client;
                 if let Some(Err(error)) = self.clients.get_mut(&token).map(|client| client.start_reply(reply)) {
-                    self.dismiss(token, &error);
+                    self.disconnect(token, &error);
                 }
             }
         }
@@ -165,7 +165,7 @@ impl Service {
 
     fn admit(&mut self, now: Instant) {
         let mut proven = Vec::new();
-        self.acceptor.advance(now, &mut proven);
+        self.listener.advance(now, &mut proven);
         for mut connection in proven {
             self.last_token.0 += 1;
             let interest = Interest::READABLE | Interest::WRITABLE;
@@ -193,7 +193,7 @@ impl Service {
             self.unfinished_bytes += count;
             match Request::parse(&client.inbox)? {
                 Some((request, length)) if length == client.inbox.len() => {
-                    self.ledger.handle(token, request, Instant::now());
+                    self.keyspace.handle(token, request, Instant::now());
                     self.unfinished_bytes -= length;
                     (client.inbox, client.state) = (Vec::new(), State::Waiting);
                 }
@@ -204,14 +204,14 @@ impl Service {
         }
     }
 
-    fn dismiss(&mut self, token: Token, error: &io::Error) {
+    fn disconnect(&mut self, token: Token, error: &io::Error) {
         let Some(mut client) = self.clients.remove(&token) else { return };
         if error.kind() != ErrorKind::UnexpectedEof {
             tracing::debug!(%error, "the store has dropped a client");
         }
         let _ = self.poll.registry().deregister(&mut client.connection);
         self.unfinished_bytes -= client.inbox.len();
-        self.ledger.end_wait(token);
+        self.keyspace.end_wait(token);
     }
 }
 

@@ -83,9 +83,9 @@ fn a_client_that_does_not_read_holds_up_nobody() {
     let (store, deadline) = (connect(&server), deadline_after(REPLY_TIME));
     store.set("large", &vec![1; MAX_VALUE_BYTES]).unwrap();
     let mut connection = dial_store(server.local_address(), &credentials(), deadline).unwrap();
-    let mut sluggard = Exchange { connection: &mut connection, deadline };
-    sluggard.send(&Request { operation: Operation::Get { patience_ms: 0 }, key: "large" }.encode()).unwrap();
-    sluggard.receive::<1>().unwrap();
+    let mut slow_reader = Exchange { connection: &mut connection, deadline };
+    slow_reader.send(&Request { operation: Operation::Get { patience_ms: 0 }, key: "large" }.encode()).unwrap();
+    slow_reader.receive::<1>().unwrap();
     assert_eq!(store.set_if_absent("small", b"value").unwrap(), b"value");
 }
 

@@ -19,7 +19,7 @@ pub(super) struct Reply {
 }
 
 #[derive(Default)]
-pub(super) struct Ledger {
+pub(super) struct Keyspace {
     values: HashMap<String, Bytes>,
     free_bytes: usize,
     // Three indexes of the same waits.
@@ -29,7 +29,7 @@ pub(super) struct Ledger {
     replies: Vec<Reply>,
 }
 
-impl Ledger {
+impl Keyspace {
     pub fn new(capacity_bytes: usize) -> Self {
         Self { free_bytes: capacity_bytes, ..Self::default() }
     }
@@ -107,34 +107,34 @@ impl Ledger {
 mod tests {
     use super::*;
 
-    fn replies(ledger: &mut Ledger) -> Vec<(usize, Status)> {
-        let mut replies: Vec<_> = std::iter::from_fn(|| ledger.next_reply()).collect();
+    fn replies(keyspace: &mut Keyspace) -> Vec<(usize, Status)> {
+        let mut replies: Vec<_> = std::iter::from_fn(|| keyspace.next_reply()).collect();
         replies.sort_by_key(|reply| reply.client);
         replies.into_iter().map(|reply| (reply.client.0, reply.status)).collect()
     }
 
     #[test]
     fn a_wait_ends_once_by_time_by_value_or_by_leaving() {
-        let (mut ledger, now) = (Ledger::new(1000), Instant::now());
+        let (mut keyspace, now) = (Keyspace::new(1000), Instant::now());
         for (client, patience_ms) in [(1, 10), (2, 20), (3, 30)] {
-            ledger.handle(Token(client), Request { operation: Operation::Get { patience_ms }, key: "k" }, now);
+            keyspace.handle(Token(client), Request { operation: Operation::Get { patience_ms }, key: "k" }, now);
         }
-        assert_eq!(ledger.next_deadline(), Some(now + Duration::from_millis(10)));
-        ledger.expire(now + Duration::from_millis(15));
-        assert_eq!(replies(&mut ledger), [(1, Status::Empty)]);
+        assert_eq!(keyspace.next_deadline(), Some(now + Duration::from_millis(10)));
+        keyspace.expire(now + Duration::from_millis(15));
+        assert_eq!(replies(&mut keyspace), [(1, Status::Empty)]);
 
-        ledger.end_wait(Token(2));
-        ledger.handle(Token(4), Request { operation: Operation::Set(b"v"), key: "k" }, now);
-        assert_eq!(replies(&mut ledger), [(3, Status::Value), (4, Status::Empty)]);
-        assert!(ledger.waits.is_empty() && ledger.waits_by_key.is_empty() && ledger.next_deadline().is_none());
+        keyspace.end_wait(Token(2));
+        keyspace.handle(Token(4), Request { operation: Operation::Set(b"v"), key: "k" }, now);
+        assert_eq!(replies(&mut keyspace), [(3, Status::Value), (4, Status::Empty)]);
+        assert!(keyspace.waits.is_empty() && keyspace.waits_by_key.is_empty() && keyspace.next_deadline().is_none());
     }
 
     #[test]
     fn a_full_store_refuses_growth_but_takes_replacements() {
-        let mut ledger = Ledger::new(1000);
+        let mut keyspace = Keyspace::new(1000);
         let mut set = |key, length| {
-            ledger.handle(Token(1), Request { operation: Operation::Set(&vec![0; length]), key }, Instant::now());
-            ledger.next_reply().unwrap().status
+            keyspace.handle(Token(1), Request { operation: Operation::Set(&vec![0; length]), key }, Instant::now());
+            keyspace.next_reply().unwrap().status
         };
         let statuses = [set("a", 800), set("b", 0), set("a", 900), set("a", 100), set("b", 600)];
         assert_eq!(statuses, [Status::Empty, Status::Full, Status::Full, Status::Empty, Status::Empty]);

@@ -7,9 +7,9 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::acceptor::{Acceptor, Proven};
 use super::dial::{Dial, Target};
 use super::handshake::{Identity, Request};
-use super::lobby::{Lobby, Proven};
 use super::poller::Poller;
 use super::{Connection, Credentials, DialError, Listeners, Route};
 use crate::roster::Roster;
@@ -20,19 +20,19 @@ use crate::roster::Roster;
 /// which any other call may change. A route is *up* from its [`Outcome::Connected`] until
 /// [`hang_up`](Self::hang_up). While it is up at either end it gets no second connection: the peer's dial is declined,
 /// and repeated for as long as its patience lasts.
-pub struct Switchboard {
+pub struct Connector {
     roster: Arc<Roster>,
     rank: usize,
     credentials: Credentials,
     poller: Poller,
-    lobby: Lobby,
+    acceptor: Acceptor,
     dials: BTreeMap<Route, Dial>,
     up: HashSet<Route>,
     /// The address that last led to each peer.
     worked: HashMap<usize, SocketAddr>,
 }
 
-/// What [`Switchboard::advance`] reports.
+/// What [`Connector::advance`] reports.
 #[derive(Debug)]
 pub enum Outcome {
     /// A route is up, by this rank's dial or the peer's. The connection is registered with no poll.
@@ -41,7 +41,7 @@ pub enum Outcome {
     Failed(Route, DialError),
 }
 
-impl Switchboard {
+impl Connector {
     /// Starts to serve as `rank`. If the whole roster is on one host, the TCP listener moves to loopback.
     pub fn new(listeners: Listeners, roster: Arc<Roster>, rank: usize, credentials: Credentials) -> io::Result<Self> {
         let members = roster.members.len();
@@ -52,9 +52,9 @@ impl Switchboard {
         let identity = Identity::Rank { job: roster.job, rank: rank as u32, size };
         let listeners = listeners.into_sockets(roster.is_on_one_host())?;
         let mut poller = Poller::new()?;
-        let lobby = Lobby::new(listeners, identity, credentials.clone(), &mut poller)?;
+        let acceptor = Acceptor::new(listeners, identity, credentials.clone(), &mut poller)?;
         let (dials, up, worked) = Default::default();
-        Ok(Self { roster, rank, credentials, poller, lobby, dials, up, worked })
+        Ok(Self { roster, rank, credentials, poller, acceptor, dials, up, worked })
     }
 
     /// Asks for a connection, unless the route is up or being dialled. With `local` it is made over the peer's Unix
@@ -84,8 +84,8 @@ impl Switchboard {
     }
 
     /// Why a caller cannot be accepted, if one is waiting and accepting has failed for `patience`.
-    pub fn lockout(&self, patience: Duration, now: Instant) -> Option<&io::Error> {
-        self.lobby.lockout(patience, now)
+    pub fn accept_failure(&self, patience: Duration, now: Instant) -> Option<&io::Error> {
+        self.acceptor.accept_failure(patience, now)
     }
 
     /// Hangs up every route of a group.
@@ -112,14 +112,14 @@ impl Switchboard {
             }
             false
         });
-        for proven in self.lobby.advance(&mut self.poller, &ready, now) {
+        for proven in self.acceptor.advance(&mut self.poller, &ready, now) {
             out.extend(self.answer(proven));
         }
     }
 
     /// When to call [`advance`](Self::advance) even if nothing happens. It may have passed. `None` when idle.
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.dials.values().filter_map(Dial::next_deadline).chain(self.lobby.next_deadline()).min()
+        self.dials.values().filter_map(Dial::next_deadline).chain(self.acceptor.next_deadline()).min()
     }
 
     /// Dials cross when both have gone too far to withdraw unnoticed. Then each rank sees the other's proof while its
@@ -139,13 +139,13 @@ impl Switchboard {
     }
 }
 
-impl AsFd for Switchboard {
+impl AsFd for Connector {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.poller.as_fd()
     }
 }
 
-impl AsRawFd for Switchboard {
+impl AsRawFd for Connector {
     fn as_raw_fd(&self) -> RawFd {
         self.as_fd().as_raw_fd()
     }

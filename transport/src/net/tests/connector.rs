@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::net::TcpStream;
 
 use super::*;
-use crate::net::lobby::LONGEST_STAY;
+use crate::net::acceptor::HANDSHAKE_TIMEOUT;
 
 const BRIEF: Duration = Duration::from_millis(100);
 
@@ -12,7 +12,7 @@ const BRIEF: Duration = Duration::from_millis(100);
 fn either_rank_can_dial_over_either_kind_of_socket() {
     for (from, local) in [(0, false), (1, false), (0, true), (1, true)] {
         let mut job = Job::new(2);
-        job.ranks[from].board.dial(to(1 - from), local, Duration::MAX);
+        job.ranks[from].connector.dial(to(1 - from), local, Duration::MAX);
         for end in job.ends(0, 1) {
             assert_eq!(end.is_local(), local);
             assert!(local || (end.socket().tcp_nodelay().unwrap() && !end.socket().keepalive().unwrap()));
@@ -32,7 +32,7 @@ fn crossing_dials_give_one_connection_in_every_interleaving() {
         job.dial(1, 0);
         for step in 0..9 {
             let rank = &mut job.ranks[order >> step & 1];
-            rank.board.advance(Instant::now(), &mut rank.outcomes);
+            rank.connector.advance(Instant::now(), &mut rank.outcomes);
         }
         let _ends = job.ends(0, 1);
         job.run_until(Job::is_idle);
@@ -47,7 +47,7 @@ fn the_lower_rank_wins_a_dead_heat() {
     job.dial(1, 0);
     for turn in [1, 0, 1, 0] {
         let rank = &mut job.ranks[turn];
-        rank.board.advance(Instant::now(), &mut rank.outcomes);
+        rank.connector.advance(Instant::now(), &mut rank.outcomes);
     }
     let [_, higher] = job.ends(0, 1);
     assert_eq!(higher.local_address().unwrap(), job.address(1));
@@ -59,7 +59,7 @@ fn every_rank_dials_every_other_on_every_lane() {
     let mut job = Job::new(SIZE);
     for (rank, peer) in (0..SIZE * SIZE).map(|pair| (pair / SIZE, pair % SIZE)).filter(|(rank, peer)| rank != peer) {
         for lane in [Lane::Collective, Lane::Message, Lane::Watch] {
-            job.ranks[rank].board.dial(Route { lane, ..to(peer) }, lane == Lane::Message, GENEROUS);
+            job.ranks[rank].connector.dial(Route { lane, ..to(peer) }, lane == Lane::Message, GENEROUS);
         }
     }
     job.run_until(Job::is_idle);
@@ -96,15 +96,15 @@ fn a_route_comes_up_again_once_both_ends_have_hung_up() {
     let mut job = Job::new(2);
     job.dial(0, 1);
     drop(job.ends(0, 1));
-    job.ranks[0].board.hang_up(to(1));
+    job.ranks[0].connector.hang_up(to(1));
     job.dial(0, 1);
     job.run_for(BRIEF);
     assert!(job.has_no_outcome());
-    job.ranks[1].board.forget_group(to(0).group);
+    job.ranks[1].connector.forget_group(to(0).group);
     job.ends(0, 1);
 
-    job.ranks[0].board.hang_up(to(1));
-    job.ranks[0].board.dial(to(1), false, BRIEF);
+    job.ranks[0].connector.hang_up(to(1));
+    job.ranks[0].connector.dial(to(1), false, BRIEF);
     let error = job.failure(0);
     assert!(error.kind == DialFailure::Rejected && error.to_string().contains("earlier connection"), "{error}");
 }
@@ -115,9 +115,9 @@ fn a_dial_cancelled_after_its_proof_is_not_admitted() {
     job.dial(0, 1);
     for turn in [0, 1, 0] {
         let rank = &mut job.ranks[turn];
-        rank.board.advance(Instant::now(), &mut rank.outcomes);
+        rank.connector.advance(Instant::now(), &mut rank.outcomes);
     }
-    job.ranks[0].board.hang_up(to(1));
+    job.ranks[0].connector.hang_up(to(1));
     // A process that another test has just spawned may hold the closed socket for a moment.
     std::thread::sleep(BRIEF);
     job.run_until(Job::is_idle);
@@ -129,7 +129,7 @@ fn a_stopped_acceptor_is_waited_for_beyond_the_patience() {
     for local in [false, true] {
         let mut job = Job::new(2);
         job.ranks[1].stopped = true;
-        job.ranks[0].board.dial(to(1), local, BRIEF);
+        job.ranks[0].connector.dial(to(1), local, BRIEF);
         job.run_for(3 * BRIEF);
         assert!(job.is_idle() && job.has_no_outcome());
         job.ranks[1].stopped = false;
@@ -140,12 +140,12 @@ fn a_stopped_acceptor_is_waited_for_beyond_the_patience() {
 #[test]
 fn a_dialler_dropped_while_stopped_dials_again() {
     let mut job = Job::new(2);
-    job.ranks[0].board.dial(to(1), false, BRIEF);
-    job.run_until(|job| job.ranks[1].board.next_deadline().is_some());
+    job.ranks[0].connector.dial(to(1), false, BRIEF);
+    job.run_until(|job| job.ranks[1].connector.next_deadline().is_some());
     job.ranks[0].stopped = true;
     job.run_for(2 * BRIEF);
-    job.ranks[1].board.advance(Instant::now() + LONGEST_STAY, &mut Vec::new());
-    assert!(job.ranks[1].board.next_deadline().is_none());
+    job.ranks[1].connector.advance(Instant::now() + HANDSHAKE_TIMEOUT, &mut Vec::new());
+    assert!(job.ranks[1].connector.next_deadline().is_none());
     job.ranks[0].stopped = false;
     job.ends(0, 1);
 }
@@ -155,7 +155,7 @@ fn a_dead_peer_is_a_refusal_however_long_the_patience() {
     for (local, dies_while_dialled) in [(false, false), (true, false), (false, true), (true, true)] {
         let mut job = Job::new(2);
         job.ranks[1].stopped = true;
-        job.ranks[0].board.dial(to(1), local, Duration::MAX);
+        job.ranks[0].connector.dial(to(1), local, Duration::MAX);
         if dies_while_dialled {
             job.run_until(Job::is_idle);
         }
@@ -172,9 +172,9 @@ fn an_error_gives_every_address_and_the_setting_to_change() {
         roster.members[1].addresses = vec![hole];
         roster.members[2].addresses = vec![hole, closed];
     });
-    job.ranks[0].board.dial(to(1), false, BRIEF);
+    job.ranks[0].connector.dial(to(1), false, BRIEF);
     assert_eq!(job.failure(0).kind, DialFailure::Silent);
-    job.ranks[0].board.dial(to(2), false, BRIEF);
+    job.ranks[0].connector.dial(to(2), false, BRIEF);
     let error = job.failure(0);
     let expected =
         format!("rank 0 cannot reach rank 2 at {hole} (no answer in 100ms) or at {closed} (connection refused); ");
@@ -196,7 +196,7 @@ fn useless_addresses_are_skipped_and_the_good_one_is_remembered() {
         assert_eq!(stranger.accept().is_ok(), tries_the_stranger);
         job.run_until(Job::is_idle);
         assert!(job.has_no_outcome());
-        job.ranks.iter_mut().for_each(|rank| rank.board.forget_group(to(0).group));
+        job.ranks.iter_mut().for_each(|rank| rank.connector.forget_group(to(0).group));
     }
 }
 
@@ -226,7 +226,7 @@ fn a_route_comes_up_when_only_the_higher_rank_can_reach_the_lower() {
 fn an_unreachable_unix_socket_falls_back_to_tcp() {
     for name in [None, Some(format!("allhands-test-{}", std::process::id())), Some("long".repeat(100))] {
         let mut job = Job::with(vec![credentials(""); 2], |roster| roster.members[1].local_name = name);
-        job.ranks[0].board.dial(to(1), true, GENEROUS);
+        job.ranks[0].connector.dial(to(1), true, GENEROUS);
         assert!(!job.ends(0, 1)[0].is_local());
     }
 }
@@ -234,7 +234,7 @@ fn an_unreachable_unix_socket_falls_back_to_tcp() {
 #[test]
 fn a_wrong_token_is_rejected_at_once() {
     let mut job = Job::with(vec![credentials("one"), credentials("two")], |_| {});
-    job.ranks[0].board.dial(to(1), true, Duration::MAX);
+    job.ranks[0].connector.dial(to(1), true, Duration::MAX);
     let error = job.failure(0);
     assert!(error.kind == DialFailure::Rejected && error.to_string().contains("ALLHANDS_TOKEN"), "{error}");
     assert!(job.has_no_outcome());

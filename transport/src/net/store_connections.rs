@@ -7,9 +7,9 @@ use std::time::Instant;
 
 use mio::Interest;
 
+use super::acceptor::Acceptor;
 use super::handshake::{HandshakeError, Identity, Request, Step};
 use super::listeners::Listener;
-use super::lobby::Lobby;
 use super::negotiation::{Negotiation, was_dropped};
 use super::poller::Poller;
 use super::{Connection, Credentials};
@@ -20,20 +20,20 @@ const TRIES: usize = 4;
 /// A store's listener, which yields only clients that have proved themselves. It never blocks.
 ///
 /// Call [`advance`](Self::advance) when its descriptor is readable and at [`next_deadline`](Self::next_deadline).
-pub struct Acceptor {
+pub struct StoreListener {
     poller: Poller,
-    lobby: Lobby,
+    acceptor: Acceptor,
     address: SocketAddr,
 }
 
-impl Acceptor {
+impl StoreListener {
     /// Listens at `address`. An unspecified address, of either family, means every address of both.
     pub fn bind(address: SocketAddr, credentials: Credentials) -> io::Result<Self> {
         let listener = Listener::tcp(address)?;
         let address = listener.address()?;
         let mut poller = Poller::new()?;
-        let lobby = Lobby::new(vec![listener], Identity::Store, credentials, &mut poller)?;
-        Ok(Self { poller, lobby, address })
+        let acceptor = Acceptor::new(vec![listener], Identity::Store, credentials, &mut poller)?;
+        Ok(Self { poller, acceptor, address })
     }
 
     /// Where it listens, with the port that the kernel chose if it was asked to.
@@ -44,7 +44,7 @@ impl Acceptor {
     /// Does what can be done without waiting, and adds newly proven clients to `out`.
     pub fn advance(&mut self, now: Instant, out: &mut Vec<Connection>) {
         let ready = self.poller.take_ready();
-        for (_, mut negotiation) in self.lobby.advance(&mut self.poller, &ready, now) {
+        for (_, mut negotiation) in self.acceptor.advance(&mut self.poller, &ready, now) {
             if negotiation.answer(true).is_ok() {
                 out.push(negotiation.finish());
             }
@@ -53,23 +53,23 @@ impl Acceptor {
 
     /// When to call [`advance`](Self::advance) even if nothing happens. `None` when idle.
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.lobby.next_deadline()
+        self.acceptor.next_deadline()
     }
 }
 
-impl AsFd for Acceptor {
+impl AsFd for StoreListener {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.poller.as_fd()
     }
 }
 
-impl AsRawFd for Acceptor {
+impl AsRawFd for StoreListener {
     fn as_raw_fd(&self) -> RawFd {
         self.as_fd().as_raw_fd()
     }
 }
 
-/// Connects to an [`Acceptor`], blocking until `deadline` at most. The connection itself is non-blocking.
+/// Connects to an [`StoreListener`], blocking until `deadline` at most. The connection itself is non-blocking.
 ///
 /// # Errors
 ///

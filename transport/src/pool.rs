@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use crossbeam::utils::{Backoff, CachePadded};
 
-use crate::copy::{Landing, copy};
+use crate::copy::{CachePolicy, copy};
 use crate::frame::Run;
 
 /// Less than this is not worth another core's cache misses.
@@ -28,28 +28,28 @@ const LINGER: Duration = Duration::from_micros(500);
 type Work<'a> = &'a (dyn Fn(usize) + Sync);
 
 /// The calling thread and some helpers, which start on first use.
-pub struct Crew {
+pub struct ThreadPool {
     threads: usize,
     helpers: Mutex<Vec<Helper>>,
 }
 
 struct Helper {
-    desk: Arc<CachePadded<Desk>>,
+    handoff: Arc<CachePadded<Handoff>>,
     thread: JoinHandle<()>,
 }
 
 #[derive(Default)]
-struct Desk {
+struct Handoff {
     /// Null, the address of a [`Work`] on offer, or [`TAKEN`].
     offer: AtomicPtr<()>,
     asleep: AtomicBool,
-    dismissed: AtomicBool,
+    stopping: AtomicBool,
 }
 
 const TAKEN: *mut () = ptr::without_provenance_mut(1);
 
-impl Crew {
-    /// A crew of `threads`, the caller's included.
+impl ThreadPool {
+    /// A pool of `threads`, the caller's included.
     pub fn new(threads: usize) -> Self {
         Self { threads: threads.max(1), helpers: Mutex::default() }
     }
@@ -75,12 +75,12 @@ impl Crew {
     /// # Safety
     /// As for [`ptr::copy_nonoverlapping`].
     #[inline]
-    pub unsafe fn copy(&self, source: *const u8, destination: *mut u8, bytes: usize, landing: Landing) {
+    pub unsafe fn copy(&self, source: *const u8, destination: *mut u8, bytes: usize, cache_policy: CachePolicy) {
         let ends = (Run { data: source.cast_mut(), bytes }, Run { data: destination, bytes });
         self.split(bytes, |part| {
             let (source, destination) = &ends;
             // SAFETY: the caller's promise covers each part.
-            unsafe { copy(source.data.add(part.start), destination.data.add(part.start), part.len(), landing) };
+            unsafe { copy(source.data.add(part.start), destination.data.add(part.start), part.len(), cache_policy) };
         });
     }
 
@@ -90,9 +90,9 @@ impl Crew {
     }
 
     /// Ends the helpers. Later work is done by its caller, or starts them again.
-    pub fn dismiss(&self) {
-        for Helper { desk, thread } in std::mem::take(&mut *crate::lock(&self.helpers)) {
-            desk.dismissed.store(true, SeqCst);
+    pub fn stop(&self) {
+        for Helper { handoff, thread } in std::mem::take(&mut *crate::lock(&self.helpers)) {
+            handoff.stopping.store(true, SeqCst);
             thread.thread().unpark();
             let _ = thread.join();
         }
@@ -124,23 +124,23 @@ impl Crew {
         let offer = ptr::from_ref(&work).cast_mut().cast::<()>();
         // Helpers may be using this stack frame, so it must not be unwound.
         let guard = AbortOnPanic;
-        for Helper { desk, thread } in offered {
-            desk.offer.store(offer, SeqCst);
-            if desk.asleep.load(SeqCst) && desk.asleep.swap(false, SeqCst) {
+        for Helper { handoff, thread } in offered {
+            handoff.offer.store(offer, SeqCst);
+            if handoff.asleep.load(SeqCst) && handoff.asleep.swap(false, SeqCst) {
                 thread.thread().unpark();
             }
         }
         std::iter::once(0).chain(offered.len() + 1..parts).for_each(work);
-        for (index, Helper { desk, .. }) in (1..).zip(offered) {
-            if desk.offer.load(Relaxed) == offer
-                && desk.offer.compare_exchange(offer, ptr::null_mut(), Relaxed, Relaxed).is_ok()
+        for (index, Helper { handoff, .. }) in (1..).zip(offered) {
+            if handoff.offer.load(Relaxed) == offer
+                && handoff.offer.compare_exchange(offer, ptr::null_mut(), Relaxed, Relaxed).is_ok()
             {
                 work(index);
             }
         }
-        for Helper { desk, .. } in offered {
+        for Helper { handoff, .. } in offered {
             let backoff = Backoff::new();
-            while !desk.offer.load(Acquire).is_null() {
+            while !handoff.offer.load(Acquire).is_null() {
                 backoff.snooze();
             }
         }
@@ -148,9 +148,9 @@ impl Crew {
     }
 }
 
-impl Drop for Crew {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
-        self.dismiss();
+        self.stop();
     }
 }
 
@@ -162,23 +162,23 @@ pub(crate) fn part(bytes: usize, parts: usize, index: usize) -> Range<usize> {
 
 impl Helper {
     fn start(index: usize) -> Option<Self> {
-        let desk = Arc::<CachePadded<Desk>>::default();
-        let served = desk.clone();
-        let thread = thread::Builder::new().name("allhands-crew".into()).spawn(move || served.serve(index)).ok()?;
-        Some(Self { desk, thread })
+        let handoff = Arc::<CachePadded<Handoff>>::default();
+        let served = handoff.clone();
+        let thread = thread::Builder::new().name("allhands-pool".into()).spawn(move || served.serve(index)).ok()?;
+        Some(Self { handoff, thread })
     }
 }
 
-impl Desk {
+impl Handoff {
     fn serve(&self, index: usize) {
         let _guard = AbortOnPanic;
         let (mut spins, mut idle_since) = (0u32, None);
-        while !self.dismissed.load(Relaxed) {
+        while !self.stopping.load(Relaxed) {
             let offer = self.offer.load(Relaxed);
             if !offer.is_null()
                 && let Ok(offer) = self.offer.compare_exchange(offer, TAKEN, Acquire, Relaxed)
             {
-                // SAFETY: whoever made the offer waits, with its `Work` in place, until the desk is clear again.
+                // SAFETY: whoever made the offer waits, with its `Work` in place, until the handoff is clear again.
                 unsafe { (*offer.cast::<Work>())(index) };
                 self.offer.store(ptr::null_mut(), Release);
                 (spins, idle_since) = (0, None);
@@ -222,16 +222,16 @@ mod tests {
 
     #[test]
     fn every_byte_is_done_once_whoever_does_it() {
-        let crew = Crew::new(3);
+        let pool = ThreadPool::new(3);
         for (round, bytes) in [0, 1, 65_535, 65_536, 100_001, 1 << 20].into_iter().cycle().take(600).enumerate() {
             let done = Mutex::new(Vec::new());
-            crew.split(bytes, |part| done.lock().unwrap().push(part));
+            pool.split(bytes, |part| done.lock().unwrap().push(part));
             let mut done = done.into_inner().unwrap();
             done.sort_by_key(|part| part.start);
             assert_eq!(done.iter().try_fold(0, |end, part| (part.start == end).then_some(part.end)), Some(bytes));
             match round % 100 {
                 0 => thread::sleep(2 * LINGER),
-                50 => crew.dismiss(),
+                50 => pool.stop(),
                 _ => {}
             }
         }
@@ -241,7 +241,7 @@ mod tests {
     fn helpers_take_their_parts() {
         let all_at_once = std::sync::Barrier::new(3);
         let mut threads = [None; 3];
-        Crew::new(3).each(&mut threads, |_, thread| {
+        ThreadPool::new(3).each(&mut threads, |_, thread| {
             all_at_once.wait();
             *thread = Some(thread::current().id());
         });

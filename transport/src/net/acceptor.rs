@@ -1,6 +1,6 @@
 //! Where accepted connections wait until they have proved themselves.
 //!
-//! The lobby has a fixed number of places. When it is full, newcomers stay in the kernel's backlog until a guest
+//! The acceptor has a fixed number of places. When it is full, newcomers stay in the kernel's backlog until a guest
 //! leaves or has overstayed. Guests who have said nothing overstay quickly, so idle strangers cannot keep ranks out,
 //! and a burst of real ranks is served in turn and not evicted. A rank that is evicted anyway dials again.
 
@@ -17,9 +17,9 @@ use super::poller::Poller;
 use super::{Connection, Credentials};
 
 /// The most handshakes that are pending at once.
-pub const PLACES: usize = 128;
+pub const MAX_PENDING: usize = 128;
 /// How long a handshake may take, even with places to spare.
-pub const LONGEST_STAY: Duration = Duration::from_secs(10);
+pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a place is safe before a valid hello, and after one.
 const SAFE_WHILE_SILENT: Duration = Duration::from_millis(50);
 const SAFE_ONCE_GREETED: Duration = Duration::from_secs(2);
@@ -28,20 +28,20 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 /// Bounds the work of one call, so that a flood cannot hold up the owner's thread.
 const ACCEPTS_AT_ONCE: usize = 64;
 
-pub struct Lobby {
+pub struct Acceptor {
     identity: Identity,
     credentials: Credentials,
     listeners: Vec<Listener>,
     listeners_token: Token,
     /// In order of arrival.
-    guests: BTreeMap<Token, Guest>,
+    pending: BTreeMap<Token, Pending>,
     /// Set while a backlog may hold connections that no event will announce again.
     accept_at: Option<Instant>,
     /// Since when accepting has failed, and why.
     accept_failure: Option<(Instant, io::Error)>,
 }
 
-struct Guest {
+struct Pending {
     negotiation: Negotiation,
     arrived: Instant,
     safe_until: Instant,
@@ -50,7 +50,7 @@ struct Guest {
 /// A dialler that has proved itself, and waits for [`Negotiation::answer`].
 pub type Proven = (Request, Negotiation);
 
-impl Lobby {
+impl Acceptor {
     pub fn new(
         listeners: Vec<Listener>,
         identity: Identity,
@@ -61,19 +61,19 @@ impl Lobby {
         for listener in &listeners {
             poller.add(listener, listeners_token)?;
         }
-        let guests = BTreeMap::new();
-        Ok(Self { identity, credentials, listeners, listeners_token, guests, accept_at: None, accept_failure: None })
+        let pending = BTreeMap::new();
+        Ok(Self { identity, credentials, listeners, listeners_token, pending, accept_at: None, accept_failure: None })
     }
 
-    /// Serves the sockets in `ready` that are the lobby's, then its timers.
+    /// Serves the sockets in `ready` that are the acceptor's, then its timers.
     pub fn advance(&mut self, poller: &mut Poller, ready: &[Token], now: Instant) -> Vec<Proven> {
         let mut proven = Vec::new();
-        let before = self.guests.len();
+        let before = self.pending.len();
         for &token in ready {
             proven.extend(self.serve(poller, token, now));
         }
-        self.guests.retain(|_, guest| now < guest.arrived + LONGEST_STAY);
-        let has_new_room = self.guests.len() < before;
+        self.pending.retain(|_, entry| now < entry.arrived + HANDSHAKE_TIMEOUT);
+        let has_new_room = self.pending.len() < before;
         if ready.contains(&self.listeners_token) || self.accept_at.is_some_and(|at| at <= now || has_new_room) {
             self.accept_at = None;
             for listener in 0..self.listeners.len() {
@@ -85,14 +85,14 @@ impl Lobby {
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
-        let expiry = self.guests.values().next().map(|oldest| oldest.arrived + LONGEST_STAY);
+        let expiry = self.pending.values().next().map(|oldest| oldest.arrived + HANDSHAKE_TIMEOUT);
         expiry.into_iter().chain(self.accept_at).min()
     }
 
     /// Why a caller cannot be accepted, if one is waiting and accepting has failed for `patience`.
-    pub fn lockout(&self, patience: Duration, now: Instant) -> Option<&io::Error> {
+    pub fn accept_failure(&self, patience: Duration, now: Instant) -> Option<&io::Error> {
         let (since, error) = self.accept_failure.as_ref()?;
-        (now >= *since + patience && self.listeners.iter().any(Listener::has_caller)).then_some(error)
+        (now >= *since + patience && self.listeners.iter().any(Listener::has_backlog)).then_some(error)
     }
 
     /// Takes connections from one backlog. Says when to come back, unless it was emptied.
@@ -104,16 +104,16 @@ impl Lobby {
         proven: &mut Vec<Proven>,
     ) -> Option<Instant> {
         for _ in 0..ACCEPTS_AT_ONCE {
-            let next_out = self.guests.iter().map(|(&token, guest)| (guest.safe_until, token)).min();
-            let evicted = next_out.filter(|_| self.guests.len() >= PLACES);
+            let next_out = self.pending.iter().map(|(&token, entry)| (entry.safe_until, token)).min();
+            let evicted = next_out.filter(|_| self.pending.len() >= MAX_PENDING);
             if let Some((safe_until, _)) = evicted.filter(|&(safe_until, _)| now < safe_until) {
                 return Some(safe_until);
             }
-            match self.listeners[listener].accept().and_then(|connection| self.seat(connection, poller, now)) {
+            match self.listeners[listener].accept().and_then(|connection| self.add_pending(connection, poller, now)) {
                 Ok(token) => {
                     self.accept_failure = None;
                     if let Some((_, evicted)) = evicted {
-                        self.guests.remove(&evicted);
+                        self.pending.remove(&evicted);
                     }
                     proven.extend(self.serve(poller, token, now));
                 }
@@ -130,7 +130,7 @@ impl Lobby {
                     }
                     // Strangers must not hold the last descriptors either.
                     match next_out {
-                        Some((safe_until, token)) if safe_until <= now && is_shortage => self.guests.remove(&token),
+                        Some((safe_until, token)) if safe_until <= now && is_shortage => self.pending.remove(&token),
                         _ => return Some(now + ACCEPT_PAUSE),
                     };
                 }
@@ -139,28 +139,28 @@ impl Lobby {
         Some(now)
     }
 
-    fn seat(&mut self, connection: Connection, poller: &mut Poller, now: Instant) -> io::Result<Token> {
+    fn add_pending(&mut self, connection: Connection, poller: &mut Poller, now: Instant) -> io::Result<Token> {
         let negotiation = Negotiation::accept(connection, self.identity, &self.credentials)?;
         let token = poller.new_token();
         poller.add(&negotiation.connection, token)?;
-        self.guests.insert(token, Guest { negotiation, arrived: now, safe_until: now + SAFE_WHILE_SILENT });
+        self.pending.insert(token, Pending { negotiation, arrived: now, safe_until: now + SAFE_WHILE_SILENT });
         Ok(token)
     }
 
     fn serve(&mut self, poller: &Poller, token: Token, now: Instant) -> Option<Proven> {
-        let guest = self.guests.get_mut(&token)?;
+        let entry = self.pending.get_mut(&token)?;
         let request = loop {
-            match guest.negotiation.advance() {
+            match entry.negotiation.advance() {
                 Ok(None) => return None,
                 Ok(Some(Step::Proven(request))) => break Some(request),
-                Ok(Some(_)) => guest.safe_until = now + SAFE_ONCE_GREETED,
+                Ok(Some(_)) => entry.safe_until = now + SAFE_ONCE_GREETED,
                 Err(error) => {
                     tracing::debug!(%error, "dropped a connection that failed the handshake");
                     break None;
                 }
             }
         };
-        let negotiation = self.guests.remove(&token)?.negotiation;
+        let negotiation = self.pending.remove(&token)?.negotiation;
         poller.remove(&negotiation.connection).ok()?;
         Some((request?, negotiation))
     }

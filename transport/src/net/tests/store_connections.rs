@@ -11,7 +11,7 @@ pub fn visit(
     server: Credentials,
     client: Credentials,
 ) -> (io::Result<Connection>, Vec<Connection>) {
-    let mut acceptor = Acceptor::bind(listen.parse().unwrap(), server).unwrap();
+    let mut acceptor = StoreListener::bind(listen.parse().unwrap(), server).unwrap();
     let address = SocketAddr::new(host.parse().unwrap(), acceptor.local_address().port());
     let client = thread::spawn(move || dial_store(address, &client, soon()));
     let mut admitted = Vec::new();

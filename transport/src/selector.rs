@@ -10,23 +10,24 @@ use mio::{Events, Interest, Poll, Registry, Token, Waker};
 use crate::Mesh;
 
 /// The waiting thread's half.
-pub struct Sleeper {
+pub struct Selector {
     poll: Poll,
     events: Events,
 }
 
-/// The other threads' half: it chooses what wakes the [`Sleeper`].
-pub struct Alarm {
+/// The other threads' half: it chooses what wakes the [`Selector`].
+pub struct SelectorHandle {
     registry: Registry,
     waker: Waker,
 }
 
-impl Sleeper {
+impl Selector {
     /// Makes both halves.
-    pub fn new() -> io::Result<(Self, Alarm)> {
+    pub fn new() -> io::Result<(Self, SelectorHandle)> {
         let poll = Poll::new()?;
-        let alarm = Alarm { registry: poll.registry().try_clone()?, waker: Waker::new(poll.registry(), Token(0))? };
-        Ok((Self { poll, events: Events::with_capacity(64) }, alarm))
+        let handle =
+            SelectorHandle { registry: poll.registry().try_clone()?, waker: Waker::new(poll.registry(), Token(0))? };
+        Ok((Self { poll, events: Events::with_capacity(64) }, handle))
     }
 
     /// Waits for the alarm to ring, or for something new on a mesh that it watches. It may return early.
@@ -36,20 +37,20 @@ impl Sleeper {
     }
 }
 
-impl Alarm {
+impl SelectorHandle {
     /// Ends the current or the next sleep.
-    pub fn ring(&self) {
+    pub fn wake(&self) {
         // Writing to an eventfd fails only when it is already signalled.
         let _ = self.waker.wake();
     }
 
-    /// Wakes the sleeper whenever [`Mesh::sleep`] would wake, until [`unwatch`](Self::unwatch) or the mesh's end.
-    pub fn watch(&self, mesh: &Mesh) -> io::Result<()> {
+    /// Wakes the selector whenever [`Mesh::sleep`] would wake, until [`unwatch`](Self::unwatch) or the mesh's end.
+    pub fn register(&self, mesh: &Mesh) -> io::Result<()> {
         self.registry.register(&mut SourceFd(&mesh.as_fd().as_raw_fd()), Token(1), Interest::READABLE)
     }
 
     /// Undoes [`watch`](Self::watch).
-    pub fn unwatch(&self, mesh: &Mesh) {
+    pub fn deregister(&self, mesh: &Mesh) {
         // It fails only if the mesh was not watched.
         let _ = self.registry.deregister(&mut SourceFd(&mesh.as_fd().as_raw_fd()));
     }

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use sha2::Sha256;
 
 use super::JoinError;
-use super::records::{Caller, Visit};
+use super::records::{Participant, Visit};
 use crate::store::Store;
 
 const TAG_BYTES: usize = 32;
@@ -20,10 +20,10 @@ pub(super) enum Key<'a> {
     /// A round number that is not above the newest. It only spares newcomers the walk from 0.
     RecentRound,
     Opening(u64),
-    Claim(&'a Caller, usize),
-    Objection(&'a Caller),
-    Departure(&'a Caller),
-    Verdict(&'a Caller),
+    Claim(&'a Participant, usize),
+    Objection(&'a Participant),
+    Departure(&'a Participant),
+    Verdict(&'a Participant),
 }
 
 /// What stands under a key.
@@ -34,7 +34,7 @@ pub(super) enum Entry<T> {
     Record(T),
 }
 
-pub(super) struct Board<'a> {
+pub(super) struct RecordStore<'a> {
     store: &'a dyn Store,
     run: &'a str,
     token: Option<&'a [u8]>,
@@ -42,7 +42,7 @@ pub(super) struct Board<'a> {
     realm: String,
 }
 
-impl<'a> Board<'a> {
+impl<'a> RecordStore<'a> {
     pub fn new(store: &'a dyn Store, run: &'a str, token: Option<&'a [u8]>) -> Self {
         let digest = keyed(token, "realm").chain_update(run).finalize().into_bytes();
         Self { store, run, token, realm: format!("{digest:.32x}") }
@@ -80,9 +80,9 @@ impl<'a> Board<'a> {
     }
 
     /// Leaves a trace that ranks with another token can see.
-    pub fn record_visit(&self, caller: &Caller) -> Result<(), JoinError> {
-        let visit = Visit { caller: caller.clone(), realm: self.realm.clone(), has_token: self.has_token() };
-        self.store.set(&self.visit_name(caller.rank), &encode(&visit)).map_err(store_failed)
+    pub fn record_visit(&self, participant: &Participant) -> Result<(), JoinError> {
+        let visit = Visit { participant: participant.clone(), realm: self.realm.clone(), has_token: self.has_token() };
+        self.store.set(&self.visit_name(participant.rank), &encode(&visit)).map_err(store_failed)
     }
 
     /// Says so if the last visitor to claim `rank` had another token. It may belong to an earlier run, or to a
@@ -97,7 +97,7 @@ impl<'a> Board<'a> {
         };
         Some(format!(
             "the last process to come as rank {rank} ({}) had {difference}: give all ranks the same ALLHANDS_TOKEN",
-            visit.caller
+            visit.participant
         ))
     }
 

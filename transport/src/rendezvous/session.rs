@@ -1,4 +1,4 @@
-//! Gets a rank to the store, through its part there, and on to its switchboard.
+//! Gets a rank to the store, through its part there, and on to its connector.
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, UdpSocket};
@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::attempt::{Attempt, SLICE, random};
-use super::board::{Board, Key};
-use super::records::{Caller, Opening, Table, Verdict};
-use super::{JoinError, Joined, Meeting, follower, leader, show_address};
-use crate::net::{Credentials, Listeners, Switchboard};
+use super::record_store::{Key, RecordStore};
+use super::records::{Opening, Participant, Table, Verdict};
+use super::{JoinError, Joined, StoreLocation, follower, leader, show_address};
+use crate::net::{Connector, Credentials, Listeners};
 use crate::roster::{Member, Roster};
 use crate::store::remote::{is_refusal, loopback_addresses, resolve};
 use crate::store::{Store, TcpStore, TcpStoreServer, TorchStore, time_until};
@@ -23,27 +23,27 @@ const PORT_PATIENCE: Duration = Duration::from_secs(3);
 /// How often a rank 0 that may be on the wrong host looks for another.
 const RIVAL_INTERVAL: Duration = Duration::from_secs(1);
 
-pub(super) fn meet(attempt: &Attempt, meeting: &Meeting) -> Result<Joined, JoinError> {
+pub(super) fn run(attempt: &Attempt, location: &StoreLocation) -> Result<Joined, JoinError> {
     let credentials = Credentials::new(attempt.token().unwrap_or_default(), attempt.net.tls.as_ref())
         .map_err(|error| JoinError::Setting(error.to_string()))?;
-    let mut visitor = Visitor { attempt, credentials: &credentials, listeners: None, server: None };
-    let table = match meeting {
-        _ if attempt.terms.size == 1 => visitor.alone(),
-        Meeting::Store(store) => visitor.take_part(&**store, store.is_confined_to_host()),
-        Meeting::Address { host, port } if attempt.caller.rank == 0 => visitor.host(host, *port),
-        Meeting::Address { host, port } => visitor.keep_trying(host, *port, |visitor, patience| {
+    let mut session = Session { attempt, credentials: &credentials, listeners: None, server: None };
+    let table = match location {
+        _ if attempt.terms.size == 1 => session.alone(),
+        StoreLocation::Store(store) => session.take_part(&**store, store.is_confined_to_host()),
+        StoreLocation::Address { host, port } if attempt.participant.rank == 0 => session.host(host, *port),
+        StoreLocation::Address { host, port } => session.keep_trying(host, *port, |session, patience| {
             let store = TcpStore::connect(host, *port, &credentials, patience)?;
-            Ok(visitor.take_part(&store, loopback_addresses(host).is_some()))
+            Ok(session.take_part(&store, loopback_addresses(host).is_some()))
         }),
         // torch's server listens everywhere, so other hosts may take part even if we reach it through loopback.
-        Meeting::TorchAddress { host, port } => visitor.keep_trying(host, *port, |visitor, patience| {
-            Ok(visitor.take_part(&TorchStore::connect(host, *port, patience)?, false))
+        StoreLocation::TorchAddress { host, port } => session.keep_trying(host, *port, |session, patience| {
+            Ok(session.take_part(&TorchStore::connect(host, *port, patience)?, false))
         }),
     }?;
-    visitor.settle(table)
+    session.finish(table)
 }
 
-struct Visitor<'a> {
+struct Session<'a> {
     attempt: &'a Attempt,
     credentials: &'a Credentials,
     /// Bound at the first contact with the store, and kept, so that a claim made again is the same claim.
@@ -51,7 +51,7 @@ struct Visitor<'a> {
     server: Option<TcpStoreServer>,
 }
 
-impl Visitor<'_> {
+impl Session<'_> {
     fn alone(&mut self) -> Result<Table, JoinError> {
         let members = vec![self.listen(None, true)?];
         Ok(Table { job: u128::from_le_bytes(random()?), secret: Some(random()?), nonces: Vec::new(), members })
@@ -59,9 +59,9 @@ impl Visitor<'_> {
 
     fn take_part(&mut self, store: &dyn Store, loopback_only: bool) -> Result<Table, JoinError> {
         let member = self.listen(store.local_address(), loopback_only)?;
-        play(self.attempt, store, |board| match self.attempt.caller.rank {
-            0 => leader::lead(self.attempt, board, member, &mut || None),
-            _ => follower::follow(self.attempt, board, &member),
+        with_token_hint(self.attempt, store, |records| match self.attempt.participant.rank {
+            0 => leader::lead(self.attempt, records, member, &mut || None),
+            _ => follower::follow(self.attempt, records, &member),
         })
     }
 
@@ -74,7 +74,7 @@ impl Visitor<'_> {
         visit: impl Fn(&mut Self, Duration) -> io::Result<Result<Table, JoinError>>,
     ) -> Result<Table, JoinError> {
         let (attempt, start) = (self.attempt, Instant::now());
-        let (rank, address) = (attempt.caller.rank, show_address(host, port));
+        let (rank, address) = (attempt.participant.rank, show_address(host, port));
         loop {
             // Dials are short at first, so that one dead address of several costs little, and longer for a busy server.
             let patience = (Duration::from_secs(2) + start.elapsed() / 4).min(time_until(attempt.deadline) + 5 * SLICE);
@@ -96,7 +96,7 @@ impl Visitor<'_> {
     /// Serves the store and leads in it.
     fn host(&mut self, host: &str, port: u16) -> Result<Table, JoinError> {
         let server = self.take_port(host, port)?;
-        let outcome = self.lead_at_home(host, port);
+        let outcome = self.lead_in_own_store(host, port);
         match outcome {
             Ok(_) => self.server = Some(server),
             Err(_) => server.linger(if self.attempt.is_cancelled() { SLICE } else { LINGER }),
@@ -121,11 +121,11 @@ impl Visitor<'_> {
             }
             // If another rank 0 has the port, attending its round tells everyone so.
             if may_be_a_store {
-                match TcpStore::connect(home(host), port, self.credentials, time_until(brief.deadline)) {
+                match TcpStore::connect(own_store_host(host), port, self.credentials, time_until(brief.deadline)) {
                     Ok(store) => {
                         let member = Member::of_this_process(Vec::new(), None);
-                        let board = Board::new(&store, &brief.run, brief.token());
-                        if let Err(error @ JoinError::Duplicate { .. }) = follower::follow(&brief, &board, &member) {
+                        let records = RecordStore::new(&store, &brief.run, brief.token());
+                        if let Err(error @ JoinError::Duplicate { .. }) = follower::follow(&brief, &records, &member) {
                             return Err(error);
                         }
                     }
@@ -136,9 +136,9 @@ impl Visitor<'_> {
         }
     }
 
-    fn lead_at_home(&mut self, host: &str, port: u16) -> Result<Table, JoinError> {
+    fn lead_in_own_store(&mut self, host: &str, port: u16) -> Result<Table, JoinError> {
         let (attempt, credentials) = (self.attempt, self.credentials);
-        let store = TcpStore::connect(home(host), port, credentials, attempt.patience.max(PORT_PATIENCE))
+        let store = TcpStore::connect(own_store_host(host), port, credentials, attempt.patience.max(PORT_PATIENCE))
             .map_err(|error| JoinError::io("reach rank 0's own store", &error))?;
         let named: Vec<_> = resolve(host, port).unwrap_or_default().iter().map(|address| address.ip()).collect();
         let ours: Vec<_> = named.iter().copied().filter(|&address| UdpSocket::bind((address, 0)).is_ok()).collect();
@@ -153,7 +153,7 @@ impl Visitor<'_> {
             next_look = Some(Instant::now() + RIVAL_INTERVAL);
             rival
         };
-        play(attempt, &store, |board| leader::lead(attempt, board, member, &mut look))
+        with_token_hint(attempt, &store, |records| leader::lead(attempt, records, member, &mut look))
     }
 
     fn listen(&mut self, store_route: Option<IpAddr>, loopback_only: bool) -> Result<Member, JoinError> {
@@ -164,46 +164,46 @@ impl Visitor<'_> {
         Ok(self.listeners.insert(listeners).member())
     }
 
-    fn settle(self, Table { job, secret, members, .. }: Table) -> Result<Joined, JoinError> {
+    fn finish(self, Table { job, secret, members, .. }: Table) -> Result<Joined, JoinError> {
         let listeners = self.listeners.expect("a rank listens before it claims its place");
         let credentials =
             secret.map_or_else(|| self.credentials.clone(), |secret| self.credentials.with_secret(&secret));
         let roster = Arc::new(Roster { job, members });
-        let switchboard = Switchboard::new(listeners, Arc::clone(&roster), self.attempt.caller.rank, credentials);
-        Ok(Joined { roster, switchboard: switchboard.map_err(cannot_listen)?, server: self.server })
+        let connector = Connector::new(listeners, Arc::clone(&roster), self.attempt.participant.rank, credentials);
+        Ok(Joined { roster, connector: connector.map_err(cannot_listen)?, server: self.server })
     }
 }
 
 /// Plays a rank's `part` in `store`. If ranks are missing, it looks whether they came with another token.
-fn play(
+fn with_token_hint(
     attempt: &Attempt,
     store: &dyn Store,
-    part: impl FnOnce(&Board) -> Result<Table, JoinError>,
+    part: impl FnOnce(&RecordStore) -> Result<Table, JoinError>,
 ) -> Result<Table, JoinError> {
     const MOST_RANKS_LOOKED_UP: usize = 4;
-    let board = Board::new(store, &attempt.run, attempt.token());
-    board.record_visit(&attempt.caller)?;
-    let mut outcome = part(&board);
+    let records = RecordStore::new(store, &attempt.run, attempt.token());
+    records.record_visit(&attempt.participant)?;
+    let mut outcome = part(&records);
     if let Err(JoinError::Missing { ranks, hint, .. }) = &mut outcome {
-        *hint = ranks.iter().take(MOST_RANKS_LOOKED_UP).find_map(|&rank| board.token_hint(rank)).or(hint.take());
+        *hint = ranks.iter().take(MOST_RANKS_LOOKED_UP).find_map(|&rank| records.token_hint(rank)).or(hint.take());
     }
     outcome
 }
 
 /// Returns the leader of an open round at `host`, and objects there, unless that leader is this very rank.
-pub(super) fn find_rival(attempt: &Attempt, credentials: &Credentials, host: &str, port: u16) -> Option<Caller> {
+pub(super) fn find_rival(attempt: &Attempt, credentials: &Credentials, host: &str, port: u16) -> Option<Participant> {
     let store = TcpStore::connect(host, port, credentials, 4 * SLICE).ok()?;
-    let board = Board::new(&store, &attempt.run, attempt.token());
-    let Opening { leader, .. } = board.peek(Key::Opening(board.recent_round().ok()?)).ok()?.record()?;
-    if leader.nonce == attempt.caller.nonce || !board.peek::<Verdict>(Key::Verdict(&leader)).ok()?.is_absent() {
+    let records = RecordStore::new(&store, &attempt.run, attempt.token());
+    let Opening { leader, .. } = records.peek(Key::Opening(records.recent_round().ok()?)).ok()?.record()?;
+    if leader.nonce == attempt.participant.nonce || !records.peek::<Verdict>(Key::Verdict(&leader)).ok()?.is_absent() {
         return None;
     }
-    leader::object_to_rival(attempt, &board, &leader).ok()?;
+    leader::object_to_rival(attempt, &records, &leader).ok()?;
     Some(leader)
 }
 
 /// Where this host finds a server that was bound for `host`.
-fn home(host: &str) -> &str {
+fn own_store_host(host: &str) -> &str {
     if loopback_addresses(host).is_some() { host } else { "localhost" }
 }
 
