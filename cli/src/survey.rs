@@ -58,6 +58,10 @@ impl Survey {
         &self.gathering.roster.members
     }
 
+    pub fn shares_memory(&self, one: usize, other: usize) -> bool {
+        self.gathering.roster.shares_memory(one, other)
+    }
+
     /// The cores that limit `rank`.
     pub fn cores(&self, rank: usize) -> Cores {
         self.gathering.roster.cores()[rank]

@@ -16,7 +16,7 @@ use allhands_transport::store::{TcpStore, TcpStoreServer, TorchStore};
 use crate::progress::{Driver, Interrupt, Runtime};
 use crate::settings::{MIN_PINNED_BYTES, Settings};
 use crate::store::{FileStore, MemoryStore, Store};
-use crate::{Error, ErrorKind, Group, Result, insight, tuning};
+use crate::{Error, ErrorKind, Group, Result, Transport, insight, tuning};
 
 /// The least time that the first barrier gets, however late the last rank came.
 const MIN_FORMING_PATIENCE: Duration = Duration::from_secs(10);
@@ -209,7 +209,7 @@ impl Plan {
             self.settings.clone();
         let files = tls_certificate.zip(tls_key).zip(tls_authority);
         let tls = files.map(|((certificate, key), authority)| TlsFiles::new(certificate, key, authority));
-        NetOptions { interface, advertise, ports, token, tls }
+        NetOptions { interface, advertise, ports, token, tls, tcp_only: self.settings.transport == Transport::Tcp }
     }
 
     /// The settings on which every rank's choice of algorithm and segment size depends, and the groups that it forms.

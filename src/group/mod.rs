@@ -23,7 +23,7 @@ pub use self::starting::Started;
 pub use self::work::Work;
 use crate::collective::Caller;
 use crate::progress::Driver;
-use crate::{Algorithm, ErrorKind, Result, Transport};
+use crate::{Algorithm, ErrorKind, Result};
 
 /// One rank's place among the ranks that make calls together.
 ///
@@ -111,11 +111,7 @@ impl Group {
 
     /// What joins this rank to `peer`, if that is another rank of the group.
     pub fn link(&self, peer: usize) -> Option<LinkKind> {
-        let member = |rank| Some(&self.driver.runtime.roster.members[self.world_rank(rank)?]);
-        let (near, far) = (member(self.rank())?, member(peer)?);
-        // Shared memory is passed over a Unix socket, which not every system gives.
-        let is_local = near.host_key == far.host_key && near.local_name.is_some() && far.local_name.is_some();
-        let is_shared = is_local && self.driver.settings.transport != Transport::Tcp;
+        let is_shared = self.driver.runtime.roster.shares_memory(self.world_rank(self.rank())?, self.world_rank(peer)?);
         (peer != self.rank()).then_some(if is_shared { LinkKind::SharedMemory } else { LinkKind::Tcp })
     }
 

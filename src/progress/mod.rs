@@ -37,7 +37,7 @@ use crate::insight::Meter;
 use crate::insight::timeline::Track;
 use crate::message::Matcher;
 use crate::settings::Settings;
-use crate::{Algorithm, Error, ErrorKind, Received, Result, Transport};
+use crate::{Algorithm, Error, ErrorKind, Received, Result};
 
 /// How often a waiting caller asks whether it has been interrupted.
 const INTERRUPT_INTERVAL: Duration = Duration::from_millis(100);
@@ -91,7 +91,7 @@ impl Driver {
         let caller = Caller { rank, size: members.len(), slice_bytes };
         let crowded = members.iter().any(|&member| runtime.core_shares[member] == 0);
         let hosts = hosts(&runtime.roster, members);
-        let topology = Topology::new(&hosts, settings.transport != Transport::Tcp, crowded);
+        let topology = Topology::new(&hosts, runtime.roster.shares_memory_within_hosts(members), crowded);
         let (costs, forced, reproducible) = (runtime.costs.clone(), settings.algorithm, settings.reproducible);
         let narrowing_hosts = (settings.bf16_between_hosts && topology.hosts() > 1).then_some(hosts);
         // The kernel's single copy does not speed up with more threads as two plain ones do.

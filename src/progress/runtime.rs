@@ -19,7 +19,7 @@ use crate::error::STALL_INTERVAL;
 use crate::group::Exporter;
 use crate::insight::timeline::Backlog;
 use crate::settings::Settings;
-use crate::{Error, Result, Transport};
+use crate::{Error, Result};
 
 /// Unless told otherwise, a rank uses no more of its spare cores than this. Memory cannot feed many more.
 const MOST_THREADS: usize = 8;
@@ -76,13 +76,11 @@ impl Runtime {
         costs: CostModel,
         interrupt: Interrupt,
     ) -> Result<(Arc<Self>, Arc<Membership>)> {
-        let shared_memory = settings.transport != Transport::Tcp;
         let failed = |error| Error::system("start the endpoint", &error);
         let (selector, handle) = Selector::new().map_err(failed)?;
         let (drowsy, groups, edition, stopping) = Default::default();
         let worker = Arc::new(Worker { selector: handle, drowsy, groups, edition, stopping });
-        let (endpoint, world) =
-            Endpoint::start(roster.clone(), rank, connector, shared_memory, worker.waker()).map_err(failed)?;
+        let (endpoint, world) = Endpoint::start(roster.clone(), rank, connector, worker.waker()).map_err(failed)?;
 
         let core_shares = Vec::from_iter(roster.cores().into_iter().map(Cores::share));
         let pool = Arc::new(ThreadPool::new(settings.threads.unwrap_or(core_shares[rank].min(MOST_THREADS))));

@@ -46,7 +46,6 @@ struct Shared {
 struct Control {
     roster: Arc<Roster>,
     rank: usize,
-    shared_memory: bool,
     connector: Connector,
     watch: Watch,
     links: Links,
@@ -57,13 +56,11 @@ struct Control {
 }
 
 impl Endpoint {
-    /// Starts the endpoint of `rank`, and enters the group of all ranks. With `shared_memory`, ranks of one host use
-    /// it. See [`Membership::new`] for `notify`.
+    /// Starts the endpoint of `rank`, and enters the group of all ranks. See [`Membership::new`] for `notify`.
     pub fn start(
         roster: Arc<Roster>,
         rank: usize,
         connector: Connector,
-        shared_memory: bool,
         notify: Box<dyn Fn() + Send + Sync>,
     ) -> io::Result<(Self, Arc<Membership>)> {
         let size = roster.members.len();
@@ -77,8 +74,7 @@ impl Endpoint {
         registry.register(&mut SourceFd(&connector.as_fd().as_raw_fd()), CONNECTOR, Interest::READABLE)?;
         let waker = Waker::new(&registry, WAKER)?;
         let (links, early) = Default::default();
-        let control =
-            Control { roster, rank, shared_memory, connector, watch, links, registry, early, stopping: false };
+        let control = Control { roster, rank, connector, watch, links, registry, early, stopping: false };
         let shared = Arc::new(Shared { control: Mutex::new(control), changed: Condvar::new(), waker });
         let served = shared.clone();
         let thread = thread::Builder::new().name("allhands-watch".into()).spawn(move || served.serve(poll))?;
@@ -304,7 +300,7 @@ impl Control {
     }
 
     fn is_local(&self, member: usize) -> bool {
-        self.shared_memory && self.roster.members[member].host_key == self.roster.members[self.rank].host_key
+        self.roster.shares_memory(self.rank, member)
     }
 
     fn leave(&mut self) {

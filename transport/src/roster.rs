@@ -30,6 +30,23 @@ impl Roster {
         self.members.windows(2).all(|pair| pair[0].host_key == pair[1].host_key)
     }
 
+    /// Whether the links between two ranks go through shared memory: they are on one host, and both offer it.
+    ///
+    /// This is the only place where that is decided, and every rank gets the same answer. If the memory later cannot
+    /// be made or mapped after all, the pair's Unix socket carries the frames instead.
+    pub fn shares_memory(&self, one: usize, other: usize) -> bool {
+        let (one, other) = (&self.members[one], &self.members[other]);
+        one.host_key == other.host_key && one.local_name.is_some() && other.local_name.is_some()
+    }
+
+    /// Whether each of `ranks` [shares memory](Self::shares_memory) with all the others that are on its host.
+    pub fn shares_memory_within_hosts(&self, ranks: &[usize]) -> bool {
+        let mut first_of_host = HashMap::new();
+        ranks
+            .iter()
+            .all(|&rank| self.shares_memory(rank, *first_of_host.entry(self.members[rank].host_key).or_insert(rank)))
+    }
+
     /// For each rank, the cores that limit it.
     pub fn cores(&self) -> Vec<Cores> {
         let count = |mask: &[u64]| mask.iter().map(|word| word.count_ones() as usize).sum::<usize>();
@@ -90,7 +107,7 @@ pub struct Member {
     pub addresses: Vec<SocketAddr>,
     /// One of those for each interface that the rank was told to use. Stripes take them in turn.
     pub rails: Vec<SocketAddr>,
-    /// The name of the rank's abstract Unix socket, if it has one.
+    /// The name of the abstract Unix socket over which the rank passes shared memory, if it offers that.
     pub local_name: Option<String>,
 }
 
@@ -195,6 +212,18 @@ mod tests {
         let member = Member { host_name: "node\r\n".repeat(100), ..Member::of_this_process(Vec::new(), None) };
         let read: Member = postcard::from_bytes(&postcard::to_stdvec(&member).unwrap()).unwrap();
         assert!(read.host_name.starts_with(r"node\r\nnode") && read.host_name.len() == MAX_HOST_NAME_BYTES + 3);
+    }
+
+    #[test]
+    fn memory_is_shared_by_ranks_of_one_host_that_both_offer_it() {
+        let member = |(host, offers): (&str, bool)| Member {
+            host_key: HostKey::named(host),
+            ..Member::of_this_process(Vec::new(), offers.then(String::new))
+        };
+        let members = [("a", true), ("a", true), ("a", false), ("b", true)].map(member).into();
+        let roster = Roster { job: 0, members };
+        assert_eq!([1, 2, 3].map(|other| roster.shares_memory(0, other)), [true, false, false]);
+        assert!(roster.shares_memory_within_hosts(&[0, 1, 3]) && !roster.shares_memory_within_hosts(&[0, 2, 3]));
     }
 
     #[test]

@@ -40,7 +40,7 @@ pub fn main(options: &Options, invocation: &Invocation) -> Result<u8> {
     };
     ensure!(survey.members().len() > 1, "tune needs two ranks");
 
-    let links = links(&survey, options);
+    let links = links(&survey);
     if survey.rank() != 0 {
         for (kind, _) in links.into_iter().filter(|&(_, peer)| peer == survey.rank()) {
             fit::measure(&survey, 0, kind)?;
@@ -52,9 +52,9 @@ pub fn main(options: &Options, invocation: &Invocation) -> Result<u8> {
 }
 
 /// One link of each kind that the job has, from rank 0 to a peer.
-fn links(survey: &Survey, options: &Options) -> Vec<(Kind, usize)> {
+fn links(survey: &Survey) -> Vec<(Kind, usize)> {
     let neighbour = survey.hosts[0].get(1).copied();
-    let sharer = neighbour.filter(|_| options.job.transport != Some(allhands::Transport::Tcp));
+    let sharer = neighbour.filter(|&neighbour| survey.shares_memory(0, neighbour));
     let stranger = survey.hosts.get(1).map(|ranks| ranks[0]);
     let kinds = [(Kind::SharedMemory, sharer), (Kind::Loopback, neighbour), (Kind::Network, stranger)];
     kinds.into_iter().filter_map(|(kind, peer)| Some((kind, peer?))).collect()

@@ -53,8 +53,8 @@ impl Listeners {
         let (offered, rails) = (offered.into_iter().map(at_port).collect(), rails.into_iter().map(at_port).collect());
 
         let name: String = nonce()?[..16].iter().fold("allhands-".into(), |name, byte| format!("{name}{byte:02x}"));
-        let unix = match Listener::unix(&name) {
-            Ok(listener) => Some(listener),
+        let unix = match (!options.tcp_only).then(|| Listener::unix(&name)).transpose() {
+            Ok(listener) => listener,
             Err(error) if is_exhaustion(&error) => return Err(error),
             Err(error) if error.kind() == ErrorKind::Unsupported => None,
             Err(error) => {

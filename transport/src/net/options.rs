@@ -17,6 +17,8 @@ pub struct NetOptions {
     pub token: Option<String>,
     /// Turns on mutual TLS for every TCP connection.
     pub tls: Option<TlsFiles>,
+    /// Offers no Unix socket, and so no shared memory, to the ranks of this host.
+    pub tcp_only: bool,
 }
 
 impl fmt::Debug for NetOptions {
@@ -28,6 +30,7 @@ impl fmt::Debug for NetOptions {
             .field("ports", &self.ports)
             .field("token", &self.token.as_ref().map(|_| "<hidden>"))
             .field("tls", &self.tls)
+            .field("tcp_only", &self.tcp_only)
             .finish()
     }
 }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::records::{Departure, Participant, Terms};
 use super::{JoinError, JoinOptions};
+use crate::mesh::can_share_memory;
 use crate::net::NetOptions;
 use crate::store::{deadline_after, time_until};
 
@@ -39,7 +40,7 @@ impl Attempt {
             participant,
             terms: Terms { version, size: options.size, agreed },
             run: options.run.clone(),
-            net: options.net.clone(),
+            net: NetOptions { tcp_only: options.net.tcp_only || !can_share_memory(), ..options.net.clone() },
             patience: options.patience,
             deadline: deadline_after(options.patience),
             interest,
