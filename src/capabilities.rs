@@ -26,7 +26,7 @@ pub fn capabilities() -> Capabilities {
     Capabilities {
         instruction_set: crate::reduce::instruction_set(),
         shared_memory: allhands_transport::can_share_memory(),
-        cuda_devices: crate::device::count(),
+        cuda_devices: crate::device::device_count().unwrap_or(0),
         tls: cfg!(feature = "tls"),
         redis: cfg!(feature = "redis"),
     }

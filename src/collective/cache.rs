@@ -5,12 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use allhands_transport::Run;
+use allhands_transport::{Mesh, Run};
 use parking_lot::{ArcMutexGuard, Mutex, RawMutex};
 
 use super::call::Call;
-#[cfg(feature = "cuda-unversioned")]
-use crate::cuda::{Span, Windows};
+use crate::device::{self, Layout, PinnedBuffers, Span};
 use crate::executor::Program;
 use crate::insight::{CacheStats, add};
 use crate::signature::Signature;
@@ -58,8 +57,7 @@ pub(crate) struct Guard(ArcMutexGuard<RawMutex, Staging>);
 #[derive(Default)]
 struct Staging {
     scratch: Vec<Line>,
-    #[cfg(feature = "cuda-unversioned")]
-    windows: Windows,
+    pinned: PinnedBuffers,
     counters: Arc<Counters>,
 }
 
@@ -167,25 +165,18 @@ impl Guard {
 }
 
 /// The pinned buffers through which a device's data passes. They are valid while the guard lives.
-#[cfg(feature = "cuda-unversioned")]
 impl Guard {
-    /// Sets the sizes of the input and the output buffer, and pins what is not yet by way of `device`.
-    pub fn pin_buffers(
-        &mut self,
-        bytes: [usize; 2],
-        device: usize,
-        options: &crate::device::Options,
-        mesh: &mut allhands_transport::Mesh,
-    ) -> Result<()> {
-        self.0.windows.resize(bytes, device, options, mesh)
+    /// Makes the input and the output buffer large enough for `layout`.
+    pub fn pin_buffers(&mut self, layout: &Layout, options: &device::Options, mesh: &mut Mesh) -> Result<()> {
+        self.0.pinned.resize(layout, options, mesh)
     }
 
     pub fn input_buffer(&self) -> Span {
-        self.0.windows.input
+        self.0.pinned.input
     }
 
     pub fn output_buffer(&self) -> Span {
-        self.0.windows.output
+        self.0.pinned.output
     }
 }
 

@@ -4,7 +4,7 @@ use allhands_algorithms::Collective;
 use allhands_transport::Stamp;
 
 use crate::buffer::View;
-use crate::device::Gate;
+use crate::device::Fence;
 use crate::executor::{Data, Division};
 use crate::reduce::Reduction;
 use crate::signature::{Shape, Signature};
@@ -15,8 +15,8 @@ pub(crate) struct Call {
     pub signature: Signature,
     pub root: usize,
     pub reduction: Option<Reduction>,
-    /// Opens when the buffers' streams have done what they were given before the call.
-    pub gate: Gate,
+    /// Passes when the buffers' streams have done what they were given before the call.
+    pub fence: Fence,
 }
 
 impl Call {
@@ -39,7 +39,7 @@ impl Call {
         if reduction.is_some() && element.dtype.is_none() {
             signature = signature.with(Shape::Even, [element.bytes]);
         }
-        Self { data: Data { collective, input, output, division }, signature, root, reduction, gate: Gate::default() }
+        Self { data: Data { collective, input, output, division }, signature, root, reduction, fence: Fence::default() }
     }
 
     /// The unit into which the data may be cut. Data that is only moved can be cut anywhere.

@@ -4,7 +4,7 @@ use allhands_algorithms::Collective;
 
 use super::call::Call;
 use crate::buffer::{Element, View};
-use crate::device::Gate;
+use crate::device::Fence;
 use crate::executor::{Division, Offsets};
 use crate::signature::Shape;
 use crate::{Error, Op, Place, Reduction, Result};
@@ -37,7 +37,7 @@ impl Caller {
     pub fn all_reduce_coalesced(self, buffers: Vec<View>, reduction: Reduction) -> Result<Call> {
         let refuse = |reason: &str| Error::invalid(format!("all_reduce_coalesced: {reason}"));
         let first = buffers.first().ok_or_else(|| refuse("the list of buffers is empty"))?;
-        let gate = gate("all_reduce_coalesced", &[first.place])?;
+        let fence = fence("all_reduce_coalesced", &[first.place])?;
         let mut runs = Vec::with_capacity(buffers.len());
         for (index, buffer) in buffers.iter().enumerate() {
             if (buffer.element, buffer.place) != (first.element, first.place) {
@@ -48,7 +48,7 @@ impl Caller {
             }
             buffer.locate(0, buffer.bytes(), |run| runs.push(run));
         }
-        // A buffer with no address is left to its gate.
+        // A buffer with no address is left to its fence.
         let mut spans: Vec<_> =
             runs.iter().filter(|run| !run.data.is_null()).map(|run| (run.data.addr(), run.bytes)).collect();
         spans.sort_unstable();
@@ -58,7 +58,7 @@ impl Caller {
         let whole = View::of_runs(runs, first.element, first.place)?;
         let division = Division::Sliced(whole.bytes());
         let mut call = Call::new(Collective::AllReduce, whole.clone(), whole, Some(reduction), 0, division);
-        call.gate = gate;
+        call.fence = fence;
         call.signature = call.signature.with(Shape::Coalesced, buffers.iter().map(View::bytes));
         self.check_elements(&call).map_err(|reason| refuse(&reason))?;
         Ok(call)
@@ -159,7 +159,7 @@ impl Caller {
     #[inline]
     fn check(self, mut call: Call) -> Result<Call> {
         if call.data.is_on_device() {
-            call.gate = gate(call.signature.name(), &[call.data.input.place, call.data.output.place])?;
+            call.fence = fence(call.signature.name(), &[call.data.input.place, call.data.output.place])?;
         }
         match self.check_elements(&call).and_then(|()| self.check_sizes(&call)) {
             Ok(()) => Ok(call),
@@ -230,8 +230,8 @@ impl Caller {
     }
 }
 
-/// The gate of the call `name`, or the reason why `places` are refused.
+/// The fence of the call `name`, or the reason why `places` are refused.
 #[inline(never)]
-fn gate(name: impl std::fmt::Display, places: &[Place]) -> Result<Gate> {
-    Gate::new(places).map_err(|error| error.within(name))
+fn fence(name: impl std::fmt::Display, places: &[Place]) -> Result<Fence> {
+    Fence::after(places).map_err(|error| error.within(name))
 }

@@ -15,7 +15,7 @@ use allhands_transport::{Fault, LinkError, LinkErrorKind, Membership, Mesh, Run,
 use super::cache::{Cache, Guard};
 use super::call::Call;
 use super::planner::Planner;
-use crate::device::{self, Pipeline};
+use crate::device::{self, Layout, StagedMemory};
 use crate::error::{Reporter, STALL_INTERVAL};
 use crate::executor::{Executor, Halt, InPlace, Job, Memory};
 use crate::unwind::panic_text;
@@ -24,7 +24,7 @@ use crate::{Error, ErrorKind, Result};
 /// Runs a group's collectives.
 pub(crate) struct Engine {
     /// Made by the first call on a device. It is dropped first, which ends its copies.
-    pipeline: Option<Box<Pipeline>>,
+    staged: Option<Box<StagedMemory>>,
     pub staging: device::Options,
     pub mesh: Mesh,
     pub cache: Cache,
@@ -40,7 +40,7 @@ pub(crate) struct Engine {
 pub(crate) struct Task {
     stamp: Stamp,
     memory: InPlace,
-    /// Whether the data goes through the engine's pipeline instead.
+    /// Whether the data goes through the engine's staged memory instead.
     is_staged: bool,
     timeout: Duration,
     /// The wait after which the watch is next told.
@@ -63,7 +63,7 @@ impl Engine {
     pub fn new(mesh: Mesh, planner: Planner, cache_entries: usize, reporter: Reporter) -> Self {
         let (cache, membership) = (Cache::new(cache_entries), reporter.names.membership.clone());
         Self {
-            pipeline: None,
+            staged: None,
             staging: device::Options::default(),
             mesh,
             cache,
@@ -117,26 +117,26 @@ impl Engine {
     /// nothing refers to the call's memory.
     #[inline]
     pub fn step(&mut self, task: &mut Task, call: &Call) -> Result<Status> {
-        match self.pipeline.take_if(|_| task.is_staged) {
-            Some(pipeline) => self.step_staged(task, call, pipeline),
+        match self.staged.take_if(|_| task.is_staged) {
+            Some(staged) => self.step_staged(task, call, staged),
             None => self.step_in(&mut { task.memory }, task, call),
         }
     }
 
     #[inline(never)]
-    fn step_staged(&mut self, task: &mut Task, call: &Call, mut pipeline: Box<Pipeline>) -> Result<Status> {
-        let opened = pipeline.poll_gate(&call.gate).map_err(|error| self.raise(task.stamp, &error));
-        let outcome = opened.and_then(|()| self.step_in(&mut *pipeline, task, call)).map_err(|error| {
-            pipeline.drain();
+    fn step_staged(&mut self, task: &mut Task, call: &Call, mut staged: Box<StagedMemory>) -> Result<Status> {
+        let opened = staged.poll_fence(&call.fence).map_err(|error| self.raise(task.stamp, &error));
+        let outcome = opened.and_then(|()| self.step_in(&mut *staged, task, call)).map_err(|error| {
+            staged.drain();
             match error.kind() {
                 // A peer's clock may have run out first, and it cannot know why this rank is late.
-                ErrorKind::Timeout if pipeline.is_gated() && !task.timed_out => {
+                ErrorKind::Timeout if staged.waits_for_fence() && !task.timed_out => {
                     device::blame_stream(&error, self.membership.rank())
                 }
                 _ => error,
             }
         });
-        self.pipeline = Some(pipeline);
+        self.staged = Some(staged);
         outcome
     }
 
@@ -175,12 +175,12 @@ impl Engine {
     /// Tells the watch what it should know now that nothing has moved for `waited`, and returns how much longer the
     /// task can be left alone.
     pub fn tend(&mut self, task: &mut Task, call: &Call, waited: Duration) -> Duration {
-        let pipeline = self.pipeline.as_ref().filter(|_| task.is_staged && task.broken.is_none());
-        if waited >= task.timeout && !task.timed_out && pipeline.is_some_and(|pipeline| pipeline.is_gated()) {
+        let staged = self.staged.as_ref().filter(|_| task.is_staged && task.broken.is_none());
+        if waited >= task.timeout && !task.timed_out && staged.is_some_and(|staged| staged.waits_for_fence()) {
             task.timed_out = true;
             self.reporter.raise(ErrorKind::Timeout, &device::stuck(task.timeout));
         }
-        let longest = if pipeline.is_some_and(|pipeline| pipeline.needs_polling()) {
+        let longest = if staged.is_some_and(|staged| staged.needs_polling()) {
             device::poll_interval(waited)
         } else {
             Duration::MAX
@@ -202,8 +202,8 @@ impl Engine {
     /// The ranks that hold `task` up, some perhaps twice. There are none while it waits for this rank's own stream.
     pub fn laggards<'a>(&'a mut self, task: &'a Task, call: &'a Call) -> impl Iterator<Item = usize> + 'a {
         self.mesh.returned_loans();
-        let is_gated = task.is_staged && self.pipeline.as_ref().is_some_and(|pipeline| pipeline.is_gated());
-        self.awaited(task, call).filter(move |_| !is_gated)
+        let waits_for_fence = task.is_staged && self.staged.as_ref().is_some_and(|staged| staged.waits_for_fence());
+        self.awaited(task, call).filter(move |_| !waits_for_fence)
     }
 
     /// Fails the group if a frame is left over from a call that this rank has finished. Only a call that differed
@@ -227,16 +227,12 @@ impl Engine {
 
     #[inline(never)]
     fn stage(&mut self, call: &Call, buffers: &mut Guard, scratch: Run) -> Result<()> {
-        let pipeline = match &mut self.pipeline {
-            Some(pipeline) => pipeline,
-            slot => slot.insert(Box::new(Pipeline::new(&self.staging, self.membership.rank())?)),
-        };
-        pipeline.begin(
-            Job { data: &call.data, program: self.cache.latest().algorithm() },
-            buffers,
-            scratch,
-            &mut self.mesh,
-        )
+        let job = Job { data: &call.data, program: self.cache.latest().algorithm() };
+        let layout = Layout::new(job, &self.staging, &mut self.mesh)?;
+        buffers.pin_buffers(&layout, &self.staging, &mut self.mesh)?;
+        let new = || Box::new(StagedMemory::new(&self.staging, self.membership.rank()));
+        let staged = self.staged.get_or_insert_with(new);
+        staged.begin(job, &layout, [buffers.input_buffer(), buffers.output_buffer()], scratch)
     }
 
     #[inline]

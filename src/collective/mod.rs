@@ -8,7 +8,7 @@ mod check;
 mod engine;
 mod planner;
 
-pub(crate) use self::cache::{Counters, Guard};
+pub(crate) use self::cache::Counters;
 pub(crate) use self::call::Call;
 pub(crate) use self::check::Caller;
 pub(crate) use self::engine::{Engine, Status, Task};

@@ -19,28 +19,20 @@
 //!
 //! The functions here are collectives among the devices of one process, which need no group. See [`Devices`].
 
-mod copier;
-mod driver;
-mod gate;
-mod local;
-mod pinned;
-mod pipeline;
-mod relay;
+mod devices;
+mod functions;
+mod list;
+mod replicate;
 mod slices;
 
 /// The version of cudarc whose types calls take. They follow its version, not this crate's promise of stability.
 pub use cudarc;
 
-pub(crate) use self::driver::drop_keeping_context;
-pub(crate) use self::gate::Gate;
-pub use self::local::{
-    Devices, Source, all_gather, all_reduce, all_reduce_into, broadcast, is_available, reduce, reduce_scatter,
-    replicate,
-};
-pub(crate) use self::local::{List, Prepared};
-pub(crate) use self::pinned::{Span, Windows};
-pub(crate) use self::pipeline::Pipeline;
-pub(crate) use self::relay::Relay;
+pub use self::devices::Devices;
+pub(crate) use self::devices::Prepared;
+pub use self::functions::{all_gather, all_reduce, all_reduce_into, broadcast, is_available, reduce, reduce_scatter};
+pub(crate) use self::list::List;
+pub use self::replicate::{Source, replicate};
 use crate::Result;
 
 /// Loads the driver and counts its devices, of which there is then at least one. Call it before anything of cudarc's,
@@ -49,5 +41,5 @@ use crate::Result;
 /// # Errors
 /// [`ErrorKind::Device`](crate::ErrorKind::Device), saying what is missing.
 pub fn device_count() -> Result<usize> {
-    driver::device_count()
+    crate::device::device_count()
 }

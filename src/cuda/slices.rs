@@ -5,12 +5,10 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use cudarc::driver::sys::CUdeviceptr;
-use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice};
+use cudarc::driver::{CudaContext, CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice};
 
-use super::driver::Device;
-use super::gate::{FOREIGN_STREAM, is_capturing};
-use crate::Place;
-use crate::buffer::{Readable, View, Writable};
+use crate::buffer::{Place, Readable, View, Writable};
+use crate::device::{Device, FOREIGN_STREAM, Stream};
 
 // Taking an address makes the slice's stream wait for the uses that cudarc has tracked on other streams. It also gives
 // a guard that would record this use, which is forgotten: a call has finished with its buffers before it returns them.
@@ -47,18 +45,25 @@ device_buffer!(CudaView<'_, T>);
 /// The place of the memory that `stream` works on.
 pub(super) fn place_of(stream: &CudaStream) -> Place {
     let context = stream.context();
-    let is_foreign = Device::get(context.ordinal()).is_ok_and(|device| device.context != context.cu_ctx());
+    let is_foreign = Device::get(context.ordinal()).is_ok_and(|device| !is_primary(device, context));
     let stream = if is_foreign { FOREIGN_STREAM } else { stream.cu_stream() as usize };
     Place::cuda(context.ordinal(), stream)
 }
 
 fn view<T: Pod>(stream: &Arc<CudaStream>, count: usize, address: impl FnOnce(&CudaStream) -> CUdeviceptr) -> View {
     let context = stream.context();
-    // A buffer whose gate will refuse it or fail is given no address. Taking one could spoil a capture.
+    // Taking an address queues work, which could invalidate a capture. So a buffer that cannot be used is given a null
+    // one, and its call's fence then reports why.
     let address = Device::get(context.ordinal()).and_then(|device| {
-        let _visit = device.visit()?;
-        let is_usable = device.context == context.cu_ctx() && !is_capturing(device, stream.cu_stream())?;
+        let _entered = device.enter()?;
+        // SAFETY: the stream is borrowed, and is of this device's context.
+        let is_usable =
+            is_primary(device, context) && !unsafe { device.is_capturing(Stream(stream.cu_stream() as usize)) }?;
         Ok(if is_usable { address(stream) } else { 0 })
     });
     View::new::<T>(address.unwrap_or(0) as *mut u8, count, place_of(stream))
+}
+
+fn is_primary(device: Device, context: &CudaContext) -> bool {
+    device.context.0 == context.cu_ctx() as usize
 }

@@ -21,7 +21,6 @@ use allhands_transport::{Header, Lend, LinkError, Mesh, Run, Stamp};
 
 use self::combine::Combination;
 pub(crate) use self::data::{Data, Division, Offsets};
-#[cfg(feature = "cuda-unversioned")]
 pub(crate) use self::geometry::holds_only_own_block;
 pub(crate) use self::memory::{InPlace, Job, Memory};
 use self::narrow::Converter;
@@ -36,7 +35,6 @@ use crate::reduce::{Kernel, Term};
 pub(crate) enum Halt {
     Link(Box<LinkError>),
     /// Something failed on this rank.
-    #[cfg_attr(not(feature = "cuda-unversioned"), allow(dead_code))]
     Local(Error),
 }
 

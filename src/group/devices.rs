@@ -20,7 +20,7 @@ impl Group {
     pub fn all_reduce_devices(&self, buffers: &mut [impl BufferMut], op: impl Into<Reduction>) -> Result<()> {
         self.driver.check_open()?;
         let (length, reduction) = (buffers.len(), op.into());
-        let buffers = List::writable("all_reduce_devices", buffers)?.admitted()?;
+        let buffers = List::writable("all_reduce_devices", buffers)?.with_usable_streams()?;
         let first = buffers.reduced_by(&reduction)?.first();
         let mut call = self.caller().fold(Collective::AllReduce, first.clone(), first, reduction.clone())?;
         if reduction.op() == Some(Op::Avg) {
@@ -36,7 +36,7 @@ impl Group {
     /// Copies the first of the `buffers` of `root` to all the others, on every rank.
     pub fn broadcast_devices(&self, buffers: &mut [impl BufferMut], root: usize) -> Result<()> {
         self.driver.check_open()?;
-        let buffers = List::writable("broadcast_devices", buffers)?.admitted()?;
+        let buffers = List::writable("broadcast_devices", buffers)?.with_usable_streams()?;
         let call = self.caller().broadcast(buffers.first(), root)?;
         let devices = self.devices(&buffers)?;
         let local = devices.prepare(&buffers, &buffers)?;
@@ -45,7 +45,7 @@ impl Group {
     }
 
     fn devices(&self, buffers: &List) -> Result<Devices> {
-        let devices = buffers.devices().map_err(|error| self.fail_locally(buffers, &error))?;
+        let devices = Devices::of(buffers).map_err(|error| self.fail_locally(buffers, &error))?;
         Ok(devices.with_timeout(self.timeout))
     }
 

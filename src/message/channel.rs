@@ -185,7 +185,7 @@ impl Channel {
                 let transfer =
                     self.receiving.front_mut().filter(|transfer| bytes <= transfer.bytes - transfer.moved_bytes);
                 let transfer = transfer.ok_or_else(|| corrupt("data came for no receive"))?;
-                if transfer.passage.is_some() {
+                if transfer.staged.is_some() {
                     let Some(payload) = mesh.peek(peer, header)? else { return Ok(Event::Nothing) };
                     // SAFETY: the payload is readable until it is released.
                     unsafe { transfer.write(Run { data: payload.cast_mut(), bytes }, runs) };

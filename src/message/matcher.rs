@@ -27,9 +27,9 @@ pub(crate) struct Matcher {
     pub staging: device::Options,
     pub log: MessageLog,
     /// Made by the first transfer on a device.
-    relay: Option<Arc<Staging>>,
+    windows: Option<Arc<Staging>>,
     /// Transfers that wait for their buffer's stream, or behind a rival that does, oldest first.
-    gated: VecDeque<Transfer>,
+    fenced: VecDeque<Transfer>,
     reporter: Reporter,
     channels: BTreeMap<usize, Channel>,
     /// How many of the mesh's links have been given a channel.
@@ -54,8 +54,8 @@ impl Matcher {
             mesh,
             staging: device::Options::default(),
             log,
-            relay: None,
-            gated: VecDeque::new(),
+            windows: None,
+            fenced: VecDeque::new(),
             reporter,
             channels: BTreeMap::new(),
             known_links: 0,
@@ -72,13 +72,13 @@ impl Matcher {
     }
 
     pub fn post(&mut self, mut transfer: Transfer) {
-        if self.gated.iter().any(|earlier| earlier.rivals(&transfer)) {
-            return self.gated.push_back(transfer);
+        if self.fenced.iter().any(|earlier| earlier.rivals(&transfer)) {
+            return self.fenced.push_back(transfer);
         }
-        if let (Some(device), None) = (transfer.view.place.device(), self.reporter.names.membership.fault()) {
-            match self.open_passage(&mut transfer, device) {
+        if transfer.view.place.device().is_some() && self.reporter.names.membership.fault().is_none() {
+            match self.begin_staging(&mut transfer) {
                 Ok(true) => {}
-                Ok(false) => return self.gated.push_back(transfer),
+                Ok(false) => return self.fenced.push_back(transfer),
                 Err(error) => return self.fail(transfer, &self.reporter.raise(error.kind(), &format!("met {error}"))),
             }
         }
@@ -101,8 +101,8 @@ impl Matcher {
 
     /// Gives every link a turn, and says whether anything moved.
     pub fn pump(&mut self) -> bool {
-        let gated = self.gated.len();
-        std::mem::take(&mut self.gated).into_iter().for_each(|transfer| self.post(transfer));
+        let fenced = self.fenced.len();
+        std::mem::take(&mut self.fenced).into_iter().for_each(|transfer| self.post(transfer));
         self.mesh.accept();
         while let Some(&peer) = self.mesh.linked().get(self.known_links) {
             self.known_links += 1;
@@ -121,22 +121,22 @@ impl Matcher {
         }
         self.mesh.flush();
         self.review();
-        self.mesh.take_progress() || self.gated.len() < gated
+        self.mesh.take_progress() || self.fenced.len() < fenced
     }
 
     /// Whether any send or receive is unfinished.
     pub fn is_busy(&self) -> bool {
-        !self.posted.is_empty() || !self.gated.is_empty() || self.channels.values().any(Channel::is_busy)
+        !self.posted.is_empty() || !self.fenced.is_empty() || self.channels.values().any(Channel::is_busy)
     }
 
     pub fn is_sending(&self) -> bool {
-        self.gated.iter().any(|transfer| transfer.is_send) || self.channels.values().any(Channel::is_sending)
+        self.fenced.iter().any(|transfer| transfer.is_send) || self.channels.values().any(Channel::is_sending)
     }
 
     /// The sends and receives that have not ended.
     pub fn unfinished(&mut self) -> Vec<Message> {
         let under_way = self.channels.values_mut().flat_map(Channel::transfers);
-        under_way.chain(&mut self.posted).chain(&mut self.gated).map(|transfer| transfer.summary()).collect()
+        under_way.chain(&mut self.posted).chain(&mut self.fenced).map(|transfer| transfer.summary()).collect()
     }
 
     /// From now on, messages that have no receive are declined, and once the sends are done so are the receives that
@@ -156,7 +156,7 @@ impl Matcher {
             }
             awaited.extend((waited >= STALL_INTERVAL).then_some(transfer.peer));
         }
-        for transfer in &mut self.gated {
+        for transfer in &mut self.fenced {
             let waited = now - *transfer.waiting_since.get_or_insert(now);
             nap = nap.min(device::poll_interval(waited));
             if waited >= transfer.timeout {
@@ -183,20 +183,20 @@ impl Matcher {
     pub fn fail_all(&mut self, fault: &Fault) {
         self.has_failed = true;
         let under_way = self.channels.values_mut().flat_map(Channel::take_transfers);
-        let transfers: Vec<_> = self.posted.drain(..).chain(under_way).chain(self.gated.drain(..)).collect();
+        let transfers: Vec<_> = self.posted.drain(..).chain(under_way).chain(self.fenced.drain(..)).collect();
         transfers.into_iter().for_each(|transfer| self.fail(transfer, fault));
     }
 
-    /// Gives a transfer on `device` its way there if its gate has opened, and says whether it has.
-    fn open_passage(&mut self, transfer: &mut Transfer, device: usize) -> crate::Result<bool> {
-        if !transfer.gate.is_open()? {
+    /// Gives a transfer on a device the use of the windows if its fence has passed, and says whether it has.
+    fn begin_staging(&mut self, transfer: &mut Transfer) -> crate::Result<bool> {
+        if !transfer.fence.has_passed()? {
             return Ok(false);
         }
-        let relay = match &mut self.relay {
-            Some(relay) => relay,
-            slot => slot.insert(Arc::new(Staging::new(&self.staging, self.reporter.clone())?)),
+        let windows = match &mut self.windows {
+            Some(windows) => windows,
+            none => none.insert(Arc::new(Staging::new(&self.staging, self.reporter.clone())?)),
         };
-        (transfer.passage, transfer.waiting_since) = (Some(Box::new(relay.passage(device))), None);
+        (transfer.staged, transfer.waiting_since) = (Some(Box::new(windows.begin_transfer())), None);
         Ok(true)
     }
 
@@ -269,18 +269,18 @@ impl Matcher {
     }
 
     /// Declines the messages that have no receive and, if this rank `gives_up`, stops waiting for the streams of the
-    /// receives that have no message. A gated receive whose message has come stays, and so does the message.
+    /// receives that have no message. One whose message has come goes on waiting for its stream, and the message stays.
     fn part_with_strays(&mut self, gives_up: bool) {
         let mut claimed = vec![false; self.unexpected.len()];
-        for transfer in std::mem::take(&mut self.gated) {
+        for transfer in std::mem::take(&mut self.fenced) {
             let mut free = self.unexpected.iter().zip(&mut claimed).filter(|(_, is_claimed)| !**is_claimed);
             match free.find(|((from, envelope, _), _)| !transfer.is_send && matches(&transfer, *from, envelope)) {
                 Some((_, is_claimed)) => {
                     *is_claimed = true;
-                    self.gated.push_back(transfer);
+                    self.fenced.push_back(transfer);
                 }
                 None if gives_up => self.posted.push_back(transfer),
-                None => self.gated.push_back(transfer),
+                None => self.fenced.push_back(transfer),
             }
         }
         for (message, is_claimed) in std::mem::take(&mut self.unexpected).into_iter().zip(claimed) {

@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use allhands_transport::{Membership, Run};
 
 use super::frames::Envelope;
-use super::staging::Passage;
+use super::staging::StagedTransfer;
 use crate::buffer::View;
 use crate::completion::{Completion, Received};
-use crate::device::Gate;
+use crate::device::Fence;
 use crate::insight::{Message, MessageLog, Ticket};
 use crate::signature::dtype_code;
 use crate::{Error, ErrorKind, Place, Result};
@@ -29,10 +29,10 @@ pub(crate) struct Transfer {
     pub(super) timeout: Duration,
     /// When it was first seen waiting since it last moved.
     pub(super) waiting_since: Option<Instant>,
-    /// Opens when the buffer's stream has done what it was given before the call.
-    pub(super) gate: Gate,
-    /// The way to a buffer on a device, once the gate has opened.
-    pub(super) passage: Option<Box<Passage>>,
+    /// Passes when the buffer's stream has done what it was given before the call.
+    pub(super) fence: Fence,
+    /// Set for a buffer on a device, once the fence has passed.
+    pub(super) staged: Option<Box<StagedTransfer>>,
     /// Set when it is posted, and taken when it ends.
     completion: Option<Arc<Completion>>,
     ticket: Option<Ticket>,
@@ -66,8 +66,8 @@ impl Transfer {
             moved_bytes: 0,
             timeout,
             waiting_since: None,
-            gate: Gate::default(),
-            passage: None,
+            fence: Fence::default(),
+            staged: None,
             completion: None,
             ticket: None,
         };
@@ -77,7 +77,7 @@ impl Transfer {
             None if size == 1 => "the group has no other rank".into(),
             _ if transfer.view.place == Place::Host => return Ok(transfer),
             _ => {
-                transfer.gate = Gate::new(&[transfer.view.place]).map_err(|error| error.within(&transfer))?;
+                transfer.fence = Fence::after(&[transfer.view.place]).map_err(|error| error.within(&transfer))?;
                 return Ok(transfer);
             }
         };
@@ -106,13 +106,13 @@ impl Transfer {
 
     /// Sets `runs` to the next `bytes` of a send, or to fewer of a large one. It says no only if the group has failed.
     pub(super) fn read(&self, bytes: usize, runs: &mut Vec<Run>) -> bool {
-        let Some(passage) = &self.passage else {
+        let Some(staged) = &self.staged else {
             self.locate(bytes, runs);
             return true;
         };
         runs.clear();
-        // SAFETY: a posted send's memory is readable until the transfer ends, which closes its passage.
-        runs.extend(unsafe { passage.read(&self.view, self.moved_bytes, bytes) });
+        // SAFETY: a posted send's memory is readable until the transfer ends, which closes its staging.
+        runs.extend(unsafe { staged.read(&self.view, self.moved_bytes, bytes) });
         !runs.is_empty()
     }
 
@@ -121,9 +121,9 @@ impl Transfer {
     /// # Safety
     /// `source` is readable.
     pub(super) unsafe fn write(&self, source: Run, runs: &mut Vec<Run>) {
-        if let Some(passage) = &self.passage {
-            // SAFETY: a posted receive's memory is writable until the transfer ends, which closes its passage.
-            return unsafe { passage.write(source, &self.view, self.moved_bytes) };
+        if let Some(staged) = &self.staged {
+            // SAFETY: a posted receive's memory is writable until the transfer ends, which closes its staging.
+            return unsafe { staged.write(source, &self.view, self.moved_bytes) };
         }
         self.locate(source.bytes, runs);
         // SAFETY: a posted receive's memory is writable, and the runs are as long as the source.
@@ -150,7 +150,7 @@ impl Transfer {
     }
 
     pub(super) fn succeed(mut self, log: &mut MessageLog) {
-        if let Some(Err(error)) = self.passage.as_ref().map(|passage| passage.close(&self)) {
+        if let Some(Err(error)) = self.staged.as_ref().map(|staged| staged.close(&self)) {
             return self.fail(error, log);
         }
         log.end(self.summary(), self.ticket, None);
@@ -159,7 +159,7 @@ impl Transfer {
     }
 
     pub(super) fn fail(mut self, error: Error, log: &mut MessageLog) {
-        let _ = self.passage.as_ref().map(|passage| passage.close(&self));
+        let _ = self.staged.as_ref().map(|staged| staged.close(&self));
         log.end(self.summary(), self.ticket, Some(&error));
         self.complete(Err(error));
     }
@@ -175,7 +175,7 @@ impl Transfer {
 impl Drop for Transfer {
     fn drop(&mut self) {
         if self.completion.is_some() {
-            let _ = self.passage.as_ref().map(|passage| passage.close(&self));
+            let _ = self.staged.as_ref().map(|staged| staged.close(&self));
             let text = format!("{self} failed: rank {} met a panic", self.rank);
             self.complete(Err(Error::new(ErrorKind::Panicked, [self.rank], text)));
         }

@@ -114,7 +114,7 @@ impl Driver {
         let fail = |error| self.reporter.fail(Fault::exhausted(self.caller.rank, "setting up for messages", &error));
         let mesh = mesh.map_err(fail)?;
         let matcher = slot.insert(Matcher::new(mesh, self.reporter.clone(), MessageLog::new(self.meter.clone())));
-        matcher.staging = crate::device::Options::new(&self.settings, &self.cache_counters);
+        matcher.staging = crate::device::Options::new(&self.settings, self.cache_counters.pinned_bytes.clone());
         Ok(matcher)
     }
 }

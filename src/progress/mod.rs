@@ -114,7 +114,7 @@ impl Driver {
             Error::system("set up a group", &error)
         })?;
         let mut engine = Engine::new(mesh, planner, settings.cache_entries, reporter.clone());
-        engine.staging = device::Options::new(&settings, &engine.cache.counters());
+        engine.staging = device::Options::new(&settings, engine.cache.counters().pinned_bytes.clone());
         let backlog = runtime.backlog.as_ref().filter(|_| !settings.is_internal);
         let track = backlog.map(|backlog| Track::new(backlog, reporter.names.clone()));
         let meter = Arc::new(Meter::new(membership.clone(), settings.timing, track));

@@ -1,5 +1,21 @@
-//! Gives the stand-in the driver's name. Once it is loaded, opening `libcuda.so` finds it rather than any file.
+//! Makes the stand-in answer to both names of the driver. A library that is loaded already is found by its soname,
+//! before any file is looked for.
+//!
+//! allhands opens `libcuda.so.1`, which becomes the stand-in's soname. cudarc, with which the tests make their buffers,
+//! opens `libcuda.so`. That is the soname of an empty library that depends on `libcuda.so.1`, and so has its symbols.
+
+use std::process::Command;
 
 fn main() {
-    println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libcuda.so");
+    println!("cargo::rerun-if-changed=build.rs");
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libcuda.so.1");
+    link_empty_library("placeholder.so", &["-Wl,-soname,libcuda.so.1"]);
+    link_empty_library("alias.so", &["-Wl,-soname,libcuda.so", "-Wl,--no-as-needed", "placeholder.so"]);
+}
+
+fn link_empty_library(name: &str, arguments: &[&str]) {
+    let mut linker = Command::new("cc");
+    linker.current_dir(std::env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
+    linker.args(["-shared", "-o", name]).args(arguments).args(["-x", "c", "/dev/null"]);
+    assert!(linker.status().is_ok_and(|status| status.success()), "{linker:?} failed");
 }

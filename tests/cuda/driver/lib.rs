@@ -219,7 +219,13 @@ pub unsafe extern "C" fn stand_in_count(what: *const c_char) -> usize {
 /// From now on every call fails, as when the driver has shut down while the process exits.
 #[unsafe(no_mangle)]
 pub extern "C" fn stand_in_unload() {
-    machine().is_unloaded = true;
+    machine().refusal = Some(Status::Deinitialized);
+}
+
+/// From now on every call fails as those of the toolkit's stub library do.
+#[unsafe(no_mangle)]
+pub extern "C" fn stand_in_become_stub() {
+    machine().refusal = Some(Status::StubLibrary);
 }
 
 /// The device of this thread's current context. An exiting thread has none.

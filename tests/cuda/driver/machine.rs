@@ -18,6 +18,7 @@ pub enum Status {
     InvalidValue = 1,
     OutOfMemory = 2,
     Deinitialized = 4,
+    StubLibrary = 34,
     InvalidDevice = 101,
     InvalidContext = 201,
     InvalidHandle = 400,
@@ -49,7 +50,8 @@ pub struct Machine {
     pub peers: HashSet<[usize; 2]>,
     calls: HashMap<&'static str, usize>,
     pub fault: Option<Fault>,
-    pub is_unloaded: bool,
+    /// What every call fails with, if anything.
+    pub refusal: Option<Status>,
 }
 
 #[derive(Default)]
@@ -106,7 +108,7 @@ pub fn machine() -> MutexGuard<'static, Machine> {
 impl Machine {
     /// Counts a call, and fails it if it is to fail.
     pub fn admit(&mut self, function: &'static str, device: Option<usize>) -> Outcome {
-        require(!self.is_unloaded, Status::Deinitialized)?;
+        self.refusal.map_or(Ok(()), Err)?;
         *self.calls.entry(function).or_default() += 1;
         match self.fault.as_mut().filter(|fault| fault.function == function && Some(fault.device) == device) {
             Some(Fault { grace: grace @ 1.., .. }) => *grace -= 1,
@@ -124,8 +126,23 @@ impl Machine {
         match what {
             "queued copies" => self.queued().filter(|work| matches!(work, Work::Copy { .. })).count(),
             "pinned bytes" => self.pinned.values().sum(),
+            "pinned ranges that a child inherits" => self.inherited_ranges(),
             _ => self.calls.get(what).copied().unwrap_or(0),
         }
+    }
+
+    /// Forks, and has the child count the pinned ranges that it has mapped.
+    fn inherited_ranges(&self) -> usize {
+        let mut status = 0;
+        // SAFETY: the child allocates nothing and makes only system calls. `msync` fails where nothing is mapped.
+        unsafe {
+            let is_mapped = |&(&start, &bytes): &(&usize, &usize)| libc::msync(start as _, bytes, libc::MS_ASYNC) == 0;
+            match libc::fork() {
+                0 => libc::_exit(self.pinned.iter().filter(is_mapped).count() as i32),
+                child => assert!(child > 0 && libc::waitpid(child, &mut status, 0) == child),
+            }
+        }
+        libc::WEXITSTATUS(status) as usize
     }
 
     fn queued(&self) -> impl Iterator<Item = &Work> {

@@ -1,6 +1,6 @@
 //! Whatever goes wrong gives a clear error, and leaves no copy running.
 
-use std::process::{Command, Output};
+use std::process::Output;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
@@ -8,16 +8,7 @@ use allhands::store::FileStore;
 use allhands::testing::{self, Harness};
 use allhands::{DType, ErrorKind, Group, Op, Place, RawBuffer, Reduction, cuda};
 
-use crate::rig::{self, Hold, assert_says, cramped, download, stream, sums, upload, values};
-
-/// Set for a test that runs as the child of itself, to something that the two agree on.
-const CHILD: &str = "CUDA_TEST_CHILD";
-
-fn child(test: &str, value: impl AsRef<std::ffi::OsStr>) -> Command {
-    let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args(["--exact", &format!("failures::{test}"), "--nocapture"]).env(CHILD, value);
-    command
-}
+use crate::rig::{self, CHILD, Hold, assert_says, child, cramped, download, stream, sums, upload, values};
 
 fn assert_no_copy_is_queued() {
     rig::stand_in().inspect(|driver| assert_eq!(driver.count(c"queued copies"), 0));
@@ -42,8 +33,9 @@ fn assert_device_is_refused(device: usize, words: &'static str) {
 fn without_a_driver_asking_for_cuda_is_an_error() {
     if std::env::var_os(CHILD).is_none() {
         // A real driver that is shown no device does not start either.
-        let output =
-            child("without_a_driver_asking_for_cuda_is_an_error", "1").env("CUDA_VISIBLE_DEVICES", "").output();
+        let output = child("failures::without_a_driver_asking_for_cuda_is_an_error", "1")
+            .env("CUDA_VISIBLE_DEVICES", "")
+            .output();
         return assert!(output.as_ref().unwrap().status.success(), "{output:?}");
     }
     assert_says(&cuda::device_count().unwrap_err(), ErrorKind::Device, "CUDA is not available");
@@ -186,7 +178,8 @@ fn a_peer_that_dies_in_a_call_is_named() {
     let inherited = std::env::var_os(CHILD);
     let path = std::env::temp_dir().join(format!("allhands-cuda-{}", std::process::id()));
     let path = inherited.clone().map_or(path, Into::into);
-    let peer = inherited.is_none().then(|| child("a_peer_that_dies_in_a_call_is_named", &path).spawn().unwrap());
+    let peer =
+        inherited.is_none().then(|| child("failures::a_peer_that_dies_in_a_call_is_named", &path).spawn().unwrap());
     let rank = usize::from(peer.is_none());
     let group = Group::builder(rank, 2).store(std::sync::Arc::new(FileStore::open(&path).unwrap())).connect().unwrap();
     let mut buffer = stream(rank).alloc_zeros::<i32>(16 << 20).unwrap();
@@ -207,7 +200,7 @@ fn a_peer_that_dies_in_a_call_is_named() {
 fn exit_with_an_open_group_is_silent() {
     let _turn = rig::begin();
     if std::env::var_os(CHILD).is_none() {
-        let Output { status, stderr, .. } = child("exit_with_an_open_group_is_silent", "1").output().unwrap();
+        let Output { status, stderr, .. } = child("failures::exit_with_an_open_group_is_silent", "1").output().unwrap();
         return assert_eq!((status.code(), &*String::from_utf8_lossy(&stderr)), (Some(42), ""));
     }
     testing::run(2, |group| {

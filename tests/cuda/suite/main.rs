@@ -2,6 +2,7 @@
 
 mod collectives;
 mod failures;
+mod loading;
 mod local;
 mod memory;
 mod messages;

@@ -1,5 +1,6 @@
 //! Pinned memory is bounded, counted, and never seen by two calls at once.
 
+use allhands::cuda::Devices;
 use allhands::testing::{self, Harness};
 use allhands::{Op, Transport};
 
@@ -58,6 +59,31 @@ fn peers_pin_each_others_windows_for_large_frames() {
         (group.stats().cache.pinned_bytes as usize, driver.count(c"pinned bytes"))
     });
     assert!(counts[0].1 - before > counts[0].0 + counts[1].0, "{counts:?}");
+}
+
+/// Where the kernel copies a pinned page on write after a fork, the device would keep the old one.
+#[test]
+fn a_forked_child_inherits_no_pinned_memory() {
+    let _turn = rig::begin();
+    let Some(driver) = rig::stand_in_for("its list of pinned memory") else { return };
+    let inherited = move || driver.count(c"pinned ranges that a child inherits");
+    // Other tests leave the flags of their `Hold`s pinned.
+    let before = inherited();
+    for job in rig::transports(2, |builder| builder) {
+        job.run(move |group| {
+            let (rank, peer) = (group.rank(), 1 - group.rank());
+            let mut buffers = [rank, rank + 2].map(|device| upload(&stream(device), &[1; 1000]));
+            let devices = Devices::new(&[rank, rank + 2]).unwrap();
+            devices.all_reduce(&mut buffers, Op::Sum).unwrap();
+            let [input, output] = &mut buffers;
+            group.all_reduce(&mut *input, Op::Sum).unwrap();
+            group.send_recv(&*input, peer, output, peer, 0).unwrap();
+            testing::barrier();
+            let found = inherited();
+            testing::barrier();
+            assert_eq!(found, before);
+        });
+    }
 }
 
 #[test]

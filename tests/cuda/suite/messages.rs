@@ -29,7 +29,7 @@ fn messages_pass_between_devices_and_hosts() {
 }
 
 #[test]
-fn more_messages_than_slots_are_under_way_at_once() {
+fn more_messages_than_windows_are_under_way_at_once() {
     let _turn = rig::begin();
     const COUNT: usize = 100_000;
     for job in rig::transports(6, cramped) {
@@ -85,7 +85,7 @@ fn a_receive_lands_after_the_streams_earlier_work() {
 }
 
 #[test]
-fn closing_finishes_a_gated_receive_whose_message_has_come() {
+fn closing_finishes_a_fenced_receive_whose_message_has_come() {
     let _turn = rig::begin();
     for count in [1, 100_000] {
         testing::run(2, move |group| {

@@ -2,6 +2,8 @@
 
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
@@ -12,6 +14,16 @@ use allhands::{Builder, DType, Place, RawBuffer, Transport, cuda};
 
 /// Long enough for a call that ignores a held stream to have finished.
 pub const MOMENT: Duration = Duration::from_millis(300);
+
+/// Set for a test that runs as the child of itself, to something that the two agree on.
+pub const CHILD: &str = "CUDA_TEST_CHILD";
+
+/// A command that runs `test` alone, with [`CHILD`] set to `value`.
+pub fn child(test: &str, value: impl AsRef<std::ffi::OsStr>) -> Command {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args(["--exact", test, "--nocapture"]).env(CHILD, value);
+    command
+}
 
 /// Loads the driver. Tests hold what this returns, so that they have the devices and their counts to themselves.
 pub fn begin() -> MutexGuard<'static, ()> {
@@ -32,13 +44,23 @@ pub fn stand_in() -> Option<StandIn> {
         if std::env::var_os("REAL_GPU").is_some_and(|value| !value.is_empty() && value != "0") {
             return None;
         }
-        let path = std::env::current_exe().unwrap().with_file_name("libcuda_stand_in.so");
-        let path = CString::new(path.into_os_string().into_vec()).unwrap();
-        // SAFETY: the library is this package's.
-        let library = unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW) };
-        assert!(!library.is_null(), "cannot load {path:?}");
+        let library = open(stand_in_path());
+        // `build.rs` says what this is for.
+        open(concat!(env!("OUT_DIR"), "/alias.so").into());
         Some(StandIn(library as usize))
     })
+}
+
+pub fn stand_in_path() -> PathBuf {
+    std::env::current_exe().unwrap().with_file_name("libcuda_stand_in.so")
+}
+
+fn open(path: PathBuf) -> *mut c_void {
+    let path = CString::new(path.into_os_string().into_vec()).unwrap();
+    // SAFETY: the library is this package's.
+    let library = unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW) };
+    assert!(!library.is_null(), "cannot load {path:?}");
+    library
 }
 
 /// The stand-in, for a test that `needs` something of it and is skipped on a real GPU.
@@ -66,6 +88,10 @@ impl StandIn {
 
     pub fn unload(self) {
         self.control::<extern "C" fn()>(c"stand_in_unload")();
+    }
+
+    pub fn become_stub(self) {
+        self.control::<extern "C" fn()>(c"stand_in_become_stub")();
     }
 
     fn control<F>(self, name: &CStr) -> F {

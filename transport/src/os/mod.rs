@@ -8,11 +8,11 @@
 mod system;
 
 pub(crate) use system::{
-    RECEIVE_CLOSE_ON_EXEC, abstract_address, boot_id, create_sealed_memory, is_sealed, keep_from_children,
-    limit_unsent_bytes, network_namespace, peer_process, read_process_memory, rename_unless_present, set_user_timeout,
-    silent_for, unacknowledged_bytes, use_reno,
+    RECEIVE_CLOSE_ON_EXEC, abstract_address, boot_id, create_sealed_memory, is_sealed, limit_unsent_bytes,
+    network_namespace, peer_process, read_process_memory, rename_unless_present, set_user_timeout, silent_for,
+    unacknowledged_bytes, use_reno,
 };
 pub use system::{
     adopt_orphans, allowed_cpus, available_memory_bytes, bind_to_cpus, children, end_with_parent, first_sibling,
-    is_main_thread, open_descriptors, prefer_huge_pages, tcp_buffer_limit_bytes,
+    is_main_thread, keep_from_children, open_descriptors, prefer_huge_pages, tcp_buffer_limit_bytes,
 };

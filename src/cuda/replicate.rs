@@ -5,9 +5,11 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use cudarc::driver::{CudaContext, CudaSlice, DeviceRepr};
 
-use super::{Devices, list};
-use crate::cuda::driver::Device;
-use crate::{Error, Failed, Result};
+use super::devices::Devices;
+use super::list;
+use crate::device::{Device, Status};
+use crate::error::Failed;
+use crate::{Error, Result};
 
 /// What [`replicate`] copies. A slice on the host or on a device converts into it.
 #[derive(Debug)]
@@ -56,13 +58,14 @@ fn copies<T: Pod + DeviceRepr>(source: &mut Source<T>, contexts: &[Arc<CudaConte
         return Err(Error::invalid(format!("the source is on device {found}, but the first listed is {wanted}")));
     }
     let devices = Devices::cached(&ordinals)?;
-    // cudarc makes current whichever context it uses, and the end of the visit undoes that.
-    let _visit = Device::get(ordinals[0])?.visit()?;
+    // cudarc makes current whichever context it uses, and dropping this guard undoes that.
+    let _entered = Device::get(ordinals[0])?.enter()?;
     let allocate = |count, contexts: &[Arc<CudaContext>]| {
         let allocate = |context: &Arc<CudaContext>| {
             let device = Device::get(context.ordinal())?;
             // SAFETY: the buffer is filled before anyone sees it.
-            unsafe { context.default_stream().alloc::<T>(count) }.map_err(|error| device.error(error, "allocating"))
+            unsafe { context.default_stream().alloc::<T>(count) }
+                .map_err(|error| device.error(Status(error.0 as u32), "allocating"))
         };
         contexts.iter().map(allocate).collect::<Result<Vec<_>>>()
     };
@@ -72,7 +75,7 @@ fn copies<T: Pod + DeviceRepr>(source: &mut Source<T>, contexts: &[Arc<CudaConte
             let (device, stream) = (Device::get(ordinals[0])?, contexts[0].default_stream());
             // The data may be pinned, and then the copy outlasts its call.
             let copied = stream.memcpy_htod(*data, &mut copies[0]).and_then(|()| stream.synchronize());
-            copied.map_err(|error| device.error(error, "copying from the host"))?;
+            copied.map_err(|error| device.error(Status(error.0 as u32), "copying from the host"))?;
             devices.broadcast(&mut copies, 0).map(|()| copies)
         }
         Source::Device(first) => {

@@ -1,10 +1,9 @@
 //! Lists of buffers, checked before anything is copied.
 
-use super::Devices;
-use super::exchange::PINNED_BYTES_PER_SEGMENT;
-use crate::buffer::View;
-use crate::cuda::Gate;
-use crate::{Buffer, BufferMut, Error, Reduction, Result};
+use crate::buffer::{Buffer, BufferMut, View};
+use crate::device::{Fence, MOST_WINDOW_BYTES};
+use crate::reduce::Reduction;
+use crate::{Error, Result};
 
 /// One or more buffers of one type and length, each on a different device.
 pub(crate) struct List {
@@ -92,26 +91,21 @@ impl List {
         let (element, count) = (self.views[0].element, self.views.len());
         match reduction.kernel(element.dtype, element.bytes, count) {
             Err(reason) => self.refuse(reason),
-            Ok(_) if element.bytes > PINNED_BYTES_PER_SEGMENT / count => {
+            Ok(_) if element.bytes > MOST_WINDOW_BYTES / count => {
                 self.refuse(format!("a {element} is too large to reduce among {count} devices"))
             }
             Ok(_) => Ok(self),
         }
     }
 
-    /// The list itself, unless a gate would refuse one of its buffers.
-    pub fn admitted(self) -> Result<Self> {
-        Gate::check(self.views.iter().map(|view| view.place)).map_err(|error| error.within(self.name))?;
+    /// The list itself, unless [`Fence::after`] would refuse the device or the stream of one of its buffers.
+    pub fn with_usable_streams(self) -> Result<Self> {
+        Fence::check(self.views.iter().map(|view| view.place)).map_err(|error| error.within(self.name))?;
         Ok(self)
     }
 
     pub fn first(&self) -> View {
         self.views[0].clone()
-    }
-
-    /// The cached state for its devices.
-    pub fn devices(&self) -> Result<Devices> {
-        Devices::cached(&self.ordinals).map_err(|error| error.within(self.name))
     }
 
     fn refuse<T>(&self, reason: String) -> Result<T> {

@@ -1,9 +1,5 @@
 //! Collectives among the devices of one process.
 
-mod exchange;
-mod list;
-mod replicate;
-
 use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -11,12 +7,12 @@ use std::time::{Duration, Instant};
 use cudarc::driver::CudaStream;
 use parking_lot::Mutex;
 
-use self::exchange::Exchange;
-pub(crate) use self::list::List;
-pub use self::replicate::{Source, replicate};
-use super::gate::Gate;
+use super::list::{self, List};
 use super::slices::place_of;
-use crate::{Buffer, BufferMut, Error, ErrorKind, Reduction, Result, device};
+use crate::buffer::{Buffer, BufferMut};
+use crate::device::{self, Fence, ListExchange};
+use crate::reduce::Reduction;
+use crate::{Error, ErrorKind, Result};
 
 /// How many lists of devices keep their state.
 const CACHED_LISTS: usize = 8;
@@ -41,7 +37,7 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 #[derive(Clone)]
 pub struct Devices {
     ordinals: Arc<[usize]>,
-    exchange: Arc<Mutex<Exchange>>,
+    exchange: Arc<Mutex<ListExchange>>,
     streams: Vec<Arc<CudaStream>>,
     timeout: Duration,
 }
@@ -50,14 +46,14 @@ pub struct Devices {
 pub(crate) struct Prepared<'a> {
     devices: &'a Devices,
     name: &'static str,
-    gate: Gate,
+    fence: Fence,
 }
 
 impl Devices {
     /// New state for the devices of these `ordinals`. It enables peer access between those that allow it.
     pub fn new(ordinals: &[usize]) -> Result<Self> {
         list::check_devices(ordinals).map_err(Error::invalid)?;
-        let exchange = Arc::new(Mutex::new(Exchange::new(ordinals)?));
+        let exchange = Arc::new(Mutex::new(ListExchange::new(ordinals)?));
         Ok(Self { ordinals: ordinals.into(), exchange, streams: Vec::new(), timeout: DEFAULT_TIMEOUT })
     }
 
@@ -67,7 +63,7 @@ impl Devices {
         let mut cache = CACHE.lock();
         let devices = match cache.iter().position(|devices| *devices.ordinals == *ordinals) {
             Some(place) => cache.remove(place),
-            // Whichever call evicts it, or uses it last after that, must not wait for these devices.
+            // A later call, perhaps on other devices, drops it by evicting it, and must not wait for these devices.
             None => Self::new(ordinals).inspect(|devices| devices.exchange.lock().unpin_in_background())?,
         };
         cache.insert(0, devices.clone());
@@ -127,7 +123,7 @@ impl Devices {
         let [inputs, outputs] = List::pair("all_gather", inputs, outputs, [1, inputs.len()])?;
         self.prepare(&inputs, &outputs)?.run(|exchange| {
             let mut blocks = inputs.views.iter().enumerate();
-            blocks.try_for_each(|(index, input)| exchange.spread(input, &outputs.views, index * input.bytes()))
+            blocks.try_for_each(|(index, input)| exchange.copy(input, &outputs.views, index * input.bytes()))
         })
     }
 
@@ -146,13 +142,18 @@ impl Devices {
         })
     }
 
+    /// The cached state for the devices of `buffers`.
+    pub(crate) fn of(buffers: &List) -> Result<Self> {
+        Self::cached(&buffers.ordinals).map_err(|error| error.within(buffers.name))
+    }
+
     /// Makes the last checks of a call, and puts it behind the work now on its streams.
     pub(crate) fn prepare(&self, inputs: &List, outputs: &List) -> Result<Prepared<'_>> {
         let name = inputs.name;
         self.check_order("buffers", &inputs.ordinals).map_err(|reason| Error::invalid(reason).within(name))?;
         let own = inputs.views.iter().chain(&outputs.views).map(|view| view.place);
         let places: Vec<_> = own.chain(self.streams.iter().map(|stream| place_of(stream))).collect();
-        Ok(Prepared { devices: self, name, gate: Gate::new(&places).map_err(|error| error.within(name))? })
+        Ok(Prepared { devices: self, name, fence: Fence::after(&places).map_err(|error| error.within(name))? })
     }
 
     fn check_order(&self, what: &str, found: &[usize]) -> Result<(), String> {
@@ -167,24 +168,24 @@ impl Devices {
 
 impl Prepared<'_> {
     pub fn broadcast(&self, buffers: &List, root: usize) -> Result<()> {
-        self.run(|exchange| exchange.spread(&buffers.views[root], &buffers.views, 0))
+        self.run(|exchange| exchange.copy(&buffers.views[root], &buffers.views, 0))
     }
 
     pub fn reduce(&self, buffers: &List, reduction: &Reduction, root: usize) -> Result<()> {
         self.run(|exchange| exchange.fold(&buffers.views, 0, reduction, &buffers.views[root..=root]))
     }
 
-    /// Waits for the gate, and has `work` queue its copies. However that ends, none is running afterwards.
-    fn run(&self, work: impl FnOnce(&mut Exchange) -> Result<()>) -> Result<()> {
+    /// Waits for the fence, and has `work` queue its copies. However that ends, none is running afterwards.
+    fn run(&self, work: impl FnOnce(&mut ListExchange) -> Result<()>) -> Result<()> {
         self.wait(|| false)
             .and_then(|()| self.devices.exchange.lock().run(work))
             .map_err(|error| error.within(self.name))
     }
 
-    /// Waits for the gate, until the timeout or until the caller `gives_up`.
+    /// Waits for the fence, until the timeout or until the caller `gives_up`.
     pub fn wait(&self, mut gives_up: impl FnMut() -> bool) -> Result<()> {
         let (start, timeout) = (Instant::now(), self.devices.timeout);
-        while !self.gate.is_open()? {
+        while !self.fence.has_passed()? {
             if start.elapsed() >= timeout {
                 return Err(Error::new(ErrorKind::Timeout, [], device::stuck(timeout)));
             }
@@ -193,7 +194,7 @@ impl Prepared<'_> {
             }
             match device::poll_interval(start.elapsed()) {
                 Duration::ZERO => std::thread::yield_now(),
-                nap => std::thread::sleep(nap),
+                interval => std::thread::sleep(interval),
             }
         }
         Ok(())
@@ -204,40 +205,4 @@ impl fmt::Debug for Devices {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.debug_tuple("Devices").field(&self.ordinals).finish()
     }
-}
-
-/// Whether the functions of this module would take `buffers` as a list: one or more of one type and length, each on a
-/// different device that exists, in its primary context, and on a stream that is not capturing a graph.
-pub fn is_available(buffers: &[impl Buffer]) -> bool {
-    List::readable("is_available", buffers).and_then(List::admitted).is_ok()
-}
-
-/// [`Devices::broadcast`] with cached state.
-pub fn broadcast(buffers: &mut [impl BufferMut], root: usize) -> Result<()> {
-    List::readable("broadcast", buffers)?.devices()?.broadcast(buffers, root)
-}
-
-/// [`Devices::reduce`] with cached state.
-pub fn reduce(buffers: &mut [impl BufferMut], op: impl Into<Reduction>, root: usize) -> Result<()> {
-    List::readable("reduce", buffers)?.devices()?.reduce(buffers, op, root)
-}
-
-/// [`Devices::all_reduce`] with cached state.
-pub fn all_reduce(buffers: &mut [impl BufferMut], op: impl Into<Reduction>) -> Result<()> {
-    List::readable("all_reduce", buffers)?.devices()?.all_reduce(buffers, op)
-}
-
-/// [`Devices::all_reduce_into`] with cached state.
-pub fn all_reduce_into(inputs: &[impl Buffer], outputs: &mut [impl BufferMut], op: impl Into<Reduction>) -> Result<()> {
-    List::readable("all_reduce", inputs)?.devices()?.all_reduce_into(inputs, outputs, op)
-}
-
-/// [`Devices::all_gather`] with cached state.
-pub fn all_gather(inputs: &[impl Buffer], outputs: &mut [impl BufferMut]) -> Result<()> {
-    List::readable("all_gather", inputs)?.devices()?.all_gather(inputs, outputs)
-}
-
-/// [`Devices::reduce_scatter`] with cached state.
-pub fn reduce_scatter(inputs: &[impl Buffer], outputs: &mut [impl BufferMut], op: impl Into<Reduction>) -> Result<()> {
-    List::readable("reduce_scatter", inputs)?.devices()?.reduce_scatter(inputs, outputs, op)
 }

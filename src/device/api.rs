@@ -1,0 +1,271 @@
+//! The functions of NVIDIA's driver that are used here, and the loading of its library.
+//!
+//! cudarc declares them too, but it always opens `libcuda.so` first. Where the toolkit's stubs are on the library path,
+//! that is a stub whose every function fails.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ptr::null;
+use std::sync::OnceLock;
+
+use crate::{Error, ErrorKind, Result};
+
+/// The driver's own name, and then the name that programs are linked against, for a system that has only that.
+const LIBRARIES: [&CStr; 2] = [c"libcuda.so.1", c"libcuda.so"];
+const OLDEST_VERSION: c_int = 11_040;
+
+pub(super) const CAPTURE_MODE_RELAXED: c_uint = 2;
+pub(super) const CAPTURE_STATUS_NONE: c_uint = 0;
+pub(super) const EVENT_DISABLE_TIMING: c_uint = 2;
+pub(super) const HOST_REGISTER_PORTABLE: c_uint = 1;
+pub(super) const MEMORY_TYPE_DEVICE: c_uint = 2;
+pub(super) const MEMORY_TYPE_HOST: c_uint = 1;
+pub(super) const STREAM_NON_BLOCKING: c_uint = 1;
+
+/// Set when the driver is first asked for.
+static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
+
+/// The driver, loaded and started.
+pub(super) struct Library {
+    pub api: Api,
+    /// At least one.
+    pub device_count: usize,
+}
+
+/// A `CUresult`. It is no enum, since a newer driver may have more of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(transparent)]
+pub(crate) struct Status(pub c_uint);
+
+/// A `CUcontext`. Any thread may use this handle and the two below, so they are kept as numbers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(transparent)]
+pub(crate) struct Context(pub usize);
+
+/// A `CUstream`.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(transparent)]
+pub(crate) struct Stream(pub usize);
+
+/// A `CUevent`.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(transparent)]
+pub(super) struct RawEvent(usize);
+
+/// A `CUdeviceptr`.
+pub(super) type DeviceAddress = u64;
+
+/// A `CUDA_MEMCPY2D`.
+#[repr(C)]
+pub(super) struct Copy2D {
+    pub source: Rows,
+    pub destination: Rows,
+    pub row_bytes: usize,
+    pub rows: usize,
+}
+
+/// One end of a [`Copy2D`].
+#[derive(Default)]
+#[repr(C)]
+pub(super) struct Rows {
+    pub origin: [usize; 2],
+    pub memory_type: c_uint,
+    pub host: usize,
+    pub device: DeviceAddress,
+    pub array: usize,
+    pub pitch: usize,
+}
+
+/// Defines [`Api`], with a method for each function.
+macro_rules! functions {
+    ($(fn $name:ident($($argument:ident: $type:ty),*);)*) => {
+        /// The driver's functions. They have NVIDIA's names, arguments and contracts.
+        #[allow(non_snake_case)]
+        pub(super) struct Api {
+            $($name: unsafe extern "C" fn($($type),*) -> Status,)*
+        }
+
+        #[allow(non_snake_case)]
+        impl Api {
+            /// Looks every function up, or names one that is missing.
+            ///
+            /// # Safety
+            /// `library` is an open CUDA driver, and is never closed.
+            unsafe fn find(library: *mut c_void) -> Result<Self, &'static str> {
+                // SAFETY: the names end in a null, and the functions have these types. A null address is `None`.
+                Ok(Self {$($name: unsafe {
+                    let address = libc::dlsym(library, concat!(stringify!($name), "\0").as_ptr().cast());
+                    std::mem::transmute::<*mut c_void, Option<unsafe extern "C" fn($($type),*) -> Status>>(address)
+                }.ok_or(stringify!($name))?,)*})
+            }
+
+            $(pub unsafe fn $name(&self, $($argument: $type),*) -> Status {
+                // SAFETY: the caller keeps the function's contract.
+                unsafe { (self.$name)($($argument),*) }
+            })*
+        }
+    };
+}
+
+functions! {
+    fn cuInit(flags: c_uint);
+    fn cuDriverGetVersion(version: *mut c_int);
+    fn cuGetErrorName(status: Status, name: *mut *const c_char);
+    fn cuGetErrorString(status: Status, text: *mut *const c_char);
+
+    fn cuDeviceGetCount(count: *mut c_int);
+    fn cuDeviceGet(device: *mut c_int, ordinal: c_int);
+    fn cuDeviceCanAccessPeer(can: *mut c_int, device: c_int, peer: c_int);
+    fn cuDevicePrimaryCtxRetain(context: *mut Context, device: c_int);
+
+    fn cuCtxGetCurrent(context: *mut Context);
+    fn cuCtxSetCurrent(context: Context);
+    fn cuCtxPushCurrent_v2(context: Context);
+    fn cuCtxPopCurrent_v2(context: *mut Context);
+    fn cuCtxEnablePeerAccess(peer: Context, flags: c_uint);
+    fn cuCtxGetStreamPriorityRange(lowest: *mut c_int, highest: *mut c_int);
+    fn cuThreadExchangeStreamCaptureMode(mode: *mut c_uint);
+
+    fn cuStreamCreateWithPriority(stream: *mut Stream, flags: c_uint, priority: c_int);
+    fn cuStreamGetPriority(stream: Stream, priority: *mut c_int);
+    fn cuStreamIsCapturing(stream: Stream, status: *mut c_uint);
+    fn cuStreamQuery(stream: Stream);
+    fn cuStreamSynchronize(stream: Stream);
+    fn cuStreamDestroy_v2(stream: Stream);
+
+    fn cuEventCreate(event: *mut RawEvent, flags: c_uint);
+    fn cuEventRecord(event: RawEvent, stream: Stream);
+    fn cuEventQuery(event: RawEvent);
+    fn cuEventDestroy_v2(event: RawEvent);
+
+    fn cuMemHostRegister_v2(memory: *mut u8, bytes: usize, flags: c_uint);
+    fn cuMemHostUnregister(memory: *mut u8);
+    fn cuMemcpyDtoHAsync_v2(to: *mut u8, from: DeviceAddress, bytes: usize, stream: Stream);
+    fn cuMemcpyHtoDAsync_v2(to: DeviceAddress, from: *const u8, bytes: usize, stream: Stream);
+    fn cuMemcpy2DAsync_v2(copy: *const Copy2D, stream: Stream);
+    fn cuMemcpyPeerAsync(
+        to: DeviceAddress, reader: Context, from: DeviceAddress, owner: Context, bytes: usize, stream: Stream
+    );
+}
+
+impl Status {
+    pub const SUCCESS: Self = Self(0);
+    pub const STUB_LIBRARY: Self = Self(34);
+    pub const NOT_READY: Self = Self(600);
+    pub const PEER_ACCESS_ALREADY_ENABLED: Self = Self(704);
+    pub const STREAM_CAPTURE_IMPLICIT: Self = Self(906);
+
+    /// Makes the `next` call if this one has succeeded.
+    pub fn and_then(self, next: impl FnOnce() -> Self) -> Self {
+        if self == Self::SUCCESS { next() } else { self }
+    }
+}
+
+impl Api {
+    /// "CUDA_ERROR_OUT_OF_MEMORY (out of memory)".
+    pub fn describe(&self, status: Status) -> String {
+        let (mut name, mut text) = (null(), null());
+        // SAFETY: the results are written to locals, and on success they are static strings.
+        unsafe {
+            match self.cuGetErrorName(status, &mut name).and_then(|| self.cuGetErrorString(status, &mut text)) {
+                Status::SUCCESS => {
+                    format!("{} ({})", CStr::from_ptr(name).to_string_lossy(), CStr::from_ptr(text).to_string_lossy())
+                }
+                _ => format!("error {}", status.0),
+            }
+        }
+    }
+}
+
+impl Library {
+    /// The driver, which the first call loads for the life of the process.
+    pub fn get() -> Result<&'static Self> {
+        let load = || Self::load().map_err(|reason| device_error(format!("CUDA is not available: {reason}")));
+        LIBRARY.get_or_init(load).as_ref().map_err(Error::clone)
+    }
+
+    /// The driver, if it has been loaded.
+    pub fn loaded() -> Option<&'static Self> {
+        LIBRARY.get()?.as_ref().ok()
+    }
+
+    fn load() -> Result<Self, String> {
+        if cfg!(not(feature = "cuda-unversioned")) {
+            return Err("allhands was built without its `cuda` feature".into());
+        }
+        // SAFETY: the library is the driver, and nothing closes it.
+        let api = unsafe { Api::find(open()?) }
+            .map_err(|name| format!("the driver lacks {name}, and one for CUDA 11.4 is the oldest that will do"))?;
+        let (mut version, mut count) = (0, 0);
+        // SAFETY: the results are written to locals.
+        let status = unsafe {
+            api.cuInit(0)
+                .and_then(|| api.cuDriverGetVersion(&mut version))
+                .and_then(|| api.cuDeviceGetCount(&mut count))
+        };
+        match status {
+            Status::SUCCESS if version < OLDEST_VERSION => Err(format!(
+                "the driver is for CUDA {}.{}, and 11.4 is the oldest",
+                version / 1000,
+                version % 1000 / 10
+            )),
+            Status::SUCCESS if count < 1 => Err("the driver sees no device".into()),
+            Status::SUCCESS => Ok(Self { api, device_count: count as usize }),
+            Status::STUB_LIBRARY => {
+                Err("the CUDA toolkit's stub was loaded in the driver's place; install the NVIDIA \
+                                         driver, or take the toolkit's `stubs` folder off LD_LIBRARY_PATH"
+                    .into())
+            }
+            status => Err(format!("the driver does not start: {}", api.describe(status))),
+        }
+    }
+}
+
+/// Loads the driver and counts its devices, of which there is then at least one.
+pub(crate) fn device_count() -> Result<usize> {
+    Library::get().map(|library| library.device_count)
+}
+
+pub(super) fn device_error(message: String) -> Error {
+    Error::new(ErrorKind::Device, [], message)
+}
+
+/// Opens the first of the [`LIBRARIES`] that can be, or says why the first cannot.
+fn open() -> Result<*mut c_void, String> {
+    let mut first_reason = None;
+    for name in LIBRARIES {
+        // SAFETY: the name ends in a null, and opening the driver runs nothing but its own initialisers.
+        let library = unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_LAZY) };
+        if !library.is_null() {
+            return Ok(library);
+        }
+        // SAFETY: after a failure, this thread's message is a string or null.
+        let reason =
+            unsafe { libc::dlerror().as_ref().map(|text| CStr::from_ptr(text).to_string_lossy().into_owned()) };
+        first_reason = first_reason.or(reason);
+    }
+    Err(format!("the NVIDIA driver cannot be loaded ({})", first_reason.unwrap_or_default()))
+}
+
+// The numbers and the layout above are those of cudarc's bindings, which are generated from NVIDIA's header.
+#[cfg(feature = "cuda")]
+const _: () = {
+    use std::mem::offset_of;
+
+    use cudarc::driver::sys::{self, CUDA_MEMCPY2D, CUresult};
+
+    assert!(CAPTURE_MODE_RELAXED == sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as c_uint);
+    assert!(CAPTURE_STATUS_NONE == sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE as c_uint);
+    assert!(EVENT_DISABLE_TIMING == sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as c_uint);
+    assert!(HOST_REGISTER_PORTABLE == sys::CU_MEMHOSTREGISTER_PORTABLE);
+    assert!(MEMORY_TYPE_DEVICE == sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as c_uint);
+    assert!(MEMORY_TYPE_HOST == sys::CUmemorytype::CU_MEMORYTYPE_HOST as c_uint);
+    assert!(STREAM_NON_BLOCKING == sys::CUstream_flags::CU_STREAM_NON_BLOCKING as c_uint);
+    assert!(Status::STUB_LIBRARY.0 == CUresult::CUDA_ERROR_STUB_LIBRARY as c_uint);
+    assert!(Status::NOT_READY.0 == CUresult::CUDA_ERROR_NOT_READY as c_uint);
+    assert!(Status::PEER_ACCESS_ALREADY_ENABLED.0 == CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED as c_uint);
+    assert!(Status::STREAM_CAPTURE_IMPLICIT.0 == CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT as c_uint);
+    assert!(size_of::<Copy2D>() == size_of::<CUDA_MEMCPY2D>());
+    assert!(offset_of!(Copy2D, source.host) == offset_of!(CUDA_MEMCPY2D, srcHost));
+    assert!(offset_of!(Copy2D, destination.device) == offset_of!(CUDA_MEMCPY2D, dstDevice));
+    assert!(offset_of!(Copy2D, row_bytes) == offset_of!(CUDA_MEMCPY2D, WidthInBytes));
+};

@@ -1,0 +1,274 @@
+//! Stages a collective's device buffers for the executor, so that the copies and the exchange overlap.
+//!
+//! Each segment goes through four stages:
+//!
+//! 1. Its download into an input window is queued.
+//! 2. Once that is done, it is admitted to the executor.
+//! 3. Once the executor has finished it, its upload from an output window is queued.
+//! 4. Once that is done, its windows are freed for a later segment.
+//!
+//! Where the windows are shared memory, they are lent to peers. A peer reduces straight out of them, and uploads final
+//! results from them to its own device, so that the processor copies nothing. A window is then freed only when every
+//! loan made before its segment finished has come back, and with W segments in flight those loans may be of the next W
+//! segments. With 2W windows the executor's argument against deadlock still holds, since the earliest unfinished slot
+//! then waits only for loans of earlier slots. With fewer, nothing is lent.
+
+use std::ops::Range;
+use std::ptr::null_mut;
+
+use allhands_algorithms::{Blocks, Buffer};
+use allhands_transport::{Header, Mesh, Run};
+
+use super::fence::Fence;
+use super::layout::Layout;
+use super::options::Options;
+use super::peers::PeerWindows;
+use super::pinned::Span;
+use super::stager::{Extent, Stager};
+use crate::Result;
+use crate::executor::{Halt, InPlace, Job, Memory, holds_only_own_block};
+
+/// Ranks that share a device share its copy engine, and one that queued many downloads would delay the others' first.
+const DOWNLOADS_AT_ONCE: usize = 1;
+/// A smaller frame costs less to copy into the output window, where it joins its neighbours in one upload.
+const ADOPTED_FROM_BYTES: usize = 128 << 10;
+
+/// The executor's [`Memory`] for calls with a buffer on a device. A group reuses it from call to call, so that running
+/// one allocates nothing.
+pub(crate) struct StagedMemory {
+    /// Declared before the peers' windows, so that its copies have ended when those are unpinned. Its windows are the
+    /// input's ring and then the output's.
+    stager: Stager,
+    peers: PeerWindows,
+    rank: usize,
+    waits_for_fence: bool,
+    layout: Layout,
+    /// The scratch, and a buffer that is on the host.
+    host: InPlace,
+    lends: bool,
+    counts: Counts,
+    /// For each place in the rings, how many loans the mesh had made when its segment finished.
+    loans: Vec<u64>,
+    /// For each place in the rings and each block, whether it was uploaded from a peer's frame and so is not in the
+    /// output window.
+    adopted: Vec<bool>,
+    /// Lists that are kept only for their allocations.
+    selection: Blocks,
+    extents: Vec<Extent>,
+}
+
+/// How many segments the call has, and how many have been through each stage.
+#[derive(Default)]
+struct Counts {
+    segments: usize,
+    downloading: usize,
+    admitted: usize,
+    uploading: usize,
+    freed: usize,
+}
+
+impl StagedMemory {
+    pub fn new(options: &Options, rank: usize) -> Self {
+        Self {
+            stager: Stager::new(options.high_priority),
+            peers: PeerWindows::new(options.collective_bytes()),
+            rank,
+            waits_for_fence: false,
+            layout: Layout::default(),
+            host: InPlace { scratch: Run { data: null_mut(), bytes: 0 } },
+            lends: false,
+            counts: Counts::default(),
+            loans: Vec::new(),
+            adopted: Vec::new(),
+            selection: Blocks { buffer: Buffer::Input, ranges: Vec::new() },
+            extents: Vec::new(),
+        }
+    }
+
+    /// Sets up for `job`, which touches no device until [`poll_fence`](Self::poll_fence) has seen its fence pass.
+    ///
+    /// `buffers` are an input and an output buffer that were sized for `layout`. The caller keeps them and the
+    /// `scratch` for this call until it is settled or has been [drained](Self::drain).
+    pub fn begin(&mut self, job: Job, layout: &Layout, buffers: [Span; 2], scratch: Run) -> Result<()> {
+        let (geometry, depth) = (&job.program.geometry, layout.depth);
+        self.stager.clear_windows()?;
+        for (buffer, _) in buffers.into_iter().zip(layout.has_rings()).filter(|&(_, has_ring)| has_ring) {
+            self.stager.add_windows(buffer.split(depth, layout.window_bytes));
+        }
+        (self.waits_for_fence, self.layout, self.host) = (true, *layout, InPlace { scratch });
+        self.lends = depth >= geometry.segments.min(2 * job.program.in_flight);
+        self.counts = Counts { segments: geometry.segments, ..Counts::default() };
+        self.loans.resize(depth, 0);
+        self.adopted.resize(depth * geometry.blocks, false);
+        Ok(())
+    }
+
+    /// Lets the call go on if its `fence` has passed.
+    pub fn poll_fence(&mut self, fence: &Fence) -> Result<()> {
+        self.waits_for_fence = self.waits_for_fence && !fence.has_passed()?;
+        Ok(())
+    }
+
+    /// Whether the call has yet to see its fence pass.
+    pub fn waits_for_fence(&self) -> bool {
+        self.waits_for_fence
+    }
+
+    /// Whether the call may move on with no news from any link.
+    pub fn needs_polling(&self) -> bool {
+        self.waits_for_fence || self.stager.is_busy()
+    }
+
+    /// Ends a call that has failed: when this returns, no copy is running.
+    pub fn drain(&mut self) {
+        // The call has its error already.
+        let _ = self.stager.drain();
+        self.peers.forget_frames();
+    }
+
+    /// Moves every segment on as far as it can go, and returns how many have been admitted.
+    fn advance(&mut self, job: Job, mesh: &mut Mesh, finished: usize) -> Result<usize> {
+        if self.waits_for_fence {
+            return Ok(0);
+        }
+        while self.counts.uploading < finished {
+            self.upload(job, self.counts.uploading)?;
+            self.loans[self.counts.uploading % self.layout.depth] = mesh.loans();
+            self.counts.uploading += 1;
+        }
+        self.stager.poll()?;
+        self.peers.give_back(mesh, &self.stager);
+        let returned_loans = mesh.returned_loans();
+        while self.counts.freed < self.counts.uploading
+            && self.is_idle(Buffer::Output, self.counts.freed)
+            && self.loans[self.counts.freed % self.layout.depth] <= returned_loans
+        {
+            self.counts.freed += 1;
+        }
+        loop {
+            let Counts { segments, downloading, admitted, freed, .. } = self.counts;
+            if admitted < downloading && self.is_idle(Buffer::Input, admitted) {
+                self.counts.admitted += 1;
+            } else if downloading < segments.min(freed + self.layout.depth).min(admitted + DOWNLOADS_AT_ONCE) {
+                self.download(job, downloading)?;
+                self.counts.downloading += 1;
+            } else {
+                return Ok(admitted);
+            }
+        }
+    }
+
+    fn download(&mut self, job: Job, segment: usize) -> Result<()> {
+        let flags = self.adopted_flags(job, segment);
+        self.adopted[flags].fill(false);
+        let Some(window) = self.window(Buffer::Input, segment) else { return Ok(()) };
+        self.find_extents(job, Buffer::Input, segment);
+        // SAFETY: the window has been freed, and the call does not end before its copies have.
+        unsafe { self.stager.download(&job.data.input, window, &self.extents) }
+    }
+
+    fn upload(&mut self, job: Job, segment: usize) -> Result<()> {
+        let Some(window) = self.window(Buffer::Output, segment) else { return Ok(()) };
+        self.find_extents(job, Buffer::Output, segment);
+        // SAFETY: the executor has finished with the window, and the call does not end before its copies have.
+        unsafe { self.stager.upload(window, &job.data.output, &self.extents) }
+    }
+
+    /// Sets `extents` to `segment` of the blocks that `buffer` holds, less those adopted. Neighbours are joined.
+    fn find_extents(&mut self, job: Job, buffer: Buffer, segment: usize) {
+        let (geometry, adopted) = (&job.program.geometry, &self.adopted[self.adopted_flags(job, segment)]);
+        let only_own = holds_only_own_block(job.data.collective, buffer);
+        let blocks = if only_own { self.rank..self.rank + 1 } else { 0..geometry.blocks };
+        self.selection.buffer = buffer;
+        self.selection.ranges.clear();
+        self.selection.ranges.extend(blocks.filter(|&block| !adopted[block]).map(|block| block..block + 1));
+        self.extents.clear();
+        geometry.pieces(job.data, &self.selection, segment, |piece| {
+            let extent = Extent { buffer_offset: piece.offset, window_offset: piece.slice_offset, bytes: piece.bytes };
+            extent.append_to(&mut self.extents);
+        });
+    }
+
+    /// The stager's window for `segment` of `buffer`, unless that buffer is on the host.
+    fn window(&self, buffer: Buffer, segment: usize) -> Option<usize> {
+        let Layout { devices: [input, output], depth, .. } = self.layout;
+        let first = match buffer {
+            Buffer::Input => input.map(|_| 0),
+            // The output's ring is the last, also where it is the input's too.
+            Buffer::Output => output.map(|_| self.stager.window_count() - depth),
+            Buffer::Scratch => None,
+        };
+        Some(first? + segment % depth)
+    }
+
+    /// Whether no copy is using the window for `segment` of `buffer`.
+    fn is_idle(&self, buffer: Buffer, segment: usize) -> bool {
+        self.window(buffer, segment).is_none_or(|window| self.stager.is_idle(window))
+    }
+
+    /// Where the blocks of `segment` are in `adopted`.
+    fn adopted_flags(&self, job: Job, segment: usize) -> Range<usize> {
+        let first = segment % self.layout.depth * job.program.geometry.blocks;
+        first..first + job.program.geometry.blocks
+    }
+}
+
+// SAFETY: a segment has its windows from its admission until after it is finished, and each block has its own part of a
+// window, which is the same for input and output. `InPlace` vouches for the scratch and for host buffers.
+unsafe impl Memory for StagedMemory {
+    fn lends(&self) -> bool {
+        self.lends
+    }
+
+    fn poll(&mut self, job: Job, mesh: &mut Mesh, finished: usize) -> Result<usize, Halt> {
+        self.advance(job, mesh, finished).map_err(Halt::Local)
+    }
+
+    fn locate(&self, job: Job, blocks: &Blocks, segment: usize, mut emit: impl FnMut(Run)) {
+        let Some(window) = self.window(blocks.buffer, segment) else {
+            return self.host.locate(job, blocks, segment, emit);
+        };
+        let memory = self.stager.memory(window);
+        job.program.geometry.pieces(job.data, blocks, segment, |piece| {
+            if piece.bytes > 0 {
+                emit(memory.part(piece.slice_offset, piece.bytes).run());
+            }
+        });
+    }
+
+    /// Uploads a large frame of final output straight from its sender's window.
+    fn adopt(
+        &mut self,
+        job: Job,
+        mesh: &mut Mesh,
+        peer: usize,
+        expected: Header,
+        blocks: &Blocks,
+        segment: usize,
+    ) -> Result<Option<bool>, Halt> {
+        let is_worthwhile = expected.bytes >= ADOPTED_FROM_BYTES && mesh.is_shared(peer) == Some(true);
+        let Some(device) = self.layout.devices[1].filter(|_| is_worthwhile) else { return Ok(None) };
+        let Some(payload) = mesh.peek(peer, expected)? else { return Ok(Some(false)) };
+        let payload = Run { data: payload.cast_mut(), bytes: expected.bytes };
+        let Some(frame) = self.peers.pin(mesh, peer, payload, device) else { return Ok(None) };
+
+        // In a frame the pieces lie end to end.
+        let mut window_offset = 0;
+        self.extents.clear();
+        job.program.geometry.pieces(job.data, blocks, segment, |piece| {
+            Extent { buffer_offset: piece.offset, window_offset, bytes: piece.bytes }.append_to(&mut self.extents);
+            window_offset += piece.bytes;
+        });
+        // SAFETY: the frame is held until the batch is done, and the input that this may overwrite has been downloaded.
+        let batch = unsafe { self.stager.upload_from(frame, &job.data.output, &self.extents) }.map_err(Halt::Local)?;
+        self.peers.hold(mesh, peer, batch);
+        let flags = self.adopted_flags(job, segment);
+        let adopted = &mut self.adopted[flags];
+        blocks.ranges.iter().for_each(|range| adopted[range.clone()].fill(true));
+        Ok(Some(true))
+    }
+
+    fn is_settled(&self) -> bool {
+        self.counts.uploading == self.counts.segments && !self.peers.holds_frames() && !self.stager.is_busy()
+    }
+}

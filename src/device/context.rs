@@ -1,0 +1,178 @@
+//! Devices, their primary contexts, and events.
+//!
+//! cudarc's own wrappers leave their context current, and synchronise the device to make a stream. These do neither.
+//! They ignore errors when they are dropped, since the driver may have shut down by then.
+
+use std::ffi::{c_int, c_uint};
+use std::sync::OnceLock;
+
+use super::api::{self, Api, Context, Library, RawEvent, Status, Stream, device_error};
+use crate::{Error, Result};
+
+/// A device and its primary context, which is retained for the life of the process.
+#[derive(Clone, Copy)]
+pub(crate) struct Device {
+    pub ordinal: usize,
+    pub context: Context,
+    handle: c_int,
+    api: &'static Api,
+}
+
+/// While it lives, a device's context is this thread's current one. It must be dropped on the same thread.
+pub(crate) struct ContextGuard {
+    api: &'static Api,
+    previous_capture_mode: c_uint,
+}
+
+/// A point in a stream's work.
+pub(super) struct Event {
+    device: Device,
+    handle: RawEvent,
+}
+
+impl Device {
+    /// Fails if there is no driver, or it has no device of this `ordinal`.
+    pub(super) fn check_ordinal(ordinal: usize) -> Result<()> {
+        match api::device_count()? {
+            count if ordinal < count => Ok(()),
+            count => Err(device_error(format!("there is no CUDA device {ordinal}; this process sees {count}"))),
+        }
+    }
+
+    /// The device of this `ordinal`, which is opened on first use.
+    pub fn get(ordinal: usize) -> Result<Self> {
+        static OPENED: OnceLock<Vec<OnceLock<Device>>> = OnceLock::new();
+        Self::check_ordinal(ordinal)?;
+        let Library { api, device_count } = Library::get()?;
+        let opened = &OPENED.get_or_init(|| vec![OnceLock::new(); *device_count])[ordinal];
+        if let Some(&device) = opened.get() {
+            return Ok(device);
+        }
+        let mut device = Self { ordinal, context: Context::default(), handle: 0, api };
+        // SAFETY: the driver has started, and both results are written to a local.
+        let status = unsafe {
+            (api.cuDeviceGet(&mut device.handle, ordinal as c_int))
+                .and_then(|| api.cuDevicePrimaryCtxRetain(&mut device.context, device.handle))
+        };
+        device.check(status, "opening it")?;
+        Ok(*opened.get_or_init(|| device))
+    }
+
+    /// Makes the context current until the guard is dropped. Meanwhile this thread's calls do not invalidate a graph
+    /// that is being captured on some other stream, as by default they would.
+    pub fn enter(self) -> Result<ContextGuard> {
+        // SAFETY: the context is never released.
+        self.check(unsafe { self.api.cuCtxPushCurrent_v2(self.context) }, "entering its context")?;
+        let mut mode = api::CAPTURE_MODE_RELAXED;
+        // SAFETY: it only swaps `mode` with a value of this thread's.
+        unsafe { self.api.cuThreadExchangeStreamCaptureMode(&mut mode) };
+        Ok(ContextGuard { api: self.api, previous_capture_mode: mode })
+    }
+
+    /// Makes driver calls in the device's context. An error says that it came while `doing` something.
+    pub(super) fn call(self, doing: &str, call: impl FnOnce(&Api) -> Status) -> Result<()> {
+        let _entered = self.enter()?;
+        self.check(call(self.api), doing)
+    }
+
+    /// As [`call`](Self::call), for a query whose answer may be "not yet".
+    pub(super) fn query(self, doing: &str, query: impl FnOnce(&Api) -> Status) -> Result<bool> {
+        let _entered = self.enter()?;
+        match query(self.api) {
+            Status::NOT_READY => Ok(false),
+            status => self.check(status, doing).map(|()| true),
+        }
+    }
+
+    /// Whether work on `stream` would go into a graph, or invalidate one.
+    ///
+    /// # Safety
+    /// `stream` is a live stream of this device.
+    pub unsafe fn is_capturing(self, stream: Stream) -> Result<bool> {
+        let (_entered, mut capture) = (self.enter()?, api::CAPTURE_STATUS_NONE);
+        // SAFETY: the stream is live, and the result is written to a local.
+        match unsafe { self.api.cuStreamIsCapturing(stream, &mut capture) } {
+            // The default stream would synchronise with a stream that is capturing.
+            Status::STREAM_CAPTURE_IMPLICIT => Ok(true),
+            status => self.check(status, "querying the buffer's stream").map(|()| capture != api::CAPTURE_STATUS_NONE),
+        }
+    }
+
+    /// Lets this device reach the memory of `owner`, and says whether it now can.
+    pub(super) fn enable_peer_access(self, owner: Self) -> bool {
+        let mut is_possible = 0;
+        // SAFETY: both devices are open, and the result is written to a local.
+        let enabled = self.call("enabling peer access", |api| unsafe {
+            api.cuDeviceCanAccessPeer(&mut is_possible, self.handle, owner.handle);
+            match (is_possible != 0).then(|| api.cuCtxEnablePeerAccess(owner.context, 0)) {
+                None | Some(Status::PEER_ACCESS_ALREADY_ENABLED) => Status::SUCCESS,
+                Some(status) => status,
+            }
+        });
+        enabled.is_ok() && is_possible != 0
+    }
+
+    /// The error for a call that returned `status` while `doing` something.
+    #[cold]
+    pub fn error(self, status: Status, doing: &str) -> Error {
+        device_error(format!("an error on CUDA device {} while {doing}: {}", self.ordinal, self.api.describe(status)))
+    }
+
+    fn check(self, status: Status, doing: &str) -> Result<()> {
+        if status == Status::SUCCESS { Ok(()) } else { Err(self.error(status, doing)) }
+    }
+}
+
+impl Drop for ContextGuard {
+    fn drop(&mut self) {
+        // SAFETY: these undo the two calls of `Device::enter`, on the same thread.
+        unsafe {
+            self.api.cuThreadExchangeStreamCaptureMode(&mut self.previous_capture_mode);
+            self.api.cuCtxPopCurrent_v2(&mut Context::default());
+        }
+    }
+}
+
+impl Event {
+    pub fn new(device: Device) -> Result<Self> {
+        let mut handle = RawEvent::default();
+        // SAFETY: the result is written to a local.
+        device.call("making an event", |api| unsafe { api.cuEventCreate(&mut handle, api::EVENT_DISABLE_TIMING) })?;
+        Ok(Self { device, handle })
+    }
+
+    /// Puts the event behind all that is queued on `stream`.
+    ///
+    /// # Safety
+    /// `stream` is a live stream of the event's device.
+    pub unsafe fn record(&self, stream: Stream) -> Result<()> {
+        // SAFETY: the event is live, and the caller vouches for the stream.
+        self.device.call("recording an event", |api| unsafe { api.cuEventRecord(self.handle, stream) })
+    }
+
+    /// Whether the stream has done all that was queued before the event.
+    pub fn is_done(&self) -> Result<bool> {
+        // SAFETY: the event is live.
+        self.device.query("waiting for a stream", |api| unsafe { api.cuEventQuery(self.handle) })
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the event is live. If it is not done yet, the driver frees it once it is.
+        let _ = self.device.call("destroying an event", |api| unsafe { api.cuEventDestroy_v2(self.handle) });
+    }
+}
+
+/// Drops `value`, and then gives this thread its current context back: cudarc's slices bind their own when dropped.
+pub(crate) fn drop_keeping_context<T>(value: T) {
+    let mut context = Context::default();
+    // SAFETY: the result is written to a local.
+    let library =
+        Library::loaded().filter(|library| unsafe { library.api.cuCtxGetCurrent(&mut context) } == Status::SUCCESS);
+    drop(value);
+    if let Some(library) = library {
+        // SAFETY: it was this thread's context, or null for none.
+        unsafe { library.api.cuCtxSetCurrent(context) };
+    }
+}

@@ -1,0 +1,40 @@
+//! Moves data between CUDA devices and the host memory that links and reductions work on.
+//!
+//! There is one [`Stager`](stager::Stager), which copies between device buffers and **windows** of pinned memory and
+//! knows when a window is free again. Its three users only decide which bytes go through which window:
+//!
+//! | user | stages |
+//! |---|---|
+//! | [`StagedMemory`] | a collective's segments, for the executor |
+//! | [`MessageWindows`] | the parts of sends and receives |
+//! | [`ListExchange`] | copies and reductions among the devices of one process |
+//!
+//! None of them is used before the call's [`Fence`] has passed. A **download** goes from a device to the host, and an
+//! **upload** the other way.
+//!
+//! This layer is built with or without the `cuda` feature. Without it the driver is never loaded, so every fence
+//! refuses its device buffers, and what only `allhands::cuda` calls is unused.
+#![cfg_attr(not(feature = "cuda-unversioned"), allow(dead_code, unused_imports))]
+
+mod api;
+mod collective;
+mod context;
+mod fence;
+mod layout;
+mod list;
+mod message;
+mod options;
+mod peers;
+mod pinned;
+mod stager;
+mod stream;
+
+pub(crate) use self::api::{Status, Stream, device_count};
+pub(crate) use self::collective::StagedMemory;
+pub(crate) use self::context::{Device, drop_keeping_context};
+pub(crate) use self::fence::{FOREIGN_STREAM, Fence, blame_stream, poll_interval, stuck};
+pub(crate) use self::layout::{Layout, PinnedBuffers};
+pub(crate) use self::list::{ListExchange, MOST_WINDOW_BYTES};
+pub(crate) use self::message::MessageWindows;
+pub(crate) use self::options::Options;
+pub(crate) use self::pinned::Span;

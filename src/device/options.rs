@@ -1,0 +1,39 @@
+//! How a group's bound on pinned memory is shared between collectives and messages.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use crate::settings::Settings;
+
+/// A multiple of every page size in use.
+const PAGE_BYTES: usize = 64 << 10;
+const MOST_MESSAGE_BYTES: usize = 4 << 20;
+/// Sixteen of the largest windows.
+const MOST_COLLECTIVE_BYTES: usize = 16 * allhands_transport::MAX_FRAME_BYTES;
+
+/// How a group stages device buffers.
+#[derive(Clone, Default)]
+pub(crate) struct Options {
+    /// The most that collectives and messages together may pin.
+    limit_bytes: usize,
+    pub(super) high_priority: bool,
+    /// How many bytes they have pinned.
+    pub(super) pinned_bytes: Arc<AtomicU64>,
+}
+
+impl Options {
+    /// What is pinned under these options is added to `pinned_bytes`, and taken off when it is unpinned.
+    pub fn new(settings: &Settings, pinned_bytes: Arc<AtomicU64>) -> Self {
+        Self { limit_bytes: settings.pinned_bytes, high_priority: settings.high_priority_streams, pinned_bytes }
+    }
+
+    /// The most that sends and receives may pin.
+    pub(super) fn message_bytes(&self) -> usize {
+        (self.limit_bytes / 8).min(MOST_MESSAGE_BYTES) / PAGE_BYTES * PAGE_BYTES
+    }
+
+    /// The most that collectives may pin.
+    pub(super) fn collective_bytes(&self) -> usize {
+        (self.limit_bytes - self.message_bytes()).min(MOST_COLLECTIVE_BYTES) / PAGE_BYTES * PAGE_BYTES
+    }
+}
