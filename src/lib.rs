@@ -68,7 +68,7 @@ pub use crate::log::log_from_env;
 pub use crate::reduce::{Op, Reduction};
 pub use crate::settings::Transport;
 #[doc(hidden)]
-pub use crate::settings::parse;
+pub use crate::settings::{Field, parse};
 
 /// Key-value stores, through which ranks find each other. See [`Builder::store`].
 pub mod store {

@@ -14,7 +14,8 @@ from types import ModuleType as _ModuleType
 
 from allhands import _native, _registration
 from allhands._errors import Error
-from allhands._joining import Options, connect, from_env
+from allhands._joining import connect, from_env
+from allhands._options import Options
 from allhands._native import Calls, CallStats, Group, Received, Stats, Work
 
 __all__ = ["CallStats", "Calls", "Error", "Group", "Options", "Received", "Stats", "Work", "connect", "from_env"]

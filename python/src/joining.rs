@@ -2,13 +2,12 @@
 
 use std::net::IpAddr;
 use std::path::PathBuf;
-use std::str::FromStr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use allhands::store::Store;
-use allhands::{Algorithm, Builder, parse};
+use allhands::{Builder, Field, parse};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
@@ -36,39 +35,35 @@ pub fn connect(
     };
     for (name, value) in settings {
         let name: String = name.extract()?;
-        builder = apply(builder, &name, &value)
+        apply(&mut builder, &name, &value)
             .map_err(|error| PyValueError::new_err(format!("the option {name} is no good: {}", error.value(py))))?;
     }
     let group = errors.wait(py, || builder.interrupt(signals::is_interrupted).connect())?;
     Group::open(py, group, errors)
 }
 
-fn apply(builder: Builder, name: &str, value: &Bound<'_, PyAny>) -> PyResult<Builder> {
-    Ok(match name {
-        "name" => builder.name(value.extract::<String>()?),
-        "timeout" => builder.timeout(timeout(value)?),
-        "connect_timeout" => builder.connect_timeout(timeout(value)?),
-        "transport" => builder.transport(choice(value)?),
-        "algorithm" if value.extract::<&str>()?.trim().eq_ignore_ascii_case("auto") => builder.algorithm(None),
-        "algorithm" => builder.algorithm(choice::<Algorithm>(value)?),
-        "reproducible" => builder.reproducible(value.extract()?),
-        "cache_entries" => builder.cache_entries(value.extract()?),
-        "pinned_memory" => builder.pinned_memory(parse::parse_bytes(value.str()?.to_str()?).map_err(bad_value)?),
-        "high_priority_streams" => builder.high_priority_streams(value.extract()?),
-        "threads" => builder.threads(value.extract::<usize>()?),
-        "streams" => builder.streams(value.extract::<usize>()?),
-        "bf16_between_hosts" => builder.bf16_between_hosts(value.extract()?),
-        "interface" => builder.interface(value.extract::<String>()?),
-        "advertise" => builder.advertise(value.extract::<String>()?),
-        "ports" => value.extract().map(|[first, last]: [u16; 2]| builder.ports(first..=last))?,
-        "token" => builder.token(value.extract::<String>()?),
-        "tls" => value.extract().map(|[chain, key, authority]: [PathBuf; 3]| builder.tls(chain, key, authority))?,
-        "tuning" => builder.tuning(value.extract::<PathBuf>()?),
-        "timing" => builder.timing(value.extract()?),
-        "flight_recorder" => builder.flight_recorder(value.extract::<PathBuf>()?),
-        "timeline" => builder.timeline(value.extract::<PathBuf>()?),
-        _ => return Err(bad_value("there is no such setting")),
-    })
+fn apply(builder: &mut Builder, name: &str, value: &Bound<'_, PyAny>) -> PyResult<()> {
+    if name == "tls" {
+        let [certificate, key, authority]: [PathBuf; 3] = value.extract()?;
+        *builder = builder.clone().tls(certificate, key, authority);
+        return Ok(());
+    }
+    let text = || value.extract::<&str>().map(str::trim);
+    match builder.field(name).ok_or_else(|| bad_value("there is no such setting"))? {
+        Field::Text(field) | Field::Secret(field) => *field = Some(value.extract()?),
+        Field::File(field) | Field::Directory(field) => {
+            *field = Some(value.extract::<PathBuf>()?).filter(|path| !path.as_os_str().is_empty())
+        }
+        Field::Switch(field) => *field = value.extract()?,
+        Field::Timeout(field, _) => *field = timeout(value)?,
+        Field::Count(field, _) => *field = value.extract()?,
+        Field::Bytes(field, _) => *field = parse::parse_bytes(value.str()?.to_str()?).map_err(bad_value)?,
+        Field::Parallelism(field) => *field = Some(value.extract()?),
+        Field::Ports(field) => *field = Some(value.extract().map(|[first, last]: [u16; 2]| first..=last)?),
+        Field::Transport(field) => *field = text()?.parse().map_err(bad_value)?,
+        Field::Algorithm(field) => *field = parse::parse_algorithm(text()?).map_err(bad_value)?,
+    }
+    Ok(())
 }
 
 /// Seconds, a `timedelta`, or text such as "90s".
@@ -79,10 +74,6 @@ fn timeout(value: &Bound<'_, PyAny>) -> PyResult<Duration> {
         Err(_) => duration(value.extract()?)?,
     };
     if timeout.is_zero() { Err(bad_value("zero leaves no time")) } else { Ok(timeout) }
-}
-
-fn choice<T: FromStr<Err: ToString>>(value: &Bound<'_, PyAny>) -> PyResult<T> {
-    value.extract::<&str>()?.trim().parse().map_err(bad_value)
 }
 
 fn bad_value(reason: impl ToString) -> PyErr {

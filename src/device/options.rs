@@ -24,7 +24,7 @@ pub(crate) struct Options {
 impl Options {
     /// What is pinned under these options is added to `pinned_bytes`, and taken off when it is unpinned.
     pub fn new(settings: &Settings, pinned_bytes: Arc<AtomicU64>) -> Self {
-        Self { limit_bytes: settings.pinned_bytes, high_priority: settings.high_priority_streams, pinned_bytes }
+        Self { limit_bytes: settings.pinned_memory, high_priority: settings.high_priority_streams, pinned_bytes }
     }
 
     /// The most that sends and receives may pin.

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::joining::{Connecting, Gathering, Plan, Venue};
 use crate::progress::Interrupt;
-use crate::settings::{Launch, Settings, parse_address};
+use crate::settings::{Field, Launch, Settings, parse_address};
 use crate::store::Store;
 use crate::{Algorithm, Error, ErrorKind, Group, Result, Transport};
 
@@ -118,7 +118,7 @@ impl Builder {
 
     /// The most host memory that a group pins for staging device buffers. It must be the same on all ranks.
     pub fn pinned_memory(self, bytes: usize) -> Self {
-        self.set(|settings| settings.pinned_bytes = bytes)
+        self.set(|settings| settings.pinned_memory = bytes)
     }
 
     /// Whether copies to and from a device go on high-priority streams.
@@ -219,6 +219,12 @@ impl Builder {
     #[doc(hidden)]
     pub fn gather(self) -> Result<Gathering> {
         self.checked()?.gather()
+    }
+
+    /// The value of the setting of this name, for the Python package to change.
+    #[doc(hidden)]
+    pub fn field(&mut self, name: &str) -> Option<Field<'_>> {
+        self.plan.settings.field(name)
     }
 
     fn checked(self) -> Result<Plan> {

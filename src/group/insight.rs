@@ -50,9 +50,8 @@ impl Group {
         let Driver { runtime, settings, reporter, .. } = &*self.driver;
         let (Some(backlog), Some(directory)) = (&runtime.backlog, &settings.timeline) else { return Ok(()) };
         // Rank 0 gets a link from every rank, and must not run out of descriptors for the sake of their stripes.
-        let settings =
-            Settings { is_internal: true, streams: Some(1), flight_recorder: None, timing: false, ..settings.clone() };
-        let group = self.with_timeout(patience).derive(&Vec::from_iter(0..self.size()), settings)?;
+        let settings = Settings { streams: Some(1), flight_recorder: None, timing: false, ..settings.clone() };
+        let group = self.with_timeout(patience).derive(&Vec::from_iter(0..self.size()), settings, true)?;
         *runtime.exporter.lock() = Some(Exporter::start(group, &reporter.names, backlog.clone(), directory)?);
         Ok(())
     }

@@ -7,14 +7,13 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use allhands_algorithms::CostModel;
-use allhands_transport::MAX_STREAMS;
 use allhands_transport::net::{Credentials, NetOptions, TlsFiles};
 use allhands_transport::rendezvous::{JoinError, JoinOptions, Joined, MAX_RANKS, StoreLocation, join};
 use allhands_transport::roster::{HostKey, Roster};
 use allhands_transport::store::{TcpStore, TcpStoreServer, TorchStore};
 
 use crate::progress::{Driver, Interrupt, Runtime};
-use crate::settings::{MIN_PINNED_BYTES, Settings};
+use crate::settings::Settings;
 use crate::store::{FileStore, MemoryStore, Store};
 use crate::{Error, ErrorKind, Group, Result, Transport, insight, tuning};
 
@@ -126,7 +125,7 @@ impl Plan {
         let Joined { roster, connector, server } = join(options).map_err(explain)?;
 
         let (runtime, world) = Runtime::start(self.disguise(roster), rank, connector, settings, costs, interrupt)?;
-        let driver = Driver::new(&runtime, world, settings.clone())?;
+        let driver = Driver::new(&runtime, world, settings.clone(), false)?;
         let patience_left = || patience.saturating_sub(start.elapsed()).max(MIN_FORMING_PATIENCE);
         let group = Group::form(driver, settings.timeout, patience_left())?;
         drop(server);
@@ -165,27 +164,13 @@ impl Plan {
     }
 
     fn check(&self) -> Result<()> {
-        let Self {
-            rank, size, settings: Settings { timeout, connect_timeout, cache_entries, pinned_bytes, .. }, ..
-        } = *self;
+        let Self { rank, size, .. } = *self;
         if !(1..=MAX_RANKS).contains(&size) {
             Err(Error::invalid(format!("a group has 1 to {MAX_RANKS} ranks, not {size}")))
         } else if rank >= size {
             Err(Error::invalid(format!("rank {rank} is outside a group of {size} ranks")))
-        } else if timeout.is_zero() || connect_timeout.is_zero() {
-            Err(bad_setting("a timeout cannot be zero; for none, give Duration::MAX".into()))
-        } else if cache_entries == 0 {
-            Err(bad_setting("cache_entries must be at least 1".into()))
-        } else if let Some(count) = [self.settings.threads, self.settings.streams]
-            .into_iter()
-            .flatten()
-            .find(|count| !(1..=MAX_STREAMS).contains(count))
-        {
-            Err(bad_setting(format!("threads and streams must be from 1 to {MAX_STREAMS}, not {count}")))
-        } else if pinned_bytes < MIN_PINNED_BYTES {
-            Err(bad_setting(format!("pinned_memory must be at least {MIN_PINNED_BYTES} bytes, not {pinned_bytes}")))
         } else {
-            Ok(())
+            self.settings.check().map_err(bad_setting)
         }
     }
 
@@ -212,20 +197,11 @@ impl Plan {
         NetOptions { interface, advertise, ports, token, tls, tcp_only: self.settings.transport == Transport::Tcp }
     }
 
-    /// The settings on which every rank's choice of algorithm and segment size depends, and the groups that it forms.
+    /// What must be the same on all ranks, by the name of its variable.
     fn agreed(&self, costs: &CostModel) -> Vec<(String, String)> {
-        let settings = &self.settings;
-        let agreed = [
-            ("ALLHANDS_TRANSPORT", settings.transport.to_string()),
-            ("ALLHANDS_ALGORITHM", settings.algorithm.map_or("auto".into(), |algorithm| algorithm.to_string())),
-            ("ALLHANDS_REPRODUCIBLE", settings.reproducible.to_string()),
-            ("ALLHANDS_PINNED_MEMORY", settings.pinned_bytes.to_string()),
-            ("ALLHANDS_STREAMS", settings.streams.map_or("auto".into(), |streams| streams.to_string())),
-            ("ALLHANDS_BF16_BETWEEN_HOSTS", settings.bf16_between_hosts.to_string()),
-            ("ALLHANDS_TIMELINE", if settings.timeline.is_some() { "set" } else { "unset" }.into()),
-            ("ALLHANDS_TUNING", format!("{costs:?}")),
-        ];
-        agreed.map(|(name, value)| (name.to_owned(), value)).into()
+        let mut agreed = self.settings.agreed();
+        agreed.push(("ALLHANDS_TUNING".into(), format!("{costs:?}")));
+        agreed
     }
 
     fn disguise(&self, roster: Arc<Roster>) -> Arc<Roster> {

@@ -15,12 +15,12 @@ impl Group {
     ///
     /// It works on a group that has failed, which is how [`survivors`](Self::survivors) go on.
     pub fn subgroup(&self, ranks: &[usize]) -> Result<Group> {
-        self.derive(ranks, Settings { name: None, ..self.driver.settings.clone() })
+        self.derive(ranks, Settings { name: None, ..self.driver.settings.clone() }, false)
     }
 
     /// As [`subgroup`](Self::subgroup), with a name for its errors.
     pub fn named_subgroup(&self, ranks: &[usize], name: &str) -> Result<Group> {
-        self.derive(ranks, Settings { name: Some(name.into()), ..self.driver.settings.clone() })
+        self.derive(ranks, Settings { name: Some(name.into()), ..self.driver.settings.clone() }, false)
     }
 
     /// Forms a group of the ranks that pass the same `colour`, ordered by `key` and then by their rank here. Every rank
@@ -62,7 +62,7 @@ impl Group {
         other.driver.membership().rank_of(self.world_rank(rank)?).filter(|_| is_related)
     }
 
-    pub(super) fn derive(&self, ranks: &[usize], settings: Settings) -> Result<Group> {
+    pub(super) fn derive(&self, ranks: &[usize], settings: Settings, is_internal: bool) -> Result<Group> {
         self.driver.check_open()?;
         let refuse = |reason: String| Error::invalid(format!("subgroup: {reason}"));
         let mut is_listed = vec![false; self.size()];
@@ -82,7 +82,7 @@ impl Group {
             refuse(format!("rank {} is not among {}; only members call it", self.rank(), crate::error::list(ranks)))
         })?;
 
-        let driver = Driver::new(runtime, membership, settings)?;
+        let driver = Driver::new(runtime, membership, settings, is_internal)?;
         // Had another thread closed this rank's last group meanwhile, the endpoint would have stopped.
         self.driver.check_open().inspect_err(|_| _ = driver.close(Duration::ZERO))?;
         // The caller knows ranks by their numbers here, as there is no new group to speak of.

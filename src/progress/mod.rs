@@ -50,6 +50,7 @@ pub(crate) struct Driver {
     pub reporter: Reporter,
     pub runtime: Arc<Runtime>,
     pub settings: Settings,
+    is_internal: bool,
     cache_counters: Arc<Counters>,
     meter: Arc<Meter>,
     /// The first error that a call has met.
@@ -85,9 +86,14 @@ pub(crate) enum Lane {
 
 impl Driver {
     /// Sets up a group that the endpoint has entered. From now on it must be closed.
-    pub fn new(runtime: &Arc<Runtime>, membership: Arc<Membership>, settings: Settings) -> Result<Arc<Self>> {
+    pub fn new(
+        runtime: &Arc<Runtime>,
+        membership: Arc<Membership>,
+        settings: Settings,
+        is_internal: bool,
+    ) -> Result<Arc<Self>> {
         let (members, rank) = (membership.members(), membership.rank());
-        let slice_bytes = allhands_transport::MAX_FRAME_BYTES.min(settings.pinned_bytes / WINDOWS);
+        let slice_bytes = allhands_transport::MAX_FRAME_BYTES.min(settings.pinned_memory / WINDOWS);
         let caller = Caller { rank, size: members.len(), slice_bytes };
         let crowded = members.iter().any(|&member| runtime.core_shares[member] == 0);
         let hosts = hosts(&runtime.roster, members);
@@ -107,7 +113,7 @@ impl Driver {
             },
             report: Arc::new(move |report| endpoint.report(&group, report)),
         };
-        let staging_bytes = settings.pinned_bytes.min(WINDOWS * slice_bytes);
+        let staging_bytes = settings.pinned_memory.min(WINDOWS * slice_bytes);
         let mesh = runtime.mesh(&membership, &settings, net::Lane::Collective, staging_bytes).map_err(|error| {
             reporter.fail(Fault::exhausted(rank, "setting up the group", &error));
             (reporter.report)(allhands_transport::watch::Report::Closed);
@@ -115,7 +121,7 @@ impl Driver {
         })?;
         let mut engine = Engine::new(mesh, planner, settings.cache_entries, reporter.clone());
         engine.staging = device::Options::new(&settings, engine.cache.counters().pinned_bytes.clone());
-        let backlog = runtime.backlog.as_ref().filter(|_| !settings.is_internal);
+        let backlog = runtime.backlog.as_ref().filter(|_| !is_internal);
         let track = backlog.map(|backlog| Track::new(backlog, reporter.names.clone()));
         let meter = Arc::new(Meter::new(membership.clone(), settings.timing, track));
         let driver = Arc::new(Self {
@@ -123,6 +129,7 @@ impl Driver {
             reporter,
             runtime: runtime.clone(),
             settings,
+            is_internal,
             cache_counters: engine.cache.counters(),
             meter,
             failure: Mutex::default(),

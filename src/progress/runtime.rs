@@ -136,7 +136,7 @@ impl Runtime {
     pub(super) fn add(&self, driver: &Arc<Driver>) {
         self.worker.groups.lock().push(driver.clone());
         self.worker.edition.fetch_add(1, SeqCst);
-        if !driver.settings.is_internal {
+        if !driver.is_internal {
             super::closing::close_at_exit(driver);
         }
         self.wake();
@@ -158,7 +158,7 @@ impl Runtime {
         let mut groups = self.worker.groups.lock();
         groups.retain(|group| !std::ptr::eq(&**group, driver));
         let was_last = groups.is_empty();
-        let exporter = self.exporter.lock().take_if(|_| groups.iter().all(|group| group.settings.is_internal));
+        let exporter = self.exporter.lock().take_if(|_| groups.iter().all(|group| group.is_internal));
         drop(groups);
         self.worker.edition.fetch_add(1, SeqCst);
         if was_last {

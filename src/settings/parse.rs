@@ -1,16 +1,18 @@
 //! Values as people type them. Every error quotes the text and says what is accepted.
 //!
-//! The `allhands` program shares these parsers. They are no part of the stable API.
+//! The `allhands` program and the Python package share these parsers. They are no part of the stable API.
 
 use std::net::Ipv6Addr;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use allhands_algorithms::Algorithm;
+
 /// The port of an address that names none. It is torch's default too.
 pub(crate) const DEFAULT_PORT: u16 = 29500;
 
 /// What `never` stands for: a century, which unlike `Duration::MAX` can be added to an `Instant`.
-const NEVER: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
+pub(crate) const NEVER: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
 
 /// A size such as `4096`, `64M`, `64 MiB` or `1.5GB`. Every unit is a power of 1024.
 pub fn parse_bytes(text: &str) -> Result<usize, String> {
@@ -75,6 +77,17 @@ pub fn parse_switch(text: &str) -> Result<bool, String> {
         "0" | "false" | "f" | "no" | "n" | "off" => Ok(false),
         _ => Err(format!("{text:?} is not a switch; expected 1, true, yes or on, or 0, false, no or off")),
     }
+}
+
+/// The name of an algorithm, or `auto`, which gives `None`.
+pub fn parse_algorithm(text: &str) -> Result<Option<Algorithm>, String> {
+    if text.eq_ignore_ascii_case("auto") {
+        return Ok(None);
+    }
+    text.parse().map(Some).map_err(|_| {
+        let names: Vec<_> = Algorithm::ALL.iter().map(Algorithm::to_string).collect();
+        format!("unknown algorithm {text:?}; expected one of: auto, {}", names.join(", "))
+    })
 }
 
 pub(crate) fn parse_count(text: &str, least: usize) -> Result<usize, String> {

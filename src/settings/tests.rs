@@ -1,8 +1,11 @@
 use std::os::unix::ffi::OsStringExt;
+use std::time::Duration;
 
+use allhands_algorithms::Algorithm;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
+use super::parse::{parse_bytes, parse_duration, parse_ports};
 use super::*;
 
 /// Variables written as `NAME=value;NAME=value`.
@@ -111,7 +114,7 @@ mod variables {
             algorithm: Some(Algorithm::Ring),
             reproducible: true,
             cache_entries: 7,
-            pinned_bytes: 1 << 20,
+            pinned_memory: 1 << 20,
             high_priority_streams: true,
             threads: Some(3),
             streams: None,
@@ -128,7 +131,6 @@ mod variables {
             timing: true,
             flight_recorder: Some("logs".into()),
             timeline: Some(".".into()),
-            is_internal: false,
         };
         let settings = read(EVERY_SETTING).unwrap();
         assert_eq!(format!("{settings:?}"), format!("{expected:?}"));
@@ -139,7 +141,7 @@ mod variables {
 
     #[test]
     fn empty_ones_leave_the_defaults() {
-        let blank = Environment::new(spelling::KNOWN.iter().map(|name| (format!("ALLHANDS_{name}"), " ")));
+        let blank = Environment::new(spelling::known().into_iter().map(|name| (format!("ALLHANDS_{name}"), " ")));
         assert_eq!(format!("{:?}", Settings::read(&blank).unwrap()), format!("{:?}", Settings::default()));
         assert_eq!(read("ALLHANDS_ALGORITHM=AUTO").unwrap().algorithm, None);
         assert_eq!(read("ALLHANDS_TIMELINE=off").unwrap().timeline, None);
@@ -188,6 +190,57 @@ mod variables {
             assert_eq!(warnings, [format!("{typed} is not a setting and is ignored; did you mean ALLHANDS_{meant}?")]);
         }
         assert_eq!(spelling::warnings(&environment("ALLHANDS_TEST_SEED=1;ALLHANDS_STORE=s;PATH=/")).count(), 0);
+    }
+}
+
+/// What follows from the table outside this crate.
+mod table {
+    use std::fs;
+
+    use super::*;
+
+    const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+    const FIRST_LINE: &str = "    # Generated from src/settings/table.rs, up to the next comment.\n";
+    const LAST_LINE: &str = "    # End of the generated fields.\n";
+
+    fn python_field(name: &str, field: Field) -> String {
+        let (name, kind) = match (name, &field) {
+            // Python has its own way to give a store, and takes the TLS files together.
+            ("store" | "tls_key" | "tls_authority", _) => return String::new(),
+            ("tls_certificate", _) => ("tls", "tuple[_Path, _Path, _Path]"),
+            (_, Field::Text(_) | Field::Secret(_) | Field::Transport(_) | Field::Algorithm(_)) => (name, "str"),
+            (_, Field::File(_) | Field::Directory(_)) => (name, "_Path"),
+            (_, Field::Switch(_)) => (name, "bool"),
+            (_, Field::Timeout(..)) => (name, "float | timedelta | str"),
+            (_, Field::Count(..) | Field::Parallelism(_)) => (name, "int"),
+            (_, Field::Bytes(..)) => (name, "int | str"),
+            (_, Field::Ports(_)) => (name, "tuple[int, int]"),
+        };
+        let default = if let Field::Secret(_) = field { "dataclasses.field(default=None, repr=False)" } else { "None" };
+        format!("    {name}: {kind} | None = {default}\n")
+    }
+
+    #[test]
+    fn python_has_every_setting_as_an_option() {
+        let mut settings = Settings::default();
+        let fields: String =
+            TABLE.iter().map(|setting| python_field(setting.name, (setting.field)(&mut settings))).collect();
+        let path = format!("{ROOT}/python/allhands/_options.py");
+        let text = fs::read_to_string(&path).unwrap();
+        let (before, rest) = text.split_once(FIRST_LINE).unwrap();
+        let (found, after) = rest.split_once(LAST_LINE).unwrap();
+        if std::env::var_os("ALLHANDS_TEST_UPDATE").is_some() {
+            return fs::write(path, [before, FIRST_LINE, &fields, LAST_LINE, after].concat()).unwrap();
+        }
+        assert_eq!(found, fields, "run this test with ALLHANDS_TEST_UPDATE=1");
+    }
+
+    #[test]
+    fn the_manual_has_a_row_for_every_setting() {
+        let manual = fs::read_to_string(format!("{ROOT}/docs/configuration.md")).unwrap();
+        for variable in TABLE.iter().map(|setting| setting.variable()) {
+            assert!(manual.contains(&format!("| `{variable}` |")), "{variable} has no row");
+        }
     }
 }
 
@@ -333,7 +386,7 @@ mod launchers {
         fn any_text_gives_a_value_or_a_plain_error_that_names_the_variable(
             text in "([0-9]{1,25}|[-.,:_% \\[\\]\n\u{1b}]|[kmshdµé]|ib|::){1,8}",
         ) {
-            let ours = spelling::KNOWN.iter().map(|name| format!("ALLHANDS_{name}"));
+            let ours = spelling::known().into_iter().map(|name| format!("ALLHANDS_{name}"));
             for name in ours.chain(["SLURM_PROCID", "SLURM_STEP_NODELIST", "MASTER_ADDR", "MASTER_PORT"].map(String::from)) {
                 let environment = environment(&format!("{SLURM};{name}={text}"));
                 for error in [Settings::read(&environment).err(), Launch::read(&environment).err()].into_iter().flatten() {

@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 
 from allhands import Options, _native
-from allhands._joining import join, settings_of
+from allhands._joining import join
+from allhands._options import settings_of
 from allhands.torch import _bases
 from allhands.torch._collectives import Collectives
 from allhands.torch._errors import from_library
