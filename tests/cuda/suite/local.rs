@@ -279,10 +279,10 @@ fn a_list_of_one_is_reduced_without_the_host() {
     let _turn = rig::begin();
     let Some(driver) = rig::stand_in_for("its counts") else { return };
     let [mut inputs, mut outputs] = [0, 1].map(|first| list(&streams()[..1], first, 100));
-    let fetches = driver.count(c"cuMemcpyDtoHAsync_v2");
+    let downloads = driver.count(c"cuMemcpyDtoHAsync_v2");
     cuda::all_reduce(&mut inputs, Op::Sum).unwrap();
     cuda::all_reduce_into(&inputs, &mut outputs, Op::Sum).unwrap();
-    assert_eq!(driver.count(c"cuMemcpyDtoHAsync_v2"), fetches);
+    assert_eq!(driver.count(c"cuMemcpyDtoHAsync_v2"), downloads);
     assert_eq!(contents(&outputs), [values(0, 100)]);
 }
 

@@ -86,6 +86,27 @@ fn a_forked_child_inherits_no_pinned_memory() {
     }
 }
 
+/// The child may have mapped something of its own at those addresses.
+#[test]
+fn a_forked_child_does_not_release_its_parents_pinned_memory() {
+    let _turn = rig::begin();
+    let Some(driver) = rig::stand_in_for("its count of calls") else { return };
+    // It forks in a process of its own, where no other test's thread can be holding a lock.
+    if std::env::var_os(rig::CHILD).is_none() {
+        let output = rig::child("memory::a_forked_child_does_not_release_its_parents_pinned_memory", "1").output();
+        return assert!(output.as_ref().unwrap().status.success(), "{output:?}");
+    }
+    let devices = Devices::new(&[0, 2]).unwrap();
+    devices.all_reduce(&mut [0, 2].map(|device| upload(&stream(device), &[1])), Op::Sum).unwrap();
+    // SAFETY: no other thread is running.
+    let child = unsafe { libc::fork() };
+    drop(devices);
+    let (released, mut status) = (driver.count(c"cuMemHostUnregister") as i32, -1);
+    // SAFETY: the child ends here, and the parent waits for it.
+    unsafe { if child == 0 { libc::_exit(released) } else { libc::waitpid(child, &mut status, 0) } };
+    assert_eq!((released, status), (1, 0));
+}
+
 #[test]
 fn threads_that_share_an_entry_never_see_each_others_data() {
     let _turn = rig::begin();
