@@ -49,7 +49,7 @@ fn subscriber(environment: &Environment) -> io::Result<Option<impl Subscriber + 
         })?),
         None => BoxMakeWriter::new(io::stderr),
     };
-    let lines = tracing_subscriber::fmt::layer().with_writer(writer).with_timer(TimeAndProcess);
+    let lines = tracing_subscriber::fmt::layer().with_ansi(false).with_writer(writer).with_timer(TimeAndProcess);
     Ok(Some(tracing_subscriber::registry().with(lines).with(filter)))
 }
 
