@@ -141,5 +141,5 @@ fn the_build_describes_itself() {
     let capabilities = allhands::capabilities();
     assert_eq!(allhands::version(), env!("CARGO_PKG_VERSION"));
     assert_eq!((capabilities.tls, capabilities.redis), (cfg!(feature = "tls"), cfg!(feature = "redis")));
-    assert!(capabilities.shared_memory);
+    assert_eq!(capabilities.shared_memory, cfg!(all(target_os = "linux", not(allhands_portable))));
 }

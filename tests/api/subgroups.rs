@@ -47,10 +47,8 @@ fn only_members_form_a_subgroup_and_ranks_translate_both_ways() {
             assert_eq!(roll_call(&inner, &world), [3, 4, 1]);
             assert_eq!((inner.world_rank(1), inner.host_name(2)), (Some(4), Some("host0")));
             if inner.rank() == 0 {
-                assert_eq!(
-                    [0, 1, 2].map(|peer| inner.link(peer)),
-                    [None, Some(LinkKind::SharedMemory), Some(LinkKind::Tcp)]
-                );
+                let local = if allhands::capabilities().shared_memory { LinkKind::SharedMemory } else { LinkKind::Tcp };
+                assert_eq!([0, 1, 2].map(|peer| inner.link(peer)), [None, Some(local), Some(LinkKind::Tcp)]);
             }
         }
     });

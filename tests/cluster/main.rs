@@ -7,3 +7,5 @@ mod launchers;
 mod networks;
 mod rank;
 mod resources;
+#[path = "../common/skip.rs"]
+mod skip;

@@ -7,6 +7,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use crate::job::Job;
+use crate::skip;
 
 pub struct Network {
     switch: Host,
@@ -18,8 +19,11 @@ pub struct Host(File);
 impl Network {
     /// Host `n` is `10.9.0.{n + 1}`. It says why if the system does not allow this.
     pub fn new(hosts: usize) -> Option<Self> {
+        if !skip::is_installed("ip") {
+            return None;
+        }
         let Some(switch) = Host::new().filter(|switch| switch.run("ip", "link add switch up type bridge")) else {
-            eprintln!("skipped: making a network needs root and `ip`");
+            skip::because("making a network needs root");
             return None;
         };
         let plug_in = |index| {
@@ -78,9 +82,12 @@ impl Network {
     pub fn reject_packets(&self, from: usize, to: usize) -> bool {
         let rule = format!("ip saddr {} tcp flags & rst == 0 reject with tcp reset", address(from));
         let table = format!("table ip test {{ chain in {{ type filter hook input priority 0 ; {rule} ; }} ; }}");
+        if !skip::is_installed("nft") {
+            return false;
+        }
         let works = self.hosts[to].run("nft", &table);
         if !works {
-            eprintln!("skipped: a firewall needs `nft`");
+            skip::because("this kernel has no nftables");
         }
         works
     }

@@ -86,7 +86,7 @@ fn ranks_that_disagree_fail() {
 #[test]
 fn ranks_get_cores_of_their_own_unless_that_is_turned_off() {
     if rustix::thread::sched_getaffinity(None).unwrap().count() < 2 {
-        return eprintln!("skipped: there is only one core");
+        return crate::skip::because("there is only one core");
     }
     for (flag, distinct) in [("", 2), ("--no-bind", 1)] {
         // There are more rows than a pipe holds, so the ranks stay until they have been looked at.

@@ -5,13 +5,16 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::{Outcome, PROGRAM, allhands, json, outside_jobs};
+use crate::{Outcome, PROGRAM, allhands, json, outside_jobs, skip};
 
 /// Runs the program on each node after the shell commands `setup`, if pretend clusters can be made here.
 fn netlab(layout: &str, setup: &str, args: &str) -> Option<Command> {
     const NETLAB: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../bench/netlab");
+    if !["ip", "tc"].into_iter().all(skip::is_installed) {
+        return None;
+    }
     if !outside_jobs(NETLAB).args(["1", "1gbit", "true"]).output().is_ok_and(|output| output.status.success()) {
-        eprintln!("skipped: a pretend cluster needs root, ip and tc");
+        skip::because("a pretend cluster needs root");
         return None;
     }
     let mut command = outside_jobs(NETLAB);

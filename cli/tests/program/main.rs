@@ -4,6 +4,8 @@ mod bench;
 mod cluster;
 mod plan;
 mod run;
+#[path = "../../../tests/common/skip.rs"]
+mod skip;
 mod usage;
 
 use std::io::{Read, Seek};
