@@ -1,4 +1,4 @@
-//! Frames through shared memory, from any count on, with any scribbles on the cursor and the slots. Until the first
+//! Frames through shared memory, from any count on, with any scribbles on the cursor and the cells. Until the first
 //! scribble every frame arrives as it was sent. After it, neither end may panic or touch memory that it should not.
 #![no_main]
 
@@ -12,6 +12,8 @@ const SENDER: usize = 0;
 const READER: usize = 1;
 /// An input ends once it has sent this much, which is more than the arena takes at once.
 const MOST_BYTES: usize = 3 * MAX_FRAME_BYTES;
+/// Room for all that an input sends, so that nothing in the windows is overwritten.
+const WINDOW_BYTES: usize = MOST_BYTES + 2 * MAX_FRAME_BYTES;
 
 #[derive(Arbitrary, Debug)]
 struct Input {
@@ -22,14 +24,24 @@ struct Input {
 
 #[derive(Arbitrary, Debug)]
 enum Event {
-    Send { bytes: u8, doublings: u8, times: u8, lends: bool },
+    Send { bytes: u8, doublings: u8, times: u8, origin: Origin },
     Receive,
     Peek { holds: bool },
     GiveBack,
+    Trim,
+    LoseAccess,
     Scribble { region: u8, offset: u16, word: u32 },
 }
 
-struct Rig {
+/// Where a payload is sent from.
+#[derive(Arbitrary, Clone, Copy, Debug)]
+enum Origin {
+    Copied,
+    Lent,
+    Windows,
+}
+
+struct Pair {
     sender: Mesh,
     reader: Mesh,
     /// Every payload so far, since one that was lent must stay.
@@ -42,43 +54,46 @@ struct Rig {
 }
 
 libfuzzer_sys::fuzz_target!(|input: Input| {
-    let [sender, reader] = Mesh::sharing_pair(input.count as u32);
-    let mut rig =
-        Rig { sender, reader, sent: Vec::new(), sent_bytes: 0, read: 0, held: VecDeque::new(), is_spoilt: false };
+    let [sender, reader] = Mesh::sharing(input.count as u32, WINDOW_BYTES);
+    let mut pair =
+        Pair { sender, reader, sent: Vec::new(), sent_bytes: 0, read: 0, held: VecDeque::new(), is_spoilt: false };
     for event in input.events {
-        if let Err(error) = rig.take(event) {
-            return assert!(rig.is_spoilt, "{error}");
+        if let Err(error) = pair.take(event) {
+            return assert!(pair.is_spoilt, "{error}");
         }
-        if rig.sent_bytes > MOST_BYTES {
+        if pair.sent_bytes > MOST_BYTES {
             return;
         }
     }
 });
 
-impl Rig {
+impl Pair {
     fn take(&mut self, event: Event) -> Result<(), Box<LinkError>> {
         match event {
-            Event::Send { bytes, doublings, times, lends } => {
+            Event::Send { bytes, doublings, times, origin } => {
                 let bytes = usize::from(bytes) << (doublings % 15);
                 (0..=usize::from(times % 40).min(MAX_FRAME_BYTES / (bytes + 1)))
-                    .try_for_each(|_| self.send(bytes, lends))?;
+                    .try_for_each(|_| self.send(bytes, origin))?;
             }
             Event::Receive => {
                 let Some(Header { stamp, bytes }) = self.next()? else { return Ok(()) };
                 let mut payload = vec![0; bytes];
                 let run = Run { data: payload.as_mut_ptr(), bytes };
                 // SAFETY: the run is the vector.
-                assert!(unsafe { self.reader.receive(SENDER, stamp, &[run], CachePolicy::Bypass) }?);
+                let receive = |reader: &mut Mesh| unsafe { reader.receive(SENDER, stamp, &[run], CachePolicy::Bypass) };
+                let Some(()) = self.read_with(|reader| Ok(receive(reader)?.then_some(())))? else { return Ok(()) };
                 self.compare(run, self.read);
                 self.read += 1;
             }
             Event::Peek { holds } => {
                 let Some(header) = self.next()? else { return Ok(()) };
-                let run = Run { data: self.reader.peek(SENDER, header)?.unwrap().cast_mut(), bytes: header.bytes };
+                let Some(payload) = self.read_with(|reader| reader.peek(SENDER, header))? else { return Ok(()) };
+                let run = Run { data: payload.cast_mut(), bytes: header.bytes };
+                self.trim();
                 self.compare(run, self.read);
-                // Only what lies in the outbox may be held, which the frame's stamp tells if it can be trusted.
-                if holds && !self.is_spoilt && header.stamp.signature == [0; 2] {
-                    self.reader.hold(SENDER);
+                // Only what lies in the windows may be held, which the frame's stamp tells if it can be trusted.
+                if holds && !self.is_spoilt && header.stamp.signature[0] == Origin::Windows as u64 {
+                    self.reader.lending().hold(SENDER);
                     self.held.push_back((run, self.read));
                 } else {
                     self.reader.release(SENDER);
@@ -88,9 +103,11 @@ impl Rig {
             Event::GiveBack => {
                 if let Some((run, number)) = self.held.pop_front() {
                     self.compare(run, number);
-                    self.reader.give_back(SENDER);
+                    self.reader.lending().give_back(SENDER);
                 }
             }
+            Event::Trim => self.trim(),
+            Event::LoseAccess => self.reader.lose_access_to(SENDER),
             Event::Scribble { region, offset, word } => {
                 let region = self.sender.control_words(READER)[usize::from(region % 3)];
                 // SAFETY: the word lies in the region, and no other thread uses that.
@@ -100,24 +117,50 @@ impl Rig {
         }
         self.sender.flush();
         self.reader.flush();
-        assert!(self.sender.returned_loans() <= self.sender.loans());
+        assert!(self.sender.lending().returned_loans() <= self.sender.lending().loans());
         Ok(())
     }
 
-    fn send(&mut self, bytes: usize, lends: bool) -> Result<(), Box<LinkError>> {
+    fn send(&mut self, bytes: usize, origin: Origin) -> Result<(), Box<LinkError>> {
         let number = self.sent.len();
         let mut payload = vec![number as u8; bytes];
-        let (run, stamp) =
-            (Run { data: payload.as_mut_ptr(), bytes }, Stamp { number: number as u64, signature: [lends.into(), 0] });
-        // SAFETY: the run is the vector, which is kept if it is sent.
-        if unsafe { self.sender.send(&[READER], stamp, &[run], if lends { Lend::FromAnywhere } else { Lend::Never }) }?
-        {
+        let mut run = Run { data: payload.as_mut_ptr(), bytes };
+        let lend = match origin {
+            Origin::Copied => Lend::Never,
+            Origin::Lent => Lend::FromAnywhere,
+            Origin::Windows => {
+                run.data = self.sender.lending().windows().unwrap().run().data.wrapping_add(self.sent_bytes);
+                // SAFETY: the windows are long enough, and no earlier frame lies in this part.
+                unsafe { run.data.write_bytes(number as u8, bytes) };
+                Lend::FromWindows
+            }
+        };
+        let stamp = Stamp { number: number as u64, signature: [origin as u64, 0] };
+        // SAFETY: the run is in the windows, or is the vector, which is kept if it is sent.
+        if unsafe { self.sender.send(&[READER], stamp, &[run], lend) }? {
             self.sent.push(payload);
             self.sent_bytes += bytes;
         } else {
             assert!(self.is_spoilt || self.read < number || !self.held.is_empty(), "an empty link has no room");
         }
         Ok(())
+    }
+
+    /// Reads a frame that has come. That takes a second try if the reader has to ask the sender for a copy.
+    fn read_with<T>(
+        &mut self,
+        read: impl Fn(&mut Mesh) -> Result<Option<T>, Box<LinkError>>,
+    ) -> Result<Option<T>, Box<LinkError>> {
+        if let Some(outcome) = read(&mut self.reader)? {
+            return Ok(Some(outcome));
+        }
+        self.sender.lending().returned_loans();
+        read(&mut self.reader).inspect(|outcome| assert!(outcome.is_some() || self.is_spoilt))
+    }
+
+    fn trim(&mut self) {
+        self.sender.trim();
+        self.reader.trim();
     }
 
     fn next(&mut self) -> Result<Option<Header>, Box<LinkError>> {

@@ -186,7 +186,7 @@ impl Engine {
             Duration::MAX
         };
         // Loans that have come back are forgotten, so that their borrowers are not blamed.
-        self.mesh.returned_loans();
+        self.mesh.lending().returned_loans();
         let awaited = |task: &Task| Vec::from_iter(self.awaited(task, call).collect::<BTreeSet<_>>());
         if waited >= task.next_report {
             task.next_report = waited + STALL_INTERVAL;
@@ -201,7 +201,7 @@ impl Engine {
 
     /// The ranks that hold `task` up, some perhaps twice. There are none while it waits for this rank's own stream.
     pub fn laggards<'a>(&'a mut self, task: &'a Task, call: &'a Call) -> impl Iterator<Item = usize> + 'a {
-        self.mesh.returned_loans();
+        self.mesh.lending().returned_loans();
         let waits_for_fence = task.is_staged && self.staged.as_ref().is_some_and(|staged| staged.waits_for_fence());
         self.awaited(task, call).filter(move |_| !waits_for_fence)
     }
@@ -239,7 +239,7 @@ impl Engine {
     fn check(&mut self, stamp: Stamp) -> Result<()> {
         let Some(fault) = self.membership.obstacle(stamp.number) else { return Ok(()) };
         self.is_unconfirmed = false;
-        self.mesh.recall_loans();
+        self.mesh.lending().recall_loans();
         Err(self.reporter.names.explain_call(stamp, &fault))
     }
 
@@ -273,7 +273,7 @@ impl Engine {
     #[cold]
     fn raise(&mut self, stamp: Stamp, error: &Error) -> Error {
         self.is_unconfirmed = false;
-        self.mesh.recall_loans();
+        self.mesh.lending().recall_loans();
         self.reporter.names.explain_call(stamp, &self.reporter.raise(error.kind(), &format!("met {error}")))
     }
 }

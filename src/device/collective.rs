@@ -133,12 +133,12 @@ impl StagedMemory {
         }
         while self.counts.uploading < finished {
             self.upload(job, self.counts.uploading)?;
-            self.loans[self.counts.uploading % self.layout.depth] = mesh.loans();
+            self.loans[self.counts.uploading % self.layout.depth] = mesh.lending().loans();
             self.counts.uploading += 1;
         }
         self.stager.poll()?;
         self.peers.give_back(mesh, &self.stager);
-        let returned_loans = mesh.returned_loans();
+        let returned_loans = mesh.lending().returned_loans();
         while self.counts.freed < self.counts.uploading
             && self.is_idle(Buffer::Output, self.counts.freed)
             && self.loans[self.counts.freed % self.layout.depth] <= returned_loans

@@ -43,7 +43,7 @@ impl Layout {
         // With no peer to read the windows, a reduction works in place, on cache lines that it has just read.
         let is_in_place = devices.iter().all(Option::is_some)
             && matches!(job.data.division, Division::Sliced(_))
-            && mesh.windows().is_none();
+            && mesh.lending().windows().is_none();
         let window_bytes = program.geometry.slice_bytes().next_multiple_of(WINDOW_ALIGNMENT);
         let bytes_per_segment: usize = Self { devices, is_in_place, depth: 1, window_bytes }.ring_bytes().iter().sum();
         let room = limit / bytes_per_segment.max(1);
@@ -84,7 +84,7 @@ impl PinnedBuffers {
 /// private memory.
 fn choose_memory(device: usize, options: &Options, mesh: &mut Mesh) -> Result<PinnedMemory> {
     let limit = options.collective_bytes();
-    if let Some(windows) = mesh.windows() {
+    if let Some(windows) = mesh.lending().windows() {
         let mut shared = PinnedMemory::shared(windows, limit, options.pinned_bytes.clone());
         match shared.pin(0..1, device) {
             Ok(_) if shared.capacity() == limit => return Ok(shared),

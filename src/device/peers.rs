@@ -29,13 +29,13 @@ impl PeerWindows {
     }
 
     /// The `payload` of a frame from `peer`, if it lies in that rank's windows and `device` can pin those.
-    pub fn pin(&mut self, mesh: &Mesh, peer: usize, payload: Run, device: usize) -> Option<Span> {
+    pub fn pin(&mut self, mesh: &mut Mesh, peer: usize, payload: Run, device: usize) -> Option<Span> {
         // The pages are the peer's, which has pinned and counted them already.
         let map = |windows| Peer {
             memory: PinnedMemory::shared(windows, self.limit_bytes, Default::default()),
             has_failed: false,
         };
-        let known = self.peers.entry(peer).or_insert_with(|| mesh.peer_windows(peer).map(map));
+        let known = self.peers.entry(peer).or_insert_with(|| mesh.lending().peer_windows(peer).map(map));
         let Peer { memory, has_failed } = known.as_mut().filter(|peer| !peer.has_failed)?;
         let span = memory.pin(memory.find(payload.data, payload.bytes)?, device);
         if let Err(error) = &span {
@@ -48,14 +48,14 @@ impl PeerWindows {
     /// Consumes the current frame from `peer`, but keeps the peer from reusing its memory until `batch` is done.
     pub fn hold(&mut self, mesh: &mut Mesh, peer: usize, batch: Batch) {
         self.held.push_back((peer, batch));
-        mesh.hold(peer);
+        mesh.lending().hold(peer);
     }
 
     /// Gives back to their senders the frames whose uploads are done.
     pub fn give_back(&mut self, mesh: &mut Mesh, stager: &Stager) {
         while let Some(&(peer, _)) = self.held.front().filter(|&&(_, batch)| stager.is_done(batch)) {
             self.held.pop_front();
-            mesh.give_back(peer);
+            mesh.lending().give_back(peer);
         }
     }
 

@@ -141,7 +141,7 @@ impl Executor {
         Ok(self.sending.base == segments
             && self.stepping.base == segments
             && memory.is_settled()
-            && mesh.returned_loans() == mesh.loans())
+            && mesh.lending().returned_loans() == mesh.lending().loans())
     }
 
     /// The ranks that the call is waiting for, some perhaps twice. One that has done its part is not among them: it may

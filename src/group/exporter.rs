@@ -9,7 +9,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use crate::error::Names;
@@ -77,7 +77,7 @@ impl Exporter {
             round.write(&rows.collect::<Vec<_>>()).map_err(refused)?;
         }
         let (ending, ended) = channel();
-        let thread = thread::Builder::new().name("allhands-trace".into()).spawn(move || {
+        let thread = allhands_transport::spawn_thread("allhands-trace", move || {
             round.run();
             drop(ending);
         });

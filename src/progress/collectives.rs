@@ -110,8 +110,8 @@ impl Driver {
         let engine = &mut seat.engine;
         if drowsy {
             seat.is_watched = seat.is_watched || self.runtime.worker.selector.register(&engine.mesh).is_ok();
-            engine.mesh.sleep(Duration::ZERO);
-            engine.mesh.arm();
+            engine.mesh.waiting().sleep(Duration::ZERO);
+            engine.mesh.waiting().arm();
         }
         let _callback = self.mark_custom(&queued.call);
         match self.step(engine, task, &queued.call) {
@@ -260,7 +260,7 @@ impl Driver {
     fn unwatch(&self, seat: &mut Seat) {
         if std::mem::take(&mut seat.is_watched) {
             self.runtime.worker.selector.deregister(&seat.engine.mesh);
-            seat.engine.mesh.disarm();
+            seat.engine.mesh.waiting().disarm();
         }
     }
 
@@ -298,13 +298,13 @@ impl Driver {
         loop {
             if status == Status::Idle && !backoff.spin(CALLER_SPIN) {
                 let Some(nap) = self.look_up(deadline, &mut last_look) else { return Ok(false) };
-                engine.mesh.arm();
+                engine.mesh.waiting().arm();
                 status = self.step(engine, task, call)?;
                 if status == Status::Idle {
                     let nap = nap.min(self.tend(engine, task, call, backoff));
-                    engine.mesh.sleep(nap);
+                    engine.mesh.waiting().sleep(nap);
                 }
-                engine.mesh.disarm();
+                engine.mesh.waiting().disarm();
             } else if let (Status::Idle, Some(since)) = (status, backoff.long_since()) {
                 self.note_wait(engine, task, call, since);
             }

@@ -43,7 +43,7 @@ impl Driver {
         loop {
             let mut guard = self.matcher.lock();
             let Some(matcher) = &mut *guard else { return };
-            matcher.mesh.disarm();
+            matcher.mesh.waiting().disarm();
             let moved = self.pump(matcher);
             if completion.is_done() || moved && Instant::now() >= until {
                 return self.leave_matcher(matcher);
@@ -70,8 +70,8 @@ impl Driver {
         }
         let Ok(matcher) = self.open_matcher(&mut guard) else { return Need::Nothing };
         if drowsy {
-            matcher.mesh.sleep(Duration::ZERO);
-            matcher.mesh.arm();
+            matcher.mesh.waiting().sleep(Duration::ZERO);
+            matcher.mesh.waiting().arm();
         }
         match (self.pump(matcher), matcher.is_busy()) {
             (true, _) => Need::Now,
@@ -84,7 +84,7 @@ impl Driver {
     fn leave_matcher(&self, matcher: &mut Matcher) {
         // The first try may bring up the link whose memory there is to arm, so each try arms anew.
         let unfinished = (0..2).all(|_| {
-            matcher.mesh.arm();
+            matcher.mesh.waiting().arm();
             self.pump(matcher)
         });
         if unfinished || matcher.is_busy() {

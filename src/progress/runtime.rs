@@ -85,7 +85,7 @@ impl Runtime {
         let core_shares = Vec::from_iter(roster.cores().into_iter().map(Cores::share));
         let pool = Arc::new(ThreadPool::new(settings.threads.unwrap_or(core_shares[rank].min(MOST_THREADS))));
         let (crowded, served) = (core_shares[rank] == 0, worker.clone());
-        let thread = thread::Builder::new().name("allhands-work".into()).spawn(move || served.serve(selector, crowded));
+        let thread = allhands_transport::spawn_thread("allhands-work", move || served.serve(selector, crowded));
         let thread = Mutex::new(Some(thread.map_err(failed)?));
         let endpoint = Arc::new(endpoint);
         Ok((

@@ -85,6 +85,24 @@ fn what_a_rank_sent_before_it_exited_is_delivered() {
 }
 
 #[test]
+fn close_waits_for_a_stopped_receiver_to_take_what_its_socket_has_no_room_for() {
+    const MESSAGES: usize = 15;
+    let mut job = Job::new(2, "tcp");
+    job.run(job.all(), |rank| checked_call(rank, 9, 1, 0));
+    job.signal(1, libc::SIGSTOP);
+    job.run([0], |rank| (0..MESSAGES).try_for_each(|_| rank.send(&[7u8; 16_000], 1, 0)));
+    job.tell([0], Rank::close);
+    sleep(MOMENT);
+    job.signal(1, libc::SIGCONT);
+    // A reply to a socket that is closed resets it, and what the sender's kernel still held is lost.
+    job.run([1], |rank| {
+        drop(rank.send(&[0u8], 0, 0));
+        (0..MESSAGES).try_for_each(|_| rank.receive(&mut [0u8; 16_000], 0, 0).map(drop))
+    });
+    job.succeed([0]);
+}
+
+#[test]
 fn close_finishes_detached_calls() {
     on_each_transport(3, |job| {
         job.tell([0], |rank| {

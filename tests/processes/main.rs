@@ -8,6 +8,7 @@ mod job;
 mod kills;
 mod leaving;
 mod measure;
+mod memory;
 mod mismatch;
 mod network;
 mod outsiders;
@@ -15,6 +16,8 @@ mod rank;
 mod recovery;
 mod resources;
 mod silence;
+#[path = "../common/skip.rs"]
+mod skip;
 #[allow(dead_code, reason = "its `main`")]
 #[path = "../../examples/survive.rs"]
 mod survive;

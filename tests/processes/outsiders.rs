@@ -20,7 +20,7 @@ use crate::workload::every_call;
 const TOKEN: &str = "correct-horse-battery-staple";
 const PAYLOAD: &[u8; 24] = b"the weights of the model";
 /// Silence, half a handshake, another protocol, and lengths that must not be believed.
-const JUNK: [&[u8]; 4] = [b"", b"allhands\x01\x00\x01", b"GET / HTTP/1.1\r\n\r\n", &[0xff; 4096]];
+const JUNK: [&[u8]; 4] = [b"", b"allhands\x02\x00\x01", b"GET / HTTP/1.1\r\n\r\n", &[0xff; 4096]];
 
 /// The lines of `/proc/net/{table}` that are about sockets of `rank`, split into fields.
 fn sockets(job: &Job, rank: usize, table: &str, inode_field: usize) -> Vec<Vec<String>> {
@@ -102,16 +102,17 @@ fn junk_at_the_listeners_does_not_keep_ranks_from_linking() {
     on_each_transport(2, |job| {
         let [(_, port)] = listeners(job, 1)[..] else { panic!("a rank has one TCP listener") };
         let unix = sockets(job, 1, "unix", 6);
-        let name = unix.iter().find_map(|fields| fields.get(7)?.strip_prefix('@')).unwrap();
-        let name = net::SocketAddr::from_abstract_name(name).unwrap();
+        // A rank that uses only TCP has no Unix listener.
+        let name = unix.iter().find_map(|fields| fields.get(7)?.strip_prefix('@'));
+        let name = name.map(|name| net::SocketAddr::from_abstract_name(name).unwrap());
         let mut strangers = pester(|| TcpStream::connect(SocketAddr::from(([127, 0, 0, 1], port))).unwrap());
-        let mut locals = pester(|| UnixStream::connect_addr(&name).unwrap());
+        let mut locals = name.map(|name| pester(|| UnixStream::connect_addr(&name).unwrap()));
         job.run(job.all(), |rank| every_call(&rank.subgroup(&[1, 0])?));
 
         strangers[2].set_read_timeout(Some(GENEROUS)).unwrap();
-        locals[2].set_read_timeout(Some(GENEROUS)).unwrap();
+        locals.iter().for_each(|locals| locals[2].set_read_timeout(Some(GENEROUS)).unwrap());
         // Shared memory would have to come with a byte.
-        for answer in [strangers[2].read(&mut [0]), locals[2].read(&mut [0])] {
+        for answer in locals.iter_mut().map(|locals| locals[2].read(&mut [0])).chain([strangers[2].read(&mut [0])]) {
             let answer = answer.map_err(|error| error.kind());
             assert!(matches!(answer, Ok(0) | Err(std::io::ErrorKind::ConnectionReset)), "{answer:?}");
         }

@@ -19,6 +19,7 @@ pub type Step = fn(&mut Rank) -> Result<()>;
 #[derive(Default)]
 pub struct Rank {
     pub group: Option<Group>,
+    pub subgroups: Vec<Group>,
     /// Comes with each step, and goes back with its reply.
     pub number: usize,
     started: Vec<Box<dyn FnOnce() -> Result<()>>>,

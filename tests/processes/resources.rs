@@ -29,7 +29,7 @@ pub fn idle_load(job: &mut Job, period: Duration) -> f64 {
     before.into_iter().map(|(pid, before)| used(pid) - before).max().unwrap() as f64 / period.as_nanos() as f64
 }
 
-fn set_limit(resource: libc::__rlimit_resource_t, limit: u64) {
+pub fn set_limit(resource: libc::__rlimit_resource_t, limit: u64) {
     let mut limits = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: both calls are given a valid `rlimit`.
     unsafe {
@@ -201,16 +201,25 @@ fn any_shortage_of_descriptors_gives_the_right_result_or_blames_its_rank() {
 }
 
 #[test]
-fn a_rank_without_shared_memory_falls_back_to_sockets() {
-    let mut job = Job::spawn(3, "auto", |_, _| {});
-    job.run([1], |_| {
-        set_limit(libc::RLIMIT_FSIZE, 1 << 20);
-        Ok(())
+fn a_limit_on_threads_is_named_whichever_thread_meets_it() {
+    // SAFETY: the call touches no memory.
+    if unsafe { libc::geteuid() } != 0 {
+        return crate::skip::because("counting a user's threads needs root, to become a user that has no others");
+    }
+    // Rank 0 starts a thread to join, one for the store, one for the watch and one for calls, and the first ends early.
+    side_by_side(0..3, |room| {
+        let mut job = Job::with_variables(2, "auto", &[("ALLHANDS_CONNECT_TIMEOUT", "20s")]);
+        job.tell([1], Rank::connect);
+        job.tell_with([0], room, |rank| {
+            let threads = fs::read_dir("/proc/self/task").unwrap().count();
+            // SAFETY: the call touches no memory.
+            assert_eq!(unsafe { libc::setuid(1_000_000_000 + std::process::id()) }, 0);
+            set_limit(libc::RLIMIT_NPROC, (threads + rank.number) as u64);
+            rank.connect()
+        });
+        let text = job.hear(0).failure.unwrap().text;
+        assert!(text.contains("thread") && text.contains("ulimit -u") && !text.contains("port"), "{room}: {text}");
     });
-    let mut job = job.connected();
-    job.run(job.all(), |rank| every_call(rank));
-    let maps_memory = |rank| fs::read_to_string(format!("/proc/{}/maps", job.pid(rank))).unwrap().contains("memfd:");
-    assert_eq!([0, 1, 2].map(maps_memory), [true, false, true]);
 }
 
 #[test]

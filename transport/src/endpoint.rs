@@ -77,7 +77,7 @@ impl Endpoint {
         let control = Control { roster, rank, connector, watch, links, registry, early, stopping: false };
         let shared = Arc::new(Shared { control: Mutex::new(control), changed: Condvar::new(), waker });
         let served = shared.clone();
-        let thread = thread::Builder::new().name("allhands-watch".into()).spawn(move || served.serve(poll))?;
+        let thread = crate::sync::spawn_thread("allhands-watch", move || served.serve(poll))?;
         Ok((Self { shared, thread: Mutex::new(Some(thread)), generation: fork::generation() }, world))
     }
 

@@ -14,10 +14,12 @@ mod pool;
 pub mod rendezvous;
 pub mod roster;
 mod selector;
+#[cfg(test)]
+#[path = "../../tests/common/skip.rs"]
+mod skip;
 pub mod store;
+mod sync;
 pub mod watch;
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use copy::CachePolicy;
 pub use endpoint::Endpoint;
@@ -25,11 +27,9 @@ pub use fault::{Fault, Whereabouts};
 pub use frame::{Header, MAX_FRAME_BYTES, Run, Stamp};
 pub use journal::{Journal, KEPT_CALLS};
 pub use membership::Membership;
-pub use mesh::{Lend, LinkError, LinkErrorKind, MAX_STREAMS, Mesh, MeshOptions, Pipe, Windows, can_share_memory};
+pub use mesh::{Lend, Lending, LinkError, LinkErrorKind, Mesh, MeshOptions, Waiting, Windows, can_share_memory};
+pub use net::{MAX_STREAMS, Pipe};
 pub use pool::ThreadPool;
 pub use selector::{Selector, SelectorHandle};
-
-/// Locks `mutex` even if a thread panicked with it, so that a group can still be failed and closed.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+use sync::lock;
+pub use sync::spawn_thread;

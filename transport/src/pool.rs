@@ -17,6 +17,7 @@ use crossbeam::utils::{Backoff, CachePadded};
 
 use crate::copy::{CachePolicy, copy};
 use crate::frame::Run;
+use crate::sync::{lock, spawn_thread};
 
 /// Less than this is not worth another core's cache misses.
 const MIN_PART_BYTES: usize = 32 << 10;
@@ -91,7 +92,7 @@ impl ThreadPool {
 
     /// Ends the helpers. Later work is done by its caller, or starts them again.
     pub fn stop(&self) {
-        for Helper { handoff, thread } in std::mem::take(&mut *crate::lock(&self.helpers)) {
+        for Helper { handoff, thread } in std::mem::take(&mut *lock(&self.helpers)) {
             handoff.stopping.store(true, SeqCst);
             thread.thread().unpark();
             let _ = thread.join();
@@ -164,7 +165,7 @@ impl Helper {
     fn start(index: usize) -> Option<Self> {
         let handoff = Arc::<CachePadded<Handoff>>::default();
         let served = handoff.clone();
-        let thread = thread::Builder::new().name("allhands-pool".into()).spawn(move || served.serve(index)).ok()?;
+        let thread = spawn_thread("allhands-pool", move || served.serve(index)).ok()?;
         Some(Self { handoff, thread })
     }
 }

@@ -227,6 +227,7 @@ mod tests {
     }
 
     #[test]
+    #[cfg_attr(allhands_portable, ignore = "needs the affinity mask")]
     fn this_process_has_at_least_as_many_cores_as_its_quota() {
         let member = Member::of_this_process(Vec::new(), None);
         assert!(member.cpus.iter().map(|word| word.count_ones() as usize).sum::<usize>() >= member.cpu_quota);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Registry, Token, Waker};
 
-use crate::Mesh;
+use crate::mesh::Mesh;
 
 /// The waiting thread's half.
 pub struct Selector {
@@ -30,7 +30,7 @@ impl Selector {
         Ok((Self { poll, events: Events::with_capacity(64) }, handle))
     }
 
-    /// Waits for the alarm to ring, or for something new on a mesh that it watches. It may return early.
+    /// Waits for [`SelectorHandle::wake`], or for something new on a registered mesh. It may return early.
     pub fn sleep(&mut self, patience: Option<Duration>) {
         // The only error that a valid epoll descriptor gives is a signal's interruption.
         let _ = self.poll.poll(&mut self.events, patience);
@@ -44,14 +44,14 @@ impl SelectorHandle {
         let _ = self.waker.wake();
     }
 
-    /// Wakes the selector whenever [`Mesh::sleep`] would wake, until [`unwatch`](Self::unwatch) or the mesh's end.
+    /// Wakes the selector whenever [`Waiting::sleep`](crate::Waiting::sleep) would wake, until [`deregister`](Self::deregister) or the mesh's end.
     pub fn register(&self, mesh: &Mesh) -> io::Result<()> {
         self.registry.register(&mut SourceFd(&mesh.as_fd().as_raw_fd()), Token(1), Interest::READABLE)
     }
 
-    /// Undoes [`watch`](Self::watch).
+    /// Undoes [`register`](Self::register).
     pub fn deregister(&self, mesh: &Mesh) {
-        // It fails only if the mesh was not watched.
+        // It fails only if the mesh was not registered.
         let _ = self.registry.deregister(&mut SourceFd(&mesh.as_fd().as_raw_fd()));
     }
 }

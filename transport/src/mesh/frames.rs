@@ -1,16 +1,18 @@
 //! Sending and receiving, whatever the link.
 //!
-//! A frame that fits in a slot of shared memory is handled inline, in a few dozen instructions. Every other case, and
-//! every error, goes to a method whose name ends in `_any`.
+//! A frame that fits in a cell of shared memory is handled inline, in a few dozen instructions. Every other case, and
+//! every error, goes to a method whose name ends in `_any`, and from there through the [`Link`] interface.
 
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::fence;
-
-use super::outbox::INLINE_BYTES;
-use super::shared::Payload;
-use super::{Lend, Link, LinkError, LinkErrorKind, Mesh, Result};
+use super::Mesh;
+use super::error::{LinkError, LinkErrorKind};
+use super::lending::Lend;
+use super::link::{Context, Link};
+use super::shared::{INLINE_BYTES, Place, SleepFlag};
+use super::state::LinkState;
 use crate::copy::CachePolicy;
 use crate::frame::{Header, MAX_FRAME_BYTES, Run, Stamp};
+
+type Result<T> = std::result::Result<T, Box<LinkError>>;
 
 impl Mesh {
     /// Sends `runs` as one frame to each of `peers`, and says whether it has gone to all.
@@ -20,19 +22,16 @@ impl Mesh {
     #[inline(always)]
     pub unsafe fn send(&mut self, peers: &[usize], stamp: Stamp, runs: &[Run], lend: Lend) -> Result<bool> {
         let header = Header { stamp, bytes: Run::total(runs) };
-        let has_room = |&peer: &usize| match &mut self.links[peer] {
-            Link::Shared(link) => matches!(link.has_room(), Ok(true)),
-            _ => false,
-        };
+        let has_room = |&peer: &usize| self.links[peer].shared_mut().is_some_and(|link| link.has_room());
         if header.bytes <= INLINE_BYTES && peers.iter().all(has_room) {
             for &peer in peers {
-                if let Link::Shared(link) = &mut self.links[peer] {
-                    // SAFETY: the mailbox has room, the payload fits in a slot, and the caller vouches for the runs.
+                if let Some(link) = self.links[peer].shared_mut() {
+                    // SAFETY: the queue has room, the payload fits in a cell, and the caller vouches for the runs.
                     unsafe { link.post(header, None, runs) };
-                    self.to_wake.push(peer);
+                    self.context.to_wake.push(peer);
                 }
             }
-            self.moved = true;
+            self.context.moved = true;
             return Ok(true);
         }
         // SAFETY: the caller's promise.
@@ -42,44 +41,56 @@ impl Mesh {
     #[inline(never)]
     unsafe fn send_any(&mut self, peers: &[usize], header: Header, runs: &[Run], lend: Lend) -> Result<bool> {
         assert!(header.bytes <= MAX_FRAME_BYTES);
-        let (mut ready, mut shared) = (true, 0);
+        let (mut is_ready, mut shared) = (true, 0);
         for &peer in peers {
-            self.prepare(peer, header.bytes)?;
-            ready &= match &mut self.links[peer] {
-                Link::Shared(link) => {
-                    shared += 1;
-                    link.has_room()
-                }
-                // SAFETY: the caller's promise.
-                Link::Stream(link) => unsafe { link.send(header, runs, &self.pool, &mut self.moved) },
-                _ => Ok(false),
-            }
-            .map_err(on(peer))?;
+            // SAFETY: the caller's promise.
+            is_ready &=
+                self.attempt(peer, header.bytes, |link, context| unsafe { link.send(header, runs, context) })?;
+            shared += usize::from(self.links[peer].shared().is_some());
         }
-        // SAFETY: every mailbox has room, and the caller vouches for the runs.
-        if !ready || shared > 0 && !unsafe { self.post(peers, header, runs, lend) } {
+        // SAFETY: every queue has room, and the caller vouches for the runs.
+        if !is_ready || shared > 0 && !unsafe { self.post(peers, header, runs, lend) }? {
             return Ok(false);
         }
         if shared < peers.len() {
-            for &peer in peers {
-                if let Link::Stream(link) = &mut self.links[peer] {
-                    link.end_send();
-                }
+            peers.iter().for_each(|&peer| self.links[peer].link_mut().into_iter().for_each(Link::end_send));
+        }
+        self.context.moved = true;
+        Ok(true)
+    }
+
+    /// Puts a frame in the queues of those `peers` that are in shared memory, with one copy of its payload for all of
+    /// them, or none if it can be lent. Says whether it did, which it cannot while the arena is full.
+    #[inline]
+    unsafe fn post(&mut self, peers: &[usize], header: Header, runs: &[Run], lend: Lend) -> Result<bool> {
+        let mut place = None;
+        if header.bytes > INLINE_BYTES {
+            place = self.lending().place(peers, runs, lend);
+            if place.is_none() {
+                let is_released = |reader: usize, sequence| self.links[reader].is_released(sequence);
+                // SAFETY: the caller's promise.
+                let copied = unsafe { self.host.copy_to_arena(runs, header.bytes, is_released, &self.context.pool) };
+                let Some(offset) = copied.map_err(|kind| kind.on(peers[0]))? else { return Ok(false) };
+                place = Some(Place::Arena(offset));
             }
         }
-        self.moved = true;
+        for &peer in peers {
+            let Some(link) = self.links[peer].shared_mut() else { continue };
+            // SAFETY: the queue has room, and a payload without a place fits in a cell.
+            let sequence = unsafe { link.post(header, place, runs) };
+            match place {
+                Some(Place::Arena(offset)) => self.host.arena.occupy(offset, header.bytes, peer, sequence),
+                Some(lent) => self.loans.add(peer, sequence, lent, runs[0]),
+                None => {}
+            }
+            self.context.to_wake.push(peer);
+        }
         Ok(true)
     }
 
     /// The header of the next frame from `peer`, once it has come. The frame stays on the link.
     pub fn header(&mut self, peer: usize) -> Result<Option<Header>> {
-        self.prepare(peer, 0)?;
-        match &mut self.links[peer] {
-            Link::Shared(link) => link.next().map(|frame| frame.map(|(header, _)| header)),
-            Link::Stream(link) => link.header(&mut self.moved),
-            _ => Ok(None),
-        }
-        .map_err(on(peer))
+        self.attempt(peer, 0, |link, context| link.header(context))
     }
 
     /// Consumes the next frame from `peer` into `runs`, and says whether all of it is there.
@@ -87,18 +98,12 @@ impl Mesh {
     /// # Safety
     /// `runs` are writable, and overlap each other nowhere.
     #[inline(always)]
-    pub unsafe fn receive(
-        &mut self,
-        peer: usize,
-        stamp: Stamp,
-        runs: &[Run],
-        cache_policy: CachePolicy,
-    ) -> Result<bool> {
+    pub unsafe fn receive(&mut self, peer: usize, stamp: Stamp, runs: &[Run], policy: CachePolicy) -> Result<bool> {
         let expected = Header { stamp, bytes: Run::total(runs) };
         // SAFETY: the caller's promise, and the payload is as long as the runs.
         unsafe {
-            let Some(payload) = self.peek_in_slot(peer, expected) else {
-                return self.receive_any(peer, expected, runs, cache_policy);
+            let Some(payload) = self.peek_in_cell(peer, expected) else {
+                return self.receive_any(peer, expected, runs, policy);
             };
             Run::scatter(payload, runs);
         }
@@ -107,26 +112,14 @@ impl Mesh {
     }
 
     #[inline(never)]
-    unsafe fn receive_any(
-        &mut self,
-        peer: usize,
-        expected: Header,
-        runs: &[Run],
-        cache_policy: CachePolicy,
-    ) -> Result<bool> {
-        self.prepare(peer, expected.bytes)?;
-        let whole = match &mut self.links[peer] {
-            // SAFETY: the caller's promise.
-            Link::Shared(link) => unsafe { link.receive(expected, runs, &self.pool, cache_policy) },
-            // SAFETY: the caller's promise.
-            Link::Stream(link) => unsafe { link.receive(expected, runs, &self.pool, &mut self.moved) },
-            _ => Ok(false),
-        }
-        .map_err(on(peer))?;
-        if whole {
+    unsafe fn receive_any(&mut self, peer: usize, expected: Header, runs: &[Run], policy: CachePolicy) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        let is_whole = self
+            .attempt(peer, expected.bytes, |link, context| unsafe { link.receive(expected, runs, policy, context) })?;
+        if is_whole {
             self.release(peer);
         }
-        Ok(whole)
+        Ok(is_whole)
     }
 
     /// The payload of the next frame from `peer`, once it is whole. It can be read until [`release`](Self::release).
@@ -134,65 +127,32 @@ impl Mesh {
     /// then be [`receive`](Self::receive)d.
     #[inline(always)]
     pub fn peek(&mut self, peer: usize, expected: Header) -> Result<Option<*const u8>> {
-        match self.peek_in_slot(peer, expected) {
+        match self.peek_in_cell(peer, expected) {
             Some(payload) => Ok(Some(payload)),
             None => self.peek_any(peer, expected),
         }
     }
 
-    /// Spins for a frame in shared memory, and returns its payload if that came in its slot.
+    /// Spins for a frame in shared memory, and returns its payload if that came in its cell.
     #[inline(always)]
-    fn peek_in_slot(&mut self, peer: usize, expected: Header) -> Option<*const u8> {
-        let Link::Shared(link) = &self.links[peer] else { return None };
-        link.linger(&mut self.spins);
-        link.peek_in_slot(expected)
+    fn peek_in_cell(&mut self, peer: usize, expected: Header) -> Option<*const u8> {
+        self.links[peer].shared()?.peek_in_cell(expected, &mut self.spins)
     }
 
     #[inline(never)]
     fn peek_any(&mut self, peer: usize, expected: Header) -> Result<Option<*const u8>> {
-        self.prepare(peer, expected.bytes)?;
-        match &mut self.links[peer] {
-            Link::Shared(link) => link.peek(expected, &self.pool),
-            Link::Stream(link) => link.peek(expected, &self.pool, &mut self.moved),
-            _ => Ok(None),
-        }
-        .map_err(on(peer))
+        self.attempt(peer, expected.bytes, |link, context| link.peek(expected, context))
     }
 
     /// Consumes the frame that [`peek`](Self::peek) returned.
     #[inline(always)]
     pub fn release(&mut self, peer: usize) {
         match &mut self.links[peer] {
-            Link::Shared(link) => {
-                link.release();
-                self.to_wake.push(peer);
-            }
-            Link::Stream(link) => link.release(),
+            LinkState::Shared(link) => link.release(&mut self.context),
+            LinkState::Other(link) => link.release(&mut self.context),
             _ => {}
         }
-        self.moved = true;
-    }
-
-    /// The ranks that hold up an unfinished [`send`](Self::send) to `peers`: those whose links have no room or, if all
-    /// have, the readers whose frames fill the arena.
-    pub fn blockers(&self, peers: &[usize]) -> impl Iterator<Item = usize> {
-        let lacks_room = |&peer: &usize| match &self.links[peer] {
-            Link::Shared(link) => link.is_full(),
-            Link::Stream(link) => !link.is_sent,
-            _ => true,
-        };
-        let frames = (!peers.iter().any(lacks_room)).then(|| self.host.arena.frames()).into_iter().flatten();
-        let unread = frames.filter(|&(reader, turn)| !self.links[reader].is_released(turn));
-        peers.iter().copied().filter(lacks_room).chain(unread.map(|(reader, _)| reader))
-    }
-
-    /// Whether a whole frame from `peer` is here and not yet released.
-    pub fn has_received(&self, peer: usize) -> bool {
-        match &self.links[peer] {
-            Link::Shared(link) => matches!(link.next(), Ok(Some(_))),
-            Link::Stream(link) => link.is_received,
-            _ => false,
-        }
+        self.context.moved = true;
     }
 
     /// Lets the next receives through shared memory spin this many times in all before they give up. A frame that is
@@ -205,89 +165,77 @@ impl Mesh {
     /// Starts to fetch the next frame from `peer`, so that the cache misses of several peers' frames overlap.
     #[inline]
     pub fn expect(&self, peer: usize) {
-        if let Link::Shared(link) = &self.links[peer] {
-            link.expect();
+        if let Some(link) = self.links[peer].shared() {
+            link.prefetch();
         }
     }
 
     /// Wakes the peers that sleep on what was just sent or released. Call it before any long work or wait.
     #[inline(always)]
     pub fn flush(&mut self) {
-        if self.to_wake.is_empty() {
+        if self.context.to_wake.is_empty() {
             return;
         }
-        // Pairs with the fence in `arm`: either the peer sees the frame, or this sees that it sleeps.
-        fence(SeqCst);
-        for &peer in &self.to_wake {
-            if let Link::Shared(link) = &mut self.links[peer] {
+        SleepFlag::fence();
+        for &peer in &self.context.to_wake {
+            if let Some(link) = self.links[peer].shared_mut() {
                 link.wake_peer();
             }
         }
-        self.to_wake.clear();
+        self.context.to_wake.clear();
     }
 
     /// Whether anything was sent or received since this was last asked.
     #[inline]
     pub fn take_progress(&mut self) -> bool {
-        std::mem::take(&mut self.moved)
+        std::mem::take(&mut self.context.moved)
     }
 
-    /// Writes a frame once for all of `peers` that are in shared memory, unless the arena is full.
-    #[inline]
-    unsafe fn post(&mut self, peers: &[usize], header: Header, runs: &[Run], lend: Lend) -> bool {
-        let (mut place, mut gap) = (None, None);
-        if header.bytes > INLINE_BYTES {
-            place = self.loan(peers, runs, lend);
-            if place.is_none() {
-                gap = self.host.arena.find(header.bytes, |reader, turn| self.links[reader].is_released(turn));
-                let (Some(start), Some(outbox)) = (gap, self.host.outbox()) else { return false };
-                let start = self.host.layout.arena() + start;
-                for (offset, run) in Run::placed(runs) {
-                    // SAFETY: the gap is in the arena and nobody reads it.
-                    unsafe { self.pool.copy(run.data, outbox.at(start + offset), run.bytes, CachePolicy::Keep) };
-                }
-                place = Some(Payload::Mapped(start));
-            }
-        }
-        for &peer in peers {
-            let Link::Shared(link) = &mut self.links[peer] else { continue };
-            // SAFETY: the mailbox has room, and a payload without a place fits in a slot.
-            let turn = unsafe { link.post(header, place, runs) };
-            if let Some(start) = gap {
-                self.host.arena.occupy(start, header.bytes, peer, turn);
-            } else if place.is_some() {
-                self.host.loans.push_back((peer, turn));
-            }
-            self.to_wake.push(peer);
-        }
-        true
+    /// The ranks that hold up an unfinished [`send`](Self::send) to `peers`: those whose links have no room or, if all
+    /// have, the readers whose frames fill the arena.
+    pub fn blockers(&self, peers: &[usize]) -> impl Iterator<Item = usize> {
+        let lacks_room = |&peer: &usize| self.links[peer].link().is_none_or(Link::is_send_blocked);
+        let frames = (!peers.iter().any(lacks_room)).then(|| self.host.arena.frames()).into_iter().flatten();
+        let unread = frames.filter(|&(reader, sequence)| !self.links[reader].is_released(sequence));
+        peers.iter().copied().filter(lacks_room).chain(unread.map(|(reader, _)| reader))
     }
 
-    /// Where `peers` can read `runs` without this rank copying them, if anywhere.
-    #[inline]
-    fn loan(&self, peers: &[usize], runs: &[Run], lend: Lend) -> Option<Payload<usize>> {
-        let (&[run], Lend::FromWindows | Lend::FromAnywhere) = (runs, lend) else { return None };
-        let may_read = |&peer: &usize| !matches!(&self.links[peer], Link::Shared(link) if !link.is_readable);
-        match self.host.outbox()?.offset_in_windows(run) {
-            Some(offset) => Some(Payload::Mapped(offset)),
-            None => {
-                (lend == Lend::FromAnywhere && peers.iter().all(may_read)).then_some(Payload::Lent(run.data.addr()))
-            }
-        }
+    /// The rank that holds up [`Lending::returned_loans`](super::Lending::returned_loans), if any does.
+    pub fn borrower(&self) -> Option<usize> {
+        self.loans.oldest_borrower()
     }
 
-    /// Brings the link to `peer` as far as it can now go towards carrying a frame of `bytes`.
+    /// Whether a whole frame from `peer` is here and not yet released.
+    pub fn has_received(&self, peer: usize) -> bool {
+        self.links[peer].link().is_some_and(Link::has_received)
+    }
+
+    /// Tries `operation` on the link to `peer`, for a frame of `bytes`. While the link is not up, the result is the
+    /// default value, which means "not yet".
     #[inline(always)]
-    fn prepare(&mut self, peer: usize, bytes: usize) -> Result<()> {
-        match &self.links[peer] {
-            Link::Shared(_) => Ok(()),
-            Link::Stream(link) if !link.lacks_streams(bytes) => Ok(()),
-            _ => self.bring_up(peer, bytes).map_err(on(peer)),
+    fn attempt<T: Default>(
+        &mut self,
+        peer: usize,
+        bytes: usize,
+        operation: impl FnOnce(&mut dyn Link, &mut Context) -> std::result::Result<T, LinkErrorKind>,
+    ) -> Result<T> {
+        // Whatever this rank waits for may itself be waiting for a reader that has asked for a copy.
+        self.lending().answer_copy_requests();
+        match &mut self.links[peer] {
+            LinkState::Shared(link) => return operation(&mut **link, &mut self.context).map_err(|kind| kind.on(peer)),
+            LinkState::Other(link) if !link.lacks_connections(bytes) => {}
+            _ => self.bring_up(peer, bytes)?,
         }
+        let outcome = self.links[peer].link_mut().map(|link| operation(link, &mut self.context));
+        outcome.unwrap_or_else(|| Ok(T::default())).map_err(|kind| kind.on(peer))
     }
-}
 
-#[inline]
-fn on(peer: usize) -> impl FnOnce(LinkErrorKind) -> Box<LinkError> {
-    move |kind| Box::new(LinkError { peer, kind })
+    /// Takes the link to `peer` a step towards carrying a frame of `bytes`, and fails if it is broken.
+    #[cold]
+    fn bring_up(&mut self, peer: usize, bytes: usize) -> Result<()> {
+        self.accept();
+        let state = &mut self.links[peer];
+        self.context.moved |= self.dialler.advance(peer, state, bytes, &mut self.host, self.poll.registry());
+        if let LinkState::Broken(kind) = state { Err((**kind).clone().on(peer)) } else { Ok(()) }
+    }
 }

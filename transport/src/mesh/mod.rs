@@ -1,123 +1,79 @@
 //! The links of one lane of one group.
 //!
-//! Nothing here blocks except [`Mesh::sleep`]. An operation that cannot finish says so, and is repeated later with the
-//! same arguments; each link has at most one frame under way in each direction. Links are dialled on first use.
+//! Nothing here blocks except [`Waiting::sleep`]. An operation that cannot finish says so, and is repeated later with
+//! the same arguments; each link has at most one frame under way in each direction.
+//!
+//! | job | where |
+//! |---|---|
+//! | sending and receiving frames | `frames.rs`, through the one interface in `link.rs` |
+//! | the kinds of link | `striped.rs` for byte streams, `shared/` for shared memory |
+//! | making links on first use | `dialler.rs` |
+//! | payloads that are read where they lie | `lending.rs` |
+//! | sleeping | `waiting.rs` |
 
-mod arena;
+mod dialler;
+mod error;
 mod frames;
-mod host;
 mod lending;
-mod outbox;
-mod remote;
-#[cfg(any(test, feature = "fuzzing"))]
-mod rig;
+mod link;
+mod receive_buffer;
 mod shared;
+mod state;
 mod stream;
 mod striped;
+#[cfg(any(test, feature = "fuzzing"))]
+mod testing;
+#[cfg(all(test, target_os = "linux", not(allhands_portable)))]
+mod tests;
+mod waiting;
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::fence;
-use std::time::Duration;
 
-use mio::unix::SourceFd;
-use mio::{Events, Interest, Poll, Token, Waker};
+use mio::{Events, Poll, Token, Waker};
 
-use self::host::{Host, Pairing};
-pub use self::lending::Lend;
-pub use self::outbox::{Windows, can_share_memory};
-use self::shared::Shared;
-pub use self::stream::Pipe;
-pub use self::striped::MAX_STREAMS;
-use self::striped::Striped;
-use crate::frame::Header;
+use self::dialler::{Dial, Dialler};
+pub use self::error::{LinkError, LinkErrorKind};
+use self::lending::Loans;
+pub use self::lending::{Lend, Lending};
+use self::link::Context;
+use self::shared::Host;
+pub use self::shared::{Windows, can_share_memory};
+use self::state::LinkState;
+use self::striped::StreamLink;
+pub use self::waiting::Waiting;
 use crate::membership::Membership;
-use crate::net::{Connection, Lane};
+use crate::net::{Lane, Pipe};
 use crate::pool::ThreadPool;
 
+/// Stands for news of the group in the mesh's poll. Every other token is a peer's rank.
 const WAKER: Token = Token(usize::MAX);
 
 /// The links from this rank to the other members of a group, in one lane.
 pub struct Mesh {
-    links: Vec<Link>,
-    /// The peers whose links are past dialling, in order of arrival.
-    linked: Vec<usize>,
-    host: Host,
-    /// The peers in shared memory that have something new to see.
-    to_wake: Vec<usize>,
-    /// See [`take_progress`](Self::take_progress) and [`allow_spins`](Self::allow_spins).
-    moved: bool,
+    /// By rank.
+    links: Vec<LinkState>,
+    context: Context,
+    /// See [`allow_spins`](Self::allow_spins).
     spins: u32,
-    pool: Arc<ThreadPool>,
-    streams: Vec<usize>,
-    /// Further streams that came before their link's first: the peer, the stripe and the connection.
-    early_streams: Vec<(usize, usize, Connection)>,
-    membership: Arc<Membership>,
-    lane: Lane,
-    seen_news: u64,
-    dial: Dial,
+    host: Host,
+    loans: Loans,
+    dialler: Dialler,
     poll: Poll,
     events: Events,
 }
 
-/// Asks for a connection to a peer in a lane, and says whether it is to be a Unix socket.
-type Dial = Box<dyn Fn(usize, Lane, bool) + Send>;
-
 /// What a mesh has to work with. `window_bytes` must be the same on all ranks, and `streams` at both ends of a link.
 pub struct MeshOptions {
-    /// The size of [`Mesh::windows`].
+    /// The size of [`Lending::windows`].
     pub window_bytes: usize,
     /// The threads that share large copies.
     pub pool: Arc<ThreadPool>,
-    /// For each rank, over how many TCP connections large frames to it are spread, up to [`MAX_STREAMS`].
+    /// For each rank, over how many TCP connections large frames to it are spread, up to
+    /// [`MAX_STREAMS`](crate::MAX_STREAMS).
     pub streams: Vec<usize>,
 }
-
-enum Link {
-    Idle,
-    Dialled,
-    Pairing(Box<Pairing>),
-    Shared(Box<Shared>),
-    Stream(Box<Striped>),
-    Broken(Box<LinkErrorKind>),
-}
-
-/// What went wrong on the link to one peer.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{kind}")]
-pub struct LinkError {
-    /// The other end.
-    pub peer: usize,
-    /// What happened.
-    pub kind: LinkErrorKind,
-}
-
-/// What can go wrong on a link.
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum LinkErrorKind {
-    /// The peer closed it.
-    #[error("the connection was closed")]
-    Closed,
-    /// The system refused a read or a write.
-    #[error("{0}")]
-    Io(Arc<io::Error>),
-    /// The next frame is not the one that was asked for.
-    #[error("a frame of {} bytes for call #{} came out of turn", .0.bytes, .0.stamp.number)]
-    Unexpected(Header),
-    /// The peer broke the protocol.
-    #[error("{0}")]
-    Corrupt(&'static str),
-}
-
-impl From<io::Error> for LinkErrorKind {
-    fn from(error: io::Error) -> Self {
-        Self::Io(Arc::new(error))
-    }
-}
-
-type Result<T> = std::result::Result<T, Box<LinkError>>;
 
 impl Mesh {
     /// `local` lists, in order, the ranks that may share memory with this one, itself included.
@@ -131,19 +87,12 @@ impl Mesh {
         let poll = Poll::new()?;
         membership.add_waker(Arc::new(Waker::new(poll.registry(), WAKER)?));
         Ok(Self {
-            links: membership.members().iter().map(|_| Link::Idle).collect(),
-            linked: Vec::new(),
-            host: Host::new(local, membership.rank(), window_bytes),
-            to_wake: Vec::new(),
-            moved: false,
+            links: membership.members().iter().map(|_| LinkState::Idle).collect(),
+            context: Context { pool, moved: false, to_wake: Vec::new() },
             spins: 0,
-            pool,
-            streams,
-            early_streams: Vec::new(),
-            membership,
-            lane,
-            seen_news: 0,
-            dial,
+            host: Host::new(local, membership.rank(), window_bytes),
+            loans: Loans::default(),
+            dialler: Dialler::new(membership, lane, streams, dial),
             poll,
             events: Events::with_capacity(64),
         })
@@ -154,128 +103,65 @@ impl Mesh {
         let options = MeshOptions { window_bytes: 0, pool: Arc::new(ThreadPool::new(1)), streams: Vec::new() };
         let mut mesh = Self::new(membership, Lane::Collective, Vec::new(), options, Box::new(|_, _, _| {}))?;
         for (peer, pipe) in pipes {
-            mesh.links[peer] = Link::Stream(Box::new(Striped::new(pipe, 1)));
-            mesh.linked.push(peer);
+            mesh.links[peer] = LinkState::Other(Box::new(StreamLink::new(pipe, 1)));
+            mesh.dialler.linked.push(peer);
         }
         Ok(mesh)
     }
 
-    /// The peers that have a link, whichever end dialled it, in order of arrival.
-    pub fn linked(&self) -> &[usize] {
-        &self.linked
+    /// Takes in the links that the endpoint has made since the last call.
+    pub fn accept(&mut self) {
+        self.context.moved |= self.dialler.accept(&mut self.links, self.poll.registry());
     }
 
-    /// Whether frames to `peer` go through shared memory, once that is settled.
+    /// The peers that have a link, whichever end dialled it, in order of arrival.
+    pub fn linked(&self) -> &[usize] {
+        &self.dialler.linked
+    }
+
+    /// Whether frames to `peer` go through shared memory, once the link is up.
     pub fn is_shared(&self, peer: usize) -> Option<bool> {
-        match self.links[peer] {
-            Link::Shared(_) => Some(true),
-            Link::Stream(_) => Some(false),
-            _ => None,
-        }
+        self.links[peer].link().map(|_| self.links[peer].shared().is_some())
     }
 
     /// The threads that share large copies.
     #[inline]
     pub fn pool(&self) -> &ThreadPool {
-        &self.pool
+        &self.context.pool
     }
 
-    /// Takes in the links that the endpoint has made since the last call.
-    pub fn accept(&mut self) {
-        let news = self.membership.news();
-        if std::mem::replace(&mut self.seen_news, news) == news {
-            return;
-        }
-        for (lane, peer, connection) in self.membership.take_arrivals(self.lane) {
-            connection.tune_for_data(self.streams[peer]);
-            // A bell that also reported room to write would ring whenever the peer answered it.
-            let interest =
-                if connection.is_local() { Interest::READABLE } else { Interest::READABLE | Interest::WRITABLE };
-            let registered =
-                self.poll.registry().register(&mut SourceFd(&connection.as_raw_fd()), Token(peer), interest);
-            let is_new = matches!(self.links[peer], Link::Idle | Link::Dialled);
-            match (registered, &mut self.links[peer]) {
-                (Err(error), link) => *link = Link::Broken(Box::new(error.into())),
-                (Ok(()), Link::Stream(link)) => link.join(lane.stripe(), Box::new(connection)),
-                // A peer dials further streams only once the first is up, but this end may hear of that later.
-                (Ok(()), _) if lane != self.lane => self.early_streams.push((peer, lane.stripe(), connection)),
-                (Ok(()), link) if is_new && connection.is_local() => {
-                    *link = Link::Pairing(Box::new(Pairing::new(connection)))
-                }
-                (Ok(()), link) if is_new => {
-                    let mut striped = Striped::new(Box::new(connection), self.streams[peer]);
-                    for (_, stripe, connection) in self.early_streams.extract_if(.., |early| early.0 == peer) {
-                        striped.join(stripe, Box::new(connection));
-                    }
-                    *link = Link::Stream(Box::new(striped));
-                }
-                _ => {}
-            }
-            if is_new && !matches!(self.links[peer], Link::Idle | Link::Dialled) {
-                self.linked.push(peer);
-            }
-            self.moved = true;
-        }
+    /// The operations on payloads that are read where they lie.
+    #[inline]
+    pub fn lending(&mut self) -> Lending<'_> {
+        Lending { loans: &mut self.loans, host: &mut self.host, links: &mut self.links, context: &mut self.context }
     }
 
-    /// Takes the link to `peer` a step towards carrying a frame of `bytes`, and fails if it is broken.
-    #[cold]
-    fn bring_up(&mut self, peer: usize, bytes: usize) -> std::result::Result<(), LinkErrorKind> {
-        self.accept();
-        self.links[peer] = match std::mem::replace(&mut self.links[peer], Link::Dialled) {
-            Link::Idle => {
-                (self.dial)(peer, self.lane, self.host.has(peer));
-                Link::Dialled
-            }
-            Link::Pairing(pairing) => {
-                let link = pairing.advance(peer, &mut self.host, self.poll.registry());
-                self.moved |= !matches!(link, Link::Pairing(_));
-                link
-            }
-            Link::Stream(mut link) if link.lacks_streams(bytes) && !link.is_dialled => {
-                (1..link.streams()).for_each(|stripe| (self.dial)(peer, self.lane.with_stripe(stripe), false));
-                link.is_dialled = true;
-                Link::Stream(link)
-            }
-            link => link,
-        };
-        if let Link::Broken(kind) = &self.links[peer] { Err((**kind).clone()) } else { Ok(()) }
+    /// The operations for sleeping until a link has something to do.
+    #[inline]
+    pub fn waiting(&mut self) -> Waiting<'_> {
+        Waiting { poll: &mut self.poll, events: &mut self.events, links: &mut self.links, host: &self.host }
     }
 
-    /// Asks peers in shared memory to wake this rank. Whatever it waits for must be tried once more afterwards, and
-    /// only then is it safe to [`sleep`](Self::sleep). A link that comes up during that try counts as progress.
-    pub fn arm(&mut self) {
-        if let Some(outbox) = self.host.outbox() {
-            outbox.front().asleep.store(1, Relaxed);
-            fence(SeqCst);
+    /// Gives back to the system the memory and address space that large frames have used, as an idle group should.
+    /// The windows stay, since a device may have them pinned.
+    ///
+    /// It never blocks, and may be called at any time: whatever a frame still uses is kept. It says whether there was
+    /// no such thing; if there was, call it again later. The next large frames pay for page faults.
+    pub fn trim(&mut self) -> bool {
+        self.lending().returned_loans();
+        let Self { links, host, loans, dialler, .. } = self;
+        let mut is_complete = loans.is_empty() && host.trim(|reader, sequence| links[reader].is_released(sequence));
+        for &peer in &dialler.linked {
+            is_complete &= links[peer].link_mut().is_none_or(|link| link.trim());
         }
-    }
-
-    /// Spares peers the cost of waking this rank.
-    pub fn disarm(&mut self) {
-        if let Some(outbox) = self.host.outbox() {
-            outbox.front().asleep.store(0, Relaxed);
-        }
-    }
-
-    /// Waits up to `patience` for anything to happen on a link or to the group. It may return early.
-    pub fn sleep(&mut self, patience: Duration) {
-        // The only error that a valid epoll descriptor gives is a signal's interruption.
-        let _ = self.poll.poll(&mut self.events, Some(patience));
-        for event in &self.events {
-            if let Some(Link::Shared(link)) = self.links.get_mut(event.token().0) {
-                link.answer_bell();
-            }
-        }
+        is_complete
     }
 
     /// Discards incoming frames, and returns a peer that has yet to get what was sent to it, if there is one.
     pub fn drain(&mut self) -> Option<usize> {
         let mut undelivered = None;
-        for &peer in &self.linked {
-            if let Link::Stream(link) = &mut self.links[peer]
-                && !link.drain()
-            {
+        for &peer in &self.dialler.linked {
+            if self.links[peer].link_mut().is_some_and(|link| !link.drain()) {
                 undelivered = Some(peer);
             }
         }
@@ -283,15 +169,9 @@ impl Mesh {
     }
 }
 
-/// The descriptor is readable when [`Mesh::sleep`] would return at once, so one thread can wait on many meshes.
+/// The descriptor is readable when [`Waiting::sleep`] would return at once, so one thread can wait on many meshes.
 impl AsFd for Mesh {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.poll.registry().as_fd()
-    }
-}
-
-impl Link {
-    fn is_released(&self, turn: u32) -> bool {
-        matches!(self, Link::Shared(link) if link.is_released(turn))
     }
 }

@@ -1,29 +1,15 @@
 //! Frames over a byte stream.
 
-use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::ops::Range;
 use std::slice;
 
-use super::LinkErrorKind;
+use super::error::LinkErrorKind;
 use crate::frame::{Header, Run};
-use crate::net::Connection;
+use crate::net::Pipe;
 
 /// How many runs go into one system call. Linux takes up to 1,024.
 const RUNS_PER_CALL: usize = 256;
-
-/// A non-blocking byte stream: a socket, or a pipe in memory under simulation.
-pub trait Pipe: Read + Write + Send {
-    /// Whether everything written has reached the other host, so that closing loses nothing.
-    fn is_delivered(&self) -> bool {
-        true
-    }
-}
-
-impl Pipe for Connection {
-    fn is_delivered(&self) -> bool {
-        self.is_local() || !self.unacknowledged_bytes().is_ok_and(|bytes| bytes > 0)
-    }
-}
 
 /// Frames, or one stripe of each, over a [`Pipe`]. It never reads past the end of the current frame, so a payload
 /// goes straight to its place.
@@ -107,6 +93,11 @@ impl Stream {
         }
     }
 
+    /// Whether part or all of an incoming frame has been read, and not yet released.
+    pub fn is_reading(&self) -> bool {
+        self.read > 0
+    }
+
     pub fn release(&mut self) {
         self.read = 0;
     }
@@ -178,8 +169,11 @@ fn count(result: io::Result<usize>, moved: &mut bool) -> Result<usize, LinkError
 
 #[cfg(test)]
 mod tests {
+    use std::io::Write;
+
     use super::*;
-    use crate::{MAX_FRAME_BYTES, Stamp};
+    use crate::frame::{MAX_FRAME_BYTES, Stamp};
+    use crate::net::Connection;
 
     #[test]
     fn a_frame_beyond_the_limit_is_refused_from_its_header_alone() {

@@ -26,10 +26,10 @@
 use hmac::{Hmac, Mac};
 use sha2::Sha256;
 
-use super::Lane;
+use super::route::{Lane, MAX_STREAMS};
 
 /// The version of everything that ranks and stores say to each other.
-pub const PROTOCOL_VERSION: u16 = 1;
+pub const PROTOCOL_VERSION: u16 = 2;
 
 /// The size of each message.
 pub const MESSAGE_BYTES: usize = 88;
@@ -367,9 +367,7 @@ fn decode(message: &Message) -> Option<(Request, bool)> {
     let request = Request {
         lane: match (LANES[usize::from(message[11] & 3)], usize::from(message[11] >> 2)) {
             (lane, 0) => lane,
-            (Some(lane @ (Lane::Collective | Lane::Message)), stripe @ ..crate::MAX_STREAMS) => {
-                Some(lane.with_stripe(stripe))
-            }
+            (Some(lane @ (Lane::Collective | Lane::Message)), stripe @ ..MAX_STREAMS) => Some(lane.with_stripe(stripe)),
             _ => return None,
         },
         job: u128::from_le_bytes(*message[16..].first_chunk()?),

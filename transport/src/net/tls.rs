@@ -3,25 +3,21 @@
 //! A certificate shows that its holder belongs to the cluster, so it is checked against the authority and not against
 //! a host name: ranks are dialled by address, and the handshake inside the session says which rank answered.
 
-use std::fmt::Display;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
 use std::net::Ipv4Addr;
-use std::path::Path;
 use std::sync::Arc;
 
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::{Resumption, verify_server_cert_signed_by_trust_anchor};
-use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
+use rustls::client::Resumption;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
-use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
+use rustls::pki_types::{PrivateKeyDer, ServerName};
+use rustls::server::WebPkiClientVerifier;
 use rustls::version::TLS13;
 use rustls::{
-    ClientConfig, ClientConnection, DigitallySignedStruct, RootCertStore, ServerConfig, ServerConnection,
-    SignatureScheme,
+    AlertDescription, CertificateError, ClientConfig, ClientConnection, RootCertStore, ServerConfig, ServerConnection,
 };
 
-use super::TlsFiles;
+use super::certificates::{AnyName, check_own_chain, read_certificates, unusable};
+use super::options::TlsFiles;
 
 /// The most ciphertext that a session holds for a full socket.
 const SEND_BUFFER_BYTES: usize = 128 << 10;
@@ -36,6 +32,7 @@ pub struct Config {
 impl Config {
     pub fn load(files: &TlsFiles) -> io::Result<Self> {
         let chain = read_certificates("certificate", &files.certificate)?;
+        check_own_chain(&chain).map_err(|why| unusable("certificate", &files.certificate, why))?;
         let key = PrivateKeyDer::from_pem_file(&files.key).map_err(|error| unusable("key", &files.key, error))?;
         let mut roots = RootCertStore::empty();
         for authority in read_certificates("authority", &files.authority)? {
@@ -221,61 +218,17 @@ impl<R: Read> Read for WithinRecord<'_, R> {
     }
 }
 
-/// Makes every check on a server's certificate but that of its name.
-#[derive(Debug)]
-struct AnyName {
-    roots: Arc<RootCertStore>,
-    algorithms: WebPkiSupportedAlgorithms,
-}
-
-impl ServerCertVerifier for AnyName {
-    fn verify_server_cert(
-        &self,
-        certificate: &CertificateDer<'_>,
-        intermediates: &[CertificateDer<'_>],
-        _name: &ServerName<'_>,
-        _ocsp_response: &[u8],
-        now: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        let certificate = ParsedCertificate::try_from(certificate)?;
-        verify_server_cert_signed_by_trust_anchor(&certificate, &self.roots, intermediates, now, self.algorithms.all)?;
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls12_signature(message, certificate, signature, &self.algorithms)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls13_signature(message, certificate, signature, &self.algorithms)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
-    }
-}
-
-fn read_certificates(role: &str, path: &Path) -> io::Result<Vec<CertificateDer<'static>>> {
-    match CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>) {
-        Ok(certificates) if certificates.is_empty() => Err(unusable(role, path, "it holds no PEM certificate")),
-        read => read.map_err(|error| unusable(role, path, error)),
-    }
-}
-
-fn unusable(role: &str, path: &Path, why: impl Display) -> io::Error {
-    io::Error::new(ErrorKind::InvalidInput, format!("cannot use {} as the TLS {role}: {why}", path.display()))
-}
-
 fn failed(error: rustls::Error) -> io::Error {
-    io::Error::new(ErrorKind::PermissionDenied, format!("TLS failed: {error}"))
+    use AlertDescription::{DecryptError, UnknownCA};
+    use CertificateError::{BadSignature, UnknownIssuer};
+    let advice = match error {
+        rustls::Error::InvalidCertificate(UnknownIssuer | BadSignature) => {
+            "; its certificate is not signed by an authority in this rank's ALLHANDS_TLS_AUTHORITY"
+        }
+        rustls::Error::AlertReceived(UnknownCA | DecryptError) => {
+            "; this rank's certificate is not signed by an authority in the other end's ALLHANDS_TLS_AUTHORITY"
+        }
+        _ => "",
+    };
+    io::Error::new(ErrorKind::PermissionDenied, format!("TLS failed: {error}{advice}"))
 }

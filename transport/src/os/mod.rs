@@ -1,16 +1,18 @@
-//! Every call that only Linux has. The rest of the workspace keeps to POSIX.
+//! Every call that only some systems have, which mostly means only Linux. The rest of the workspace keeps to POSIX.
 //!
 //! On other systems these fail with `Unsupported`, find nothing or do nothing, and their callers fall back: all links
 //! are TCP, and no rank is bound to cores. `--cfg allhands_portable` chooses that path on Linux too, to try it there.
 
+mod send_queue;
 #[cfg_attr(all(target_os = "linux", not(allhands_portable)), path = "linux/mod.rs")]
 #[cfg_attr(not(all(target_os = "linux", not(allhands_portable))), path = "portable.rs")]
 mod system;
 
+pub(crate) use send_queue::unacknowledged_bytes;
 pub(crate) use system::{
-    RECEIVE_CLOSE_ON_EXEC, abstract_address, boot_id, create_sealed_memory, is_sealed, limit_unsent_bytes,
-    network_namespace, peer_process, read_process_memory, rename_unless_present, set_user_timeout, silent_for,
-    unacknowledged_bytes, use_reno,
+    RECEIVE_CLOSE_ON_EXEC, abstract_address, boot_id, create_sealed_memory, discard_pages, is_sealed,
+    limit_unsent_bytes, network_namespace, peer_process, read_process_memory, rename_unless_present, resize_mapping,
+    set_user_timeout, silent_for, use_reno,
 };
 pub use system::{
     adopt_orphans, allowed_cpus, available_memory_bytes, bind_to_cpus, children, end_with_parent, first_sibling,

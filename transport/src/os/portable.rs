@@ -1,6 +1,7 @@
 //! What stands in for each call on other systems. The contracts are in `linux/`.
 #![allow(missing_docs)]
 
+use std::ops::Range;
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::path::Path;
 use std::process::Command;
@@ -27,13 +28,13 @@ macro_rules! answer {
 answer! { Err(io::ErrorKind::Unsupported.into());
     fn abstract_address(&str) -> io::Result<SockAddr>;
     fn create_sealed_memory(u64) -> io::Result<OwnedFd>;
+    fn discard_pages(&OwnedFd, Range<usize>) -> io::Result<()>;
     fn is_sealed(&OwnedFd) -> io::Result<bool>;
     fn keep_from_children(&MmapRaw) -> io::Result<()>;
     fn limit_unsent_bytes(&Socket, u32) -> io::Result<()>;
     fn prefer_huge_pages(&MmapMut) -> io::Result<()>;
     fn rename_unless_present(&Path, &Path) -> io::Result<()>;
     fn silent_for(&Socket) -> io::Result<Duration>;
-    fn unacknowledged_bytes(&Socket) -> io::Result<usize>;
     fn use_reno(&Socket) -> io::Result<()>;
 }
 
@@ -66,5 +67,9 @@ pub fn open_descriptors() -> Vec<RawFd> {
 }
 
 pub unsafe fn read_process_memory<const N: usize>(_: Pid, _: [(usize, Run); N]) -> io::Result<usize> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+pub unsafe fn resize_mapping(_: &mut MmapRaw, _: usize) -> io::Result<()> {
     Err(io::ErrorKind::Unsupported.into())
 }

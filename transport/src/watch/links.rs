@@ -17,8 +17,8 @@ use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 
 use super::{Loss, Message, SILENCE};
-use crate::mesh::Pipe;
 use crate::net::Connection;
+use crate::net::Pipe;
 
 /// No new message is begun while this much is unread.
 const WINDOW_BYTES: u64 = 16 << 10;

@@ -14,7 +14,7 @@ fn either_rank_can_dial_over_either_kind_of_socket() {
         let mut job = Job::new(2);
         job.ranks[from].connector.dial(to(1 - from), local, Duration::MAX);
         for end in job.ends(0, 1) {
-            assert_eq!(end.is_local(), local);
+            assert_eq!(end.is_local(), local && HAS_UNIX);
             assert!(local || (end.socket().tcp_nodelay().unwrap() && !end.socket().keepalive().unwrap()));
             assert!(rustix::io::fcntl_getfd(&end).unwrap().contains(rustix::io::FdFlags::CLOEXEC));
         }
@@ -133,7 +133,7 @@ fn a_stopped_acceptor_is_waited_for_beyond_the_patience() {
         job.run_for(3 * BRIEF);
         assert!(job.is_idle() && job.has_no_outcome());
         job.ranks[1].stopped = false;
-        assert_eq!(job.ends(0, 1)[0].is_local(), local);
+        assert_eq!(job.ends(0, 1)[0].is_local(), local && HAS_UNIX);
     }
 }
 

@@ -23,6 +23,8 @@ use socket2::{Domain, Socket, Type};
 use super::*;
 use crate::roster::{HostKey, Roster};
 
+/// Whether there are abstract Unix sockets. Without them, a dial that asks for one gets TCP.
+const HAS_UNIX: bool = cfg!(all(target_os = "linux", not(allhands_portable)));
 const GENEROUS: Duration = Duration::from_secs(30);
 
 fn soon() -> Instant {

@@ -8,6 +8,7 @@ use std::process::Command;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::*;
+use crate::skip;
 
 /// A network namespace, which lasts as long as this value and its sockets.
 pub struct Host(File);
@@ -35,13 +36,16 @@ impl Host {
 /// Runs `test` on two ranks whose hosts are joined at `eth0`, and set up further by `ip` commands in which `N` stands
 /// for 1 on the first host and 2 on the second.
 fn on_two_hosts(setup: [&str; 2], options: NetOptions, test: impl FnOnce(Job) + Send) {
+    if !skip::is_installed("ip") {
+        return;
+    }
     let body = || {
         let cabled = Host::new().zip(Host::new()).filter(|(one, other)| {
             let other = format!("/proc/{}/fd/{}", std::process::id(), other.0.as_raw_fd());
             one.ip(&format!("link add eth0 type veth peer name eth0 netns {other}"))
         });
         let Some(hosts) = cabled.map(<[Host; 2]>::from) else {
-            return eprintln!("skipped: making network namespaces needs root and `ip`");
+            return skip::because("making network namespaces needs root");
         };
         let listeners = [0, 1].map(|rank| {
             let setup = setup[rank].replace('N', &(rank + 1).to_string());
@@ -65,6 +69,7 @@ const IPV6: &str = "addr add fd09::N/64 dev eth0 nodad";
 const BRIDGE: &str = "link add net0 type veth peer name net1; addr add 172.17.0.1/16 dev net0; link set net0 up";
 
 #[test]
+#[cfg_attr(allhands_portable, ignore = "needs namespaces to be told apart")]
 fn ranks_meet_with_no_settings_on_any_network() {
     let (bridged, mixed) = (format!("{BRIDGE}; {IPV6}"), format!("{IPV4}; {IPV6}"));
     for setup in [[IPV4; 2], [IPV6; 2], [bridged.as_str(); 2], [&mixed, IPV6], [IPV6, &mixed]] {
@@ -79,6 +84,7 @@ fn ranks_meet_with_no_settings_on_any_network() {
 }
 
 #[test]
+#[cfg_attr(allhands_portable, ignore = "needs TCP's user timeout")]
 fn a_host_that_goes_silent_during_the_handshake_is_given_up() {
     let setup = format!("{BRIDGE}; {IPV4}");
     on_two_hosts([&setup; 2], NetOptions::default(), |mut job| {
@@ -93,6 +99,7 @@ fn a_host_that_goes_silent_during_the_handshake_is_given_up() {
 }
 
 #[test]
+#[cfg_attr(allhands_portable, ignore = "needs namespaces to be told apart")]
 fn only_the_named_interface_is_offered_and_served() {
     let setup = format!("{BRIDGE}; {IPV4}");
     on_two_hosts([&setup; 2], NetOptions { interface: Some("eth0".into()), ..NetOptions::default() }, |mut job| {

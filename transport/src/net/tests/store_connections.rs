@@ -40,7 +40,7 @@ fn error_from_server_saying(reply: &'static [u8], connections: usize) -> io::Err
 fn one_acceptor_serves_both_address_families() {
     for host in ["127.0.0.1", "::1"] {
         if TcpListener::bind((host, 0)).is_err() {
-            eprintln!("skipped: this host has no {host}");
+            crate::skip::because(&format!("this host has no {host}"));
             continue;
         }
         let (client, mut admitted) = visit("0.0.0.0:0", host, credentials("a"), credentials("a"));
@@ -58,7 +58,7 @@ fn a_client_with_the_wrong_token_is_denied() {
 #[test]
 fn errors_tell_other_servers_apart() {
     assert_eq!(error_from_server_saying(b"HTTP/1.1 400\r\n", 1).kind(), ErrorKind::InvalidData);
-    assert_eq!(error_from_server_saying(b"allhands\x02\x00", 1).kind(), ErrorKind::Unsupported);
+    assert_eq!(error_from_server_saying(b"allhands\x01\x00", 1).kind(), ErrorKind::Unsupported);
     assert_eq!(error_from_server_saying(b"", 4).kind(), ErrorKind::ConnectionAborted);
     let ((_closed, closed), (_silent, silent)) = (closed_port(), silent_listener());
     assert_eq!(dial_store(closed, &credentials(""), soon()).unwrap_err().kind(), ErrorKind::ConnectionRefused);

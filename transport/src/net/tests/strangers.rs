@@ -31,7 +31,7 @@ fn assert_closes(stream: TcpStream) {
 #[test]
 fn junk_and_other_jobs_are_dropped_at_once() {
     let mut job = Job::new(2);
-    let says = [&b"GET / HTTP/1.1\r\n\r\n"[..], &[0xff; 4096], b"allhands\x02\x00", &hello(43)];
+    let says = [&b"GET / HTTP/1.1\r\n\r\n"[..], &[0xff; 4096], b"allhands\x01\x00", &hello(43)];
     let strangers = says.map(|says| stranger(&job, says));
     job.dial(0, 1);
     job.ends(0, 1);

@@ -77,6 +77,7 @@ fn bytes_sent_straight_after_the_handshake_reach_the_new_owner() {
 }
 
 #[test]
+#[cfg_attr(allhands_portable, ignore = "needs abstract sockets")]
 fn unix_sockets_stay_plain_and_carry_descriptors() {
     let mut job = Authority::new().job();
     job.ranks[0].connector.dial(to(1), true, GENEROUS);
@@ -89,7 +90,7 @@ fn unix_sockets_stay_plain_and_carry_descriptors() {
 fn an_outsider_can_neither_dial_nor_be_dialled() {
     let (ours, theirs) = (Authority::new(), Authority::new());
     let outsiders = [
-        (load(&theirs.files(&ours, |_| {})), "TLS failed"),
+        (load(&theirs.files(&ours, |_| {})), "ALLHANDS_TLS_AUTHORITY"),
         (load(&ours.files(&ours, |params| params.not_after = rcgen::date_time_ymd(2001, 1, 1))), "xpired"),
         (credentials("secret"), "only one end uses TLS"),
         (ours.member().with_secret(b"other"), "ALLHANDS_TOKEN"),
@@ -134,4 +135,27 @@ fn an_unusable_file_is_named() {
         let message = Credentials::new(b"", Some(&files)).unwrap_err().to_string();
         assert!(message.contains(expected), "{message}");
     }
+}
+
+#[test]
+fn a_version_1_certificate_is_blamed_and_not_its_key() {
+    let authority = Authority::new();
+    let files = authority.files(&authority, |_| {});
+    let mut encoded = pem::parse(fs::read(&files.certificate).unwrap()).unwrap().into_contents();
+    // The version is the first field: a tag, a length, and an integer of one byte that counts from 0.
+    let version = encoded.windows(5).position(|field| field == [0xa0, 3, 2, 1, 2]).unwrap() + 4;
+    encoded[version] = 0;
+    fs::write(&files.certificate, pem::encode(&pem::Pem::new("CERTIFICATE", encoded))).unwrap();
+    let message = Credentials::new(b"", Some(&files)).unwrap_err().to_string();
+    assert!(message.contains("rank.pem as the TLS certificate") && message.contains("version 1"), "{message}");
+}
+
+#[test]
+fn an_authoritys_own_certificate_is_refused_with_the_remedy() {
+    let authority = Authority::new();
+    let files = authority.files(&authority, |_| {});
+    fs::write(&files.key, authority.issuer.key().serialize_pem()).unwrap();
+    let self_signed = TlsFiles { certificate: files.authority.clone(), ..files };
+    let message = Credentials::new(b"", Some(&self_signed)).unwrap_err().to_string();
+    assert!(message.contains("authority.pem as the TLS certificate") && message.contains("CA:FALSE"), "{message}");
 }

@@ -1,10 +1,11 @@
 //! Memory that processes share, or read from each other.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 
-use memmap2::{Advice, MmapMut, MmapRaw};
-use rustix::fs::{self, MemfdFlags, SealFlags};
+use memmap2::{Advice, MmapMut, MmapRaw, RemapOptions};
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::process::{Pid, Resource, getrlimit};
 
 use crate::frame::Run;
@@ -29,6 +30,21 @@ pub fn is_sealed(file: &OwnedFd) -> io::Result<bool> {
 /// Leaves `mapping` out of forked children.
 pub fn keep_from_children(mapping: &MmapRaw) -> io::Result<()> {
     mapping.advise(Advice::DontFork)
+}
+
+/// Makes `mapping` cover `bytes` of its file from where it begins. It may move.
+///
+/// # Safety
+/// The file is at least that long, and nothing uses an address in the mapping that was taken before.
+pub unsafe fn resize_mapping(mapping: &mut MmapRaw, bytes: usize) -> io::Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { mapping.remap(bytes, RemapOptions::new().may_move(true)) }
+}
+
+/// Frees the pages of `part` of a file in memory, in every process that maps it. They read as zeros afterwards.
+pub fn discard_pages(file: &OwnedFd, part: Range<usize>) -> io::Result<()> {
+    let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+    Ok(fs::fallocate(file, flags, part.start as u64, part.len() as u64)?)
 }
 
 /// Asks for `mapping` to be backed by huge pages.

@@ -39,16 +39,6 @@ pub fn set_user_timeout(socket: &Socket, limit: Option<Duration>) -> io::Result<
     socket.set_tcp_user_timeout(limit)
 }
 
-/// How much the socket holds that the peer's kernel has not acknowledged.
-pub fn unacknowledged_bytes(socket: &Socket) -> io::Result<usize> {
-    let mut bytes: c_int = 0;
-    // SAFETY: SIOCOUTQ, which Linux defines as TIOCOUTQ, writes one int.
-    if unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) } < 0 {
-        return Err(io::Error::last_os_error());
-    }
-    Ok(usize::try_from(bytes).unwrap_or(0))
-}
-
 /// How long ago the peer's host last sent or acknowledged anything.
 pub fn silent_for(socket: &Socket) -> io::Result<Duration> {
     // SAFETY: the struct is all integers.

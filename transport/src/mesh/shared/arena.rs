@@ -6,7 +6,8 @@
 use super::outbox::{ARENA_BYTES, LINE_BYTES};
 use crate::frame::MAX_FRAME_BYTES;
 
-/// The most that may be unread at once: what one round may send, and as much again for alignment and overlap.
+/// The most that may be unread at once: what one slot of the executor may send, and as much again so that the next can
+/// begin. The arena is larger still, so that a gap is found however the unread payloads are scattered.
 const BUDGET_BYTES: usize = 2 * MAX_FRAME_BYTES;
 /// Up to here payloads are simply appended. Looking for released ones costs a cache miss for each reader.
 const APPEND_BYTES: usize = 32 << 10;
@@ -17,12 +18,12 @@ struct Extent {
     start: usize,
     end: usize,
     reader: usize,
-    turn: u32,
+    sequence: u32,
 }
 
 /// The payloads in use, by rising address. One that has several readers is listed once for each.
 #[derive(Debug, Default)]
-pub(super) struct Arena(Vec<Extent>);
+pub struct Arena(Vec<Extent>);
 
 impl Arena {
     /// The offset of a free gap of `bytes`, unless readers must release something first.
@@ -32,7 +33,7 @@ impl Arena {
         if top + bytes <= APPEND_BYTES {
             return Some(top);
         }
-        self.0.retain(|extent| !is_released(extent.reader, extent.turn));
+        self.forget_released(is_released);
         let (mut gap, mut end, mut used) = (None, 0, 0);
         for extent in &self.0 {
             if extent.start >= end + bytes {
@@ -45,16 +46,21 @@ impl Arena {
         (used + bytes <= BUDGET_BYTES && start + bytes <= ARENA_BYTES).then_some(start)
     }
 
-    /// The reader and turn of each frame that may still take up room.
-    pub fn frames(&self) -> impl Iterator<Item = (usize, u32)> {
-        self.0.iter().map(|extent| (extent.reader, extent.turn))
+    /// Frees the payloads whose readers have released them.
+    pub fn forget_released(&mut self, is_released: impl Fn(usize, u32) -> bool) {
+        self.0.retain(|extent| !is_released(extent.reader, extent.sequence));
     }
 
-    /// Keeps a gap that [`find`](Self::find) gave until `reader` has released its frame of this `turn`.
+    /// The reader and sequence number of each frame that may still take up room.
+    pub fn frames(&self) -> impl Iterator<Item = (usize, u32)> {
+        self.0.iter().map(|extent| (extent.reader, extent.sequence))
+    }
+
+    /// Keeps a gap that [`find`](Self::find) gave until `reader` has released its frame of this `sequence` number.
     #[inline]
-    pub fn occupy(&mut self, start: usize, bytes: usize, reader: usize, turn: u32) {
+    pub fn occupy(&mut self, start: usize, bytes: usize, reader: usize, sequence: u32) {
         let place = self.0.iter().rposition(|extent| extent.start <= start).map_or(0, |index| index + 1);
-        self.0.insert(place, Extent { start, end: start + bytes.next_multiple_of(LINE_BYTES), reader, turn });
+        self.0.insert(place, Extent { start, end: start + bytes.next_multiple_of(LINE_BYTES), reader, sequence });
     }
 }
 
@@ -74,15 +80,15 @@ mod tests {
         ) {
             let mut arena = Arena::default();
             let mut live: Vec<(u32, std::ops::Range<usize>)> = Vec::new();
-            for (turn, (bytes, releases)) in (0..).zip(frames) {
+            for (sequence, (bytes, releases)) in (0..).zip(frames) {
                 for _ in 0..releases.min(live.len()) / 2 {
                     live.swap_remove(bytes % live.len());
                 }
-                match arena.find(bytes, |_, turn| live.iter().all(|(held, _)| *held != turn)) {
+                match arena.find(bytes, |_, sequence| live.iter().all(|(held, _)| *held != sequence)) {
                     Some(start) => {
                         prop_assert!(live.iter().all(|(_, held)| held.end <= start || start + bytes <= held.start));
-                        (0..2).for_each(|reader| arena.occupy(start, bytes, reader, turn));
-                        live.push((turn, start..start + bytes));
+                        (0..2).for_each(|reader| arena.occupy(start, bytes, reader, sequence));
+                        live.push((sequence, start..start + bytes));
                     }
                     None => {
                         let held: usize = live.iter().map(|(_, held)| held.len()).sum();

@@ -1,0 +1,148 @@
+//! Frames through shared memory.
+
+use std::collections::VecDeque;
+use std::os::unix::fs::MetadataExt;
+
+use super::Mesh;
+use super::error::LinkErrorKind;
+use super::lending::Lend;
+use super::shared::CELLS;
+use crate::copy::CachePolicy;
+use crate::frame::{Header, MAX_FRAME_BYTES, Run, Stamp};
+
+fn stamp(number: u64) -> Stamp {
+    Stamp { number, signature: [0; 2] }
+}
+
+fn send_to(mesh: &mut Mesh, peers: &[usize], number: u64, payload: &[u8], lend: Lend) -> Result<bool, LinkErrorKind> {
+    let run = Run { data: payload.as_ptr().cast_mut(), bytes: payload.len() };
+    // SAFETY: the run is the slice, which the tests keep for as long as it is lent.
+    unsafe { mesh.send(peers, stamp(number), &[run], lend) }.map_err(|error| error.kind)
+}
+
+fn send(mesh: &mut Mesh, number: u64, payload: &[u8]) -> Result<bool, LinkErrorKind> {
+    send_to(mesh, &[1], number, payload, Lend::Never)
+}
+
+fn receive(mesh: &mut Mesh, number: u64, bytes: usize) -> Result<Option<Vec<u8>>, LinkErrorKind> {
+    let mut payload = vec![0; bytes];
+    let run = Run { data: payload.as_mut_ptr(), bytes };
+    // SAFETY: the run is the vector.
+    let is_whole = unsafe { mesh.receive(0, stamp(number), &[run], CachePolicy::Keep) };
+    Ok(is_whole.map_err(|error| error.kind)?.then_some(payload))
+}
+
+/// How much memory the outbox of `mesh` holds.
+fn resident_bytes(mesh: &mut Mesh) -> usize {
+    let file = std::fs::File::from(mesh.host.create_outbox().unwrap().1.try_clone().unwrap());
+    file.metadata().unwrap().blocks() as usize * 512
+}
+
+#[test]
+fn a_full_queue_and_its_payloads_survive_the_wrap_of_the_counts() {
+    let [mut sender, mut reader] = Mesh::sharing(u32::MAX - 2 * CELLS, 0);
+    let payload = |number: u64| vec![number as u8; [8, 5000, 40_000][number as usize % 3]];
+    let (mut unread, mut next) = (VecDeque::new(), 0);
+    for _ in 0..4 * CELLS {
+        while send(&mut sender, next, &payload(next)).unwrap() {
+            unread.push_back(next);
+            next += 1;
+        }
+        assert_eq!(unread.len(), CELLS as usize);
+        let number = unread.pop_front().unwrap();
+        assert_eq!(receive(&mut reader, number, payload(number).len()).unwrap(), Some(payload(number)));
+    }
+}
+
+#[test]
+fn a_full_arena_is_blamed_on_the_reader_that_fills_it() {
+    let [mut sender, _slow, _other] = Mesh::sharing(0, 0);
+    let payload = vec![0; MAX_FRAME_BYTES];
+    while send(&mut sender, 0, &payload).unwrap() {}
+    assert!(!send_to(&mut sender, &[2], 0, &payload, Lend::Never).unwrap());
+    assert_eq!(Vec::from_iter(sender.blockers(&[2])), [1, 1], "once for each unread frame");
+}
+
+#[test]
+fn no_old_cell_passes_for_new_as_the_counts_wrap() {
+    let [mut sender, mut reader] = Mesh::sharing(u32::MAX - CELLS, 0);
+    for number in 0..u64::from(3 * CELLS) {
+        assert_eq!(receive(&mut reader, number, 1).unwrap(), None);
+        assert!(send(&mut sender, number, &[7]).unwrap());
+        assert_eq!(receive(&mut reader, number, 1).unwrap(), Some(vec![7]));
+    }
+}
+
+#[test]
+fn a_spoilt_cursor_or_cell_is_an_error() {
+    let [mut sender, mut reader] = Mesh::sharing(0, 0);
+    while send(&mut sender, 0, &[0; 200]).unwrap() {}
+    let [_, cursor, queue] = sender.control_words(1);
+    let too_long = MAX_FRAME_BYTES as u32 + 1;
+    for (bytes, place) in [(200, [0, u64::MAX]), (200, [0, 1 << 40]), (200, [1, 0]), (200, [9, 0]), (too_long, [0, 0])]
+    {
+        // SAFETY: these are the first cell's length and place, and no other thread uses them.
+        unsafe {
+            queue.data.add(4).cast::<u32>().write(bytes);
+            queue.data.add(32).cast::<[u64; 2]>().write(place);
+        }
+        assert!(matches!(receive(&mut reader, 0, 200), Err(LinkErrorKind::Corrupt(_))), "{bytes} at {place:?}");
+    }
+    // SAFETY: so is the cursor.
+    unsafe { cursor.data.cast::<u32>().write(CELLS + 1) };
+    assert!(matches!(send(&mut sender, 0, &[]), Err(LinkErrorKind::Corrupt(_))));
+}
+
+#[test]
+fn trimming_frees_the_arena_but_never_a_payload_that_is_in_use() {
+    let [mut sender, mut reader] = Mesh::sharing(0, 0);
+    for number in 0..3 {
+        let payload = vec![number as u8 + 1; MAX_FRAME_BYTES];
+        assert!(send(&mut sender, number, &payload).unwrap());
+        assert!(!sender.trim());
+        let peeked = reader.peek(0, Header { stamp: stamp(number), bytes: payload.len() }).unwrap().unwrap();
+        assert!(!sender.trim() && !reader.trim());
+        // SAFETY: the frame is not yet released.
+        assert!(unsafe { std::slice::from_raw_parts(peeked, payload.len()) } == payload);
+        reader.release(0);
+
+        let before = resident_bytes(&mut sender);
+        assert!(sender.trim() && reader.trim());
+        assert!(before - resident_bytes(&mut sender) >= MAX_FRAME_BYTES);
+    }
+}
+
+#[test]
+fn a_reader_that_loses_access_gets_copies_even_when_the_arena_is_full() {
+    let [mut sender, mut reader, mut other] = Mesh::sharing(u32::MAX - 1, 0);
+    let payloads = [1, 2, 3].map(|value| vec![value; MAX_FRAME_BYTES]);
+    for (number, payload) in (0..).zip(&payloads) {
+        assert!(send_to(&mut sender, &[1, 2], number, payload, Lend::FromAnywhere).unwrap());
+    }
+    while send(&mut sender, 9, &payloads[0]).unwrap() {}
+    reader.lose_access_to(0);
+    for (number, payload) in (0..).zip(&payloads) {
+        assert_eq!(receive(&mut reader, number, payload.len()).unwrap(), None);
+        assert!(!reader.has_received(0));
+        sender.lending().returned_loans();
+        for mesh in [&mut reader, &mut other] {
+            assert!(receive(mesh, number, payload.len()).unwrap().as_ref() == Some(payload));
+        }
+    }
+    assert_eq!(sender.lending().returned_loans(), 6);
+    assert!(
+        sender.lending().place(&[1], &[Run { data: std::ptr::null_mut(), bytes: 1000 }], Lend::FromAnywhere).is_none()
+    );
+}
+
+#[test]
+fn a_recalled_payload_is_never_copied() {
+    let [mut sender, mut reader] = Mesh::sharing(0, 0);
+    let payload = vec![1; 1000];
+    assert!(send_to(&mut sender, &[1], 0, &payload, Lend::FromAnywhere).unwrap());
+    reader.lose_access_to(0);
+    assert_eq!(receive(&mut reader, 0, 1000).unwrap(), None);
+    sender.lending().recall_loans();
+    sender.lending().returned_loans();
+    assert!(matches!(receive(&mut reader, 0, 1000), Err(LinkErrorKind::Closed)));
+}
