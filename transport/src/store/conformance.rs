@@ -1,11 +1,11 @@
 //! What every store must do.
 
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 use std::sync::{Arc, Barrier};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::{MAX_KEY_BYTES, MAX_VALUE_BYTES, Store};
+use super::interface::{MAX_KEY_BYTES, MAX_VALUE_BYTES, Store};
 
 const NOW: Duration = Duration::ZERO;
 
@@ -23,11 +23,6 @@ pub(super) fn check_with_value_limit(open: impl Fn() -> Arc<dyn Store>, limit_by
     a_wait_ends_when_the_key_is_set(&*one, &*other);
     a_wait_does_not_hold_up_other_threads(&*one);
     one_of_many_contenders_wins(&[open(), open(), open(), one, other]);
-}
-
-/// Says why a test did not run, past the harness's capture of output.
-pub(super) fn skip(reason: &str) {
-    let _ = writeln!(std::io::stderr(), "skipped {reason}");
 }
 
 fn values_are_shared_and_replaced(one: &dyn Store, other: &dyn Store) {

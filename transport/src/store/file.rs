@@ -2,13 +2,15 @@
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::IntoRawFd;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 
-use super::{MAX_VALUE_BYTES, Store, check_entry, check_key, poll};
+use super::interface::{MAX_VALUE_BYTES, Store, check_entry, check_key};
+use super::waiting::poll;
 
 /// A store with one file for each key, in a directory that every rank can see.
 ///
@@ -40,8 +42,7 @@ impl FileStore {
             .create_new(true)
             .mode(0o600)
             .open(&draft)
-            // Closing the file, as this closure does, is what sends it to an NFS server.
-            .and_then(|mut file| file.write_all(value))
+            .and_then(|mut file| file.write_all(value).and_then(|()| close(file)))
             .and_then(|()| publish(&draft));
         let _ = fs::remove_file(&draft);
         outcome.map_err(|error| self.locate(error))
@@ -86,6 +87,12 @@ impl Store for FileStore {
         let path = self.path(key);
         poll(patience, || self.read(&path))
     }
+}
+
+/// Closing a file is what sends it to an NFS server, and so is where a full disk shows. Dropping it would lose that error.
+fn close(file: File) -> io::Result<()> {
+    // SAFETY: the descriptor was the file's own, and is not used again whether or not the call succeeds.
+    if unsafe { libc::close(file.into_raw_fd()) } == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
 /// NFS has hard links but no exclusive rename, and some other file systems have only the rename.
@@ -140,6 +147,40 @@ mod tests {
         for key in ["link", "huge"] {
             assert!(store.get(key, Duration::ZERO).is_err(), "{key}");
         }
+    }
+
+    /// Makes `close` fail on this thread as it does on NFS when the server's disk is full.
+    #[cfg(target_os = "linux")]
+    fn fail_every_close() {
+        use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
+        let instruction = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+        let mut filter = [
+            instruction(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+            instruction(BPF_JMP | BPF_JEQ, 1, libc::SYS_close as u32),
+            instruction(BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::ENOSPC as u32),
+            instruction(BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+        ];
+        let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+        // SAFETY: the kernel copies the program, which binds this thread alone.
+        unsafe {
+            assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+            assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program), 0);
+        }
+    }
+
+    #[test]
+    #[cfg(target_os = "linux")]
+    fn a_value_whose_file_fails_to_close_is_an_error_and_is_not_published() {
+        let directory = tempfile::tempdir().unwrap();
+        let store = FileStore::open(directory.path()).unwrap();
+        let write = || {
+            fail_every_close();
+            [store.set("key", b"value"), store.set_if_absent("other", b"value").map(drop)]
+        };
+        for outcome in std::thread::scope(|scope| scope.spawn(write).join().unwrap()) {
+            assert_eq!(outcome.unwrap_err().kind(), ErrorKind::StorageFull);
+        }
+        assert_eq!(fs::read_dir(&directory).unwrap().count(), 0);
     }
 
     #[test]

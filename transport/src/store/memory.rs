@@ -5,8 +5,8 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 use std::{fmt, io};
 
-use super::{Store, check_entry, check_key};
-use crate::lock;
+use super::interface::{Store, check_entry, check_key};
+use crate::sync::lock;
 
 /// A store in this process's memory. Share it in an [`Arc`].
 #[derive(Default)]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
-use super::Store;
+use super::interface::Store;
 
 /// Keeps `key` under `prefix/key` in another store, so that several jobs can share that one.
 ///

@@ -6,8 +6,9 @@ use std::{fmt, io};
 
 use redis::{Client, Connection, ConnectionAddr, RedisError, RedisResult};
 
+use super::interface::{Store, check_entry, check_key};
 use super::remote::{ConnectionPool, REPLY_TIME, resolve};
-use super::{Store, check_entry, check_key, poll};
+use super::waiting::poll;
 use crate::roster::plain_text;
 
 /// A store on a Redis or Valkey server. Keys stay until someone deletes them.
@@ -89,6 +90,9 @@ fn locate(client: &Client, error: &RedisError) -> io::Error {
     let kind = match error {
         _ if error.is_timeout() => io::ErrorKind::TimedOut,
         _ if error.is_connection_refusal() => io::ErrorKind::ConnectionRefused,
+        // The name does not resolve, there is no route, or the connection was dropped.
+        _ if error.is_io_error() => io::ErrorKind::NotConnected,
+        _ if error.code() == Some("LOADING") => io::ErrorKind::ResourceBusy,
         _ => io::ErrorKind::Other,
     };
     io::Error::new(kind, plain_text(&format!("Redis at {}: {error}", client.get_connection_info().addr())))
@@ -124,7 +128,7 @@ mod tests {
             .stdout(Stdio::piped())
             .spawn();
         let Ok(mut server) = started.map(Server) else {
-            return conformance::skip("the Redis store test: no redis-server in PATH");
+            return crate::skip::missing("redis-server");
         };
         let mut log = BufReader::new(server.0.stdout.take().unwrap()).lines();
         assert!(log.any(|line| line.unwrap().contains("Ready to accept")), "redis-server did not start");

@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 
 use mio::Interest;
 
-use super::{MAX_VALUE_BYTES, time_until};
-use crate::lock;
+use super::interface::MAX_VALUE_BYTES;
+use super::waiting::time_until;
 use crate::net::Connection;
+use crate::sync::lock;
 
 /// How long a server may take over something that it need not wait for.
 pub(super) const REPLY_TIME: Duration = Duration::from_secs(60);

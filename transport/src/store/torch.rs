@@ -8,8 +8,9 @@ use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
+use super::interface::{Store, check_key, check_length};
 use super::remote::{ConnectionPool, Exchange, REPLY_TIME, dial_any, resolve};
-use super::{Store, check_key, check_length, deadline_after, time_until};
+use super::waiting::{deadline_after, time_until};
 use crate::net::Connection;
 
 /// torch's server closes the connection on a longer value.
@@ -216,7 +217,7 @@ for _ in sys.stdin:
     #[test]
     fn works_with_the_real_torch() {
         let Some((python, port)) = start_torch() else {
-            return conformance::skip("the torch store test: no Python with torch in ALLHANDS_TEST_PYTHON or PATH");
+            return crate::skip::missing("torch, for the Python in ALLHANDS_TEST_PYTHON or PATH,");
         };
         let connect = || TorchStore::connect("127.0.0.1", port, REPLY_TIME).unwrap();
         conformance::check_with_value_limit(|| Arc::new(connect()), MAX_TORCH_VALUE_BYTES);

@@ -14,8 +14,9 @@ use std::time::Duration;
 pub use server::TcpStoreServer;
 
 use self::protocol::{Malformed, Operation, Request, Status, parse_reply_header};
+use super::interface::{Store, check_entry, check_key};
 use super::remote::{ConnectionPool, Exchange, REPLY_TIME, dial_any, resolve};
-use super::{Store, check_entry, check_key, deadline_after};
+use super::waiting::deadline_after;
 use crate::net::{Connection, Credentials, dial_store};
 
 /// A client of a [`TcpStoreServer`].

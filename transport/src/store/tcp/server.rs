@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, IoSlice, Read, Write};
 use std::net::{Ipv6Addr, SocketAddr};
 use std::os::fd::AsRawFd;
 use std::sync::{Arc, OnceLock};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use bytes::buf::Chain;
@@ -19,6 +19,7 @@ use crate::fork;
 use crate::net::{Connection, Credentials, StoreListener};
 use crate::store::remote::loopback_addresses;
 use crate::store::{deadline_after, time_until};
+use crate::sync::spawn_thread;
 
 const WAKER: Token = Token(0);
 const LISTENER: Token = Token(1);
@@ -70,7 +71,7 @@ impl TcpStoreServer {
             last_token: LISTENER,
             unfinished_bytes: 0,
         };
-        let thread = thread::Builder::new().name("allhands-store".into()).spawn(|| {
+        let thread = spawn_thread("allhands-store", || {
             if let Err(error) = service.run() {
                 tracing::error!(%error, "the store's server has failed");
             }
