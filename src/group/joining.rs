@@ -3,18 +3,18 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use allhands_algorithms::CostModel;
 use allhands_transport::net::{Credentials, NetOptions, TlsFiles};
-use allhands_transport::rendezvous::{JoinError, JoinOptions, Joined, MAX_RANKS, StoreLocation, join};
+use allhands_transport::rendezvous::{JoinError, JoinOptions, Joined, MAX_RANKS, StoreLocation, join, open_store};
 use allhands_transport::roster::{HostKey, Roster};
 use allhands_transport::store::{TcpStore, TcpStoreServer, TorchStore};
 
 use crate::progress::{Driver, Interrupt, Runtime};
 use crate::settings::Settings;
-use crate::store::{FileStore, MemoryStore, Store};
+use crate::store::{MemoryStore, Store};
 use crate::{Error, ErrorKind, Group, Result, Transport, insight, tuning};
 
 /// The least time that the first barrier gets, however late the last rank came.
@@ -53,8 +53,8 @@ impl Connecting {
     pub(crate) fn start(plan: Plan) -> Result<Self> {
         let aborted = Arc::<AtomicBool>::default();
         let flag = aborted.clone();
-        let thread = thread::Builder::new().name("allhands-connect".into()).spawn(move || plan.connect(&flag));
-        Ok(Self { thread: Some(thread.map_err(|error| Error::system("start a thread", &error))?), aborted })
+        let thread = allhands_transport::spawn_thread("allhands-connect", move || plan.connect(&flag));
+        Ok(Self { thread: Some(thread.map_err(|error| Error::system("join", &error))?), aborted })
     }
 }
 
@@ -120,7 +120,7 @@ impl Plan {
 
         let Self { rank, size, ref settings, .. } = self;
         let (location, run, net, agreed) =
-            (self.location(patience)?, self.run.clone(), self.net_options(), self.agreed(&costs));
+            (self.location(patience, &*interrupt)?, self.run.clone(), self.net_options(), self.agreed(&costs));
         let options = JoinOptions { rank, size, location, run, patience, net, agreed, cancelled: &*interrupt };
         let Joined { roster, connector, server } = join(options).map_err(explain)?;
 
@@ -139,7 +139,7 @@ impl Plan {
     pub fn gather(self) -> Result<Gathering> {
         self.check()?;
         let (rank, size, patience) = (self.rank, self.size, self.settings.connect_timeout.min(MAX_CONNECT_TIMEOUT));
-        let (location, run, net) = (self.location(patience)?, self.run.clone(), self.net_options());
+        let (location, run, net) = (self.location(patience, &|| false)?, self.run.clone(), self.net_options());
         let credentials = Credentials::new(net.token.as_deref().unwrap_or_default().as_bytes(), net.tls.as_ref());
         let agreed = self.agreed(&CostModel::default());
         let options =
@@ -174,12 +174,12 @@ impl Plan {
         }
     }
 
-    fn location(&self, patience: Duration) -> Result<StoreLocation> {
+    fn location(&self, patience: Duration, cancelled: &dyn Fn() -> bool) -> Result<StoreLocation> {
         Ok(match self.venue.clone() {
             Venue::Address(host, port) => StoreLocation::Address { host, port },
             Venue::TorchAddress(host, port) => StoreLocation::TorchAddress { host, port },
             Venue::Store(store) => StoreLocation::Store(store),
-            Venue::Named(name) => StoreLocation::Store(open_store(&name, patience)?),
+            Venue::Named(name) => StoreLocation::Store(open_store(&name, patience, cancelled).map_err(explain)?),
             Venue::Unknown if self.size == 1 => StoreLocation::Store(Arc::new(MemoryStore::new())),
             Venue::Unknown => {
                 return Err(bad_setting(
@@ -213,30 +213,6 @@ impl Plan {
         }
         Arc::new(roster)
     }
-}
-
-/// Opens the store that `ALLHANDS_STORE` names: a directory, with or without `file://`, or a Redis URL.
-fn open_store(name: &str, patience: Duration) -> Result<Arc<dyn Store>> {
-    let scheme = name.split_once("://").map(|(scheme, rest)| (scheme.to_ascii_lowercase(), rest));
-    let store = match scheme.as_ref().map(|(scheme, rest)| (scheme.as_str(), *rest)) {
-        None => FileStore::open(name).map(|store| Arc::new(store) as _),
-        Some(("file", directory)) => FileStore::open(directory).map(|store| Arc::new(store) as _),
-        #[cfg(feature = "redis")]
-        Some(("redis", rest)) => {
-            crate::store::RedisStore::connect(&format!("redis://{rest}"), patience).map(|store| Arc::new(store) as _)
-        }
-        Some((scheme, _)) => {
-            let _ = patience;
-            let text = format!(
-                "ALLHANDS_STORE cannot be a {scheme:?} URL; give a directory or, with the redis feature, redis://"
-            );
-            return Err(bad_setting(text));
-        }
-    };
-    // The name is left out, since a URL may hold a password.
-    store.map_err(|error| {
-        Error::new(ErrorKind::Connect, [], format!("cannot open the store in ALLHANDS_STORE: {error}"))
-    })
 }
 
 fn bad_setting(text: String) -> Error {

@@ -42,6 +42,13 @@ fn the_address_dialled_is_shown_with_the_systems_error_and_the_setting() {
 }
 
 #[test]
+fn a_rank_0_that_listens_on_loopback_alone_says_so() {
+    let variables = format!("MASTER_ADDR=localhost MASTER_PORT={} ALLHANDS_CONNECT_TIMEOUT=500ms", free_port());
+    let first = Running::start(rank(&format!("RANK=0 WORLD_SIZE=2 {variables}")));
+    first.fails(&["rank 1 has not joined", "only on loopback", "localhost", "MASTER_ADDR"]);
+}
+
+#[test]
 fn a_port_that_is_taken_is_shown() {
     let holder = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = holder.local_addr().unwrap().port();
@@ -59,6 +66,7 @@ fn bad_variables_are_named() {
         ("RANK=0 WORLD_SIZE=1 ALLHANDS_TIMEOUT=soon", "ALLHANDS_TIMEOUT: \"soon\""),
         ("RANK=0 WORLD_SIZE=1 ALLHANDS_TRANSPORT=pigeon", "ALLHANDS_TRANSPORT"),
         ("RANK=0 WORLD_SIZE=2 ALLHANDS_STORE=gopher://localhost", "ALLHANDS_STORE"),
+        ("RANK=0 WORLD_SIZE=2 ALLHANDS_CONNECT_TIMEOUT=1s ALLHANDS_STORE=localhost:29500", "ALLHANDS_ADDR"),
     ];
     cases.into_iter().for_each(|(variables, part)| Running::start(rank(variables)).fails(&["Settings", part]));
 }
@@ -67,4 +75,14 @@ fn bad_variables_are_named() {
 fn too_low_a_limit_on_descriptors_gives_the_number_needed() {
     let limited = rank_under(["sh", "-c", r#"ulimit -n 40 && exec "$0""#]);
     Running::start(with(limited, &plain(0, 64, free_port()))).fails(&["needs at least 1", "limit is 40", "ulimit -n"]);
+}
+
+#[test]
+#[cfg(feature = "redis")]
+fn a_redis_server_that_never_starts_is_waited_for_and_named() {
+    let (port, start) = (free_port(), std::time::Instant::now());
+    let variables = format!("ALLHANDS_STORE=redis://:sesame@127.0.0.1:{port} ALLHANDS_CONNECT_TIMEOUT=1s");
+    let first = Running::start(rank(&format!("RANK=0 WORLD_SIZE=2 {variables}")));
+    first.fails(&["ALLHANDS_STORE", "after 1.0s", &format!("127.0.0.1:{port}"), "refused"]);
+    assert!(start.elapsed().as_secs() >= 1);
 }

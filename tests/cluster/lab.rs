@@ -9,6 +9,7 @@ use std::thread;
 use tempfile::TempDir;
 
 use crate::job::{rank_under, with};
+use crate::skip;
 
 pub const HOSTS: usize = 3;
 
@@ -22,9 +23,12 @@ pub struct Lab {
 impl Lab {
     /// `None`, with a message, where it cannot be built.
     pub fn new() -> Option<Self> {
+        if !["ip", "nsenter", "unshare", "hostname"].into_iter().all(skip::is_installed) {
+            return None;
+        }
         let lab = Self::build();
         if lab.is_none() {
-            eprintln!("skipped: a pretend cluster needs root, iproute2, util-linux and hostname");
+            skip::because("a pretend cluster needs root");
         }
         lab
     }
@@ -46,6 +50,18 @@ impl Lab {
     /// This program as a rank on `host`.
     pub fn rank(&self, host: usize, variables: &str) -> Command {
         with(rank_under(self.entrance(host)), variables)
+    }
+
+    /// As [`rank`](Self::rank), but all hosts show one boot id and one number for their network namespace, as virtual
+    /// machines that were restored from one snapshot do.
+    pub fn cloned_rank(&self, host: usize, variables: &str) -> Command {
+        let proc = self.files.path().join("proc");
+        for file in ["sys/kernel/random/boot_id", "thread-self/ns/net"].map(|name| proc.join(name)) {
+            fs::create_dir_all(file.parent().unwrap()).unwrap();
+            fs::write(file, "the same everywhere").unwrap();
+        }
+        let mount = ["sh", "-c", r#"mount --bind "$0" /proc && exec "$@""#, proc.to_str().unwrap()].map(String::from);
+        with(rank_under(self.entrance(host).into_iter().chain(mount)), variables)
     }
 
     fn build() -> Option<Self> {

@@ -5,19 +5,12 @@ use std::{env, thread};
 
 use crate::job::*;
 use crate::rank::ROLE;
+use crate::skip::is_installed;
 
 /// Runs a launcher that starts three ranks, and checks that each took its place.
 fn launches_three(command: Command) {
     let output = Running::start(command).succeeds();
     assert!((0..3).all(|rank| output.contains(&format!("rank {rank} of 3: "))), "{output}");
-}
-
-fn is_installed(program: &str) -> bool {
-    let found = env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|folder| folder.join(program).is_file());
-    if !found {
-        eprintln!("skipped: {program} is not installed");
-    }
-    found
 }
 
 #[test]
@@ -100,23 +93,20 @@ fn ranks_meet_in_a_named_store_that_a_killed_run_has_used() {
 
 #[cfg(feature = "redis")]
 #[test]
-fn ranks_meet_twice_in_a_redis_server_that_a_variable_names() {
+fn ranks_wait_for_a_redis_server_that_starts_late_and_meet_in_it_twice() {
     if !is_installed("redis-server") {
         return;
     }
     let (directory, port) = (tempfile::tempdir().unwrap(), free_port());
     let mut server = Command::new("redis-server");
     server.args(["--bind", "127.0.0.1", "--port", &port.to_string(), "--save", ""]).current_dir(&directory);
-    let _server = Running::start(server);
-    let listens = |_| {
-        thread::sleep(HEAD_START / 10);
-        std::net::TcpStream::connect(("127.0.0.1", port)).is_ok()
-    };
-    assert!((0..2000).any(listens), "redis-server did not start");
     let job = format!("WORLD_SIZE=3 ALLHANDS_STORE=redis://127.0.0.1:{port}");
-    for _ in 0..2 {
-        finish(start_all((0..3).map(|number| rank(&format!("{job} RANK={number}")))));
-    }
+    let start = || start_all((0..3).map(|number| rank(&format!("{job} RANK={number}"))));
+    let early = start();
+    thread::sleep(HEAD_START);
+    let _server = Running::start(server);
+    finish(early);
+    finish(start());
 }
 
 #[test]

@@ -86,6 +86,16 @@ fn the_network_is_mixed() {
 }
 
 #[test]
+fn machines_that_were_restored_from_one_snapshot_are_told_apart() {
+    let Some(lab) = Lab::new() else { return };
+    lab.ip_everywhere(IPV4);
+    let variables = |rank| format!("{ROLE}=links RANK={rank} WORLD_SIZE=4 MASTER_ADDR=10.1.0.1");
+    let links = finish(start_all((0..4).map(|rank| lab.cloned_rank(rank % 2, &variables(rank)))));
+    let local = if allhands::capabilities().shared_memory { "SharedMemory" } else { "Tcp" };
+    assert_eq!([&links[0], &links[3]], [&format!("[Tcp, {local}, Tcp]"); 2]);
+}
+
+#[test]
 fn the_interface_can_be_set() {
     let Some(lab) = Lab::new() else { return };
     lab.ip_everywhere(&format!("{IPV4}; addr add 10.2.0.N/24 dev eth1"));

@@ -32,6 +32,7 @@ fn play(role: &str) -> Result<String> {
     let detail = match role.split_once(' ').unwrap_or((role, "")) {
         ("join", _) => String::new(),
         ("settings", _) => format!("{:?} {:?} {:?}", group.name(), group.timeout(), group.link(1 - group.rank())),
+        ("links", _) => format!("{:?}", Vec::from_iter((0..group.size()).filter_map(|peer| group.link(peer)))),
         ("sockets", _) => sockets(&group)?,
         ("subgroups", _) => threads_added_by_subgroups(&group)?.to_string(),
         ("memory", mebibytes) => overhead_bytes(&group, mebibytes.parse::<usize>().unwrap() << 20)?.to_string(),

@@ -1,14 +1,19 @@
 //! One call of `join`: who makes it, on what terms, and how long it may take.
 
-use std::sync::Weak;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::records::{Departure, Participant, Terms};
-use super::{JoinError, JoinOptions};
+use super::error::JoinError;
+use super::options::JoinOptions;
+use super::records::{Candidate, Departure, Participant, Terms};
 use crate::mesh::can_share_memory;
-use crate::net::NetOptions;
+use crate::net::handshake::PROTOCOL_VERSION;
+use crate::net::{HostMarker, NetOptions};
+use crate::roster::Member;
 use crate::store::{deadline_after, time_until};
+use crate::sync::lock;
 
 /// The longest that anything waits before it looks whether it should still be waiting.
 pub(super) const SLICE: Duration = Duration::from_millis(50);
@@ -23,6 +28,9 @@ pub(super) struct Attempt {
     pub deadline: Instant,
     /// Alive for as long as the calling thread wants the result.
     interest: Weak<()>,
+    /// By the nonce of each round's leader. They are kept so that other ranks can find them, and so that a claim that
+    /// is made again is the same claim.
+    markers: Arc<Mutex<HashMap<u64, HostMarker>>>,
 }
 
 impl Attempt {
@@ -35,6 +43,7 @@ impl Attempt {
         };
         let version = env!("CARGO_PKG_VERSION").to_owned();
         let mut agreed = options.agreed.clone();
+        agreed.insert(0, ("the wire protocol".into(), format!("version {PROTOCOL_VERSION}")));
         agreed.push(("TLS".into(), if options.net.tls.is_some() { "it on" } else { "it off" }.into()));
         Ok(Self {
             participant,
@@ -44,7 +53,17 @@ impl Attempt {
             patience: options.patience,
             deadline: deadline_after(options.patience),
             interest,
+            markers: Arc::default(),
         })
+    }
+
+    /// What this rank, whose record is `member`, claims in the round of `leader` if it accepts the terms.
+    pub fn candidate(&self, leader: &Participant, member: Member) -> Candidate {
+        let find = || HostMarker::find(leader.nonce, self.participant.rank, self.terms.size);
+        Candidate {
+            member,
+            representative: lock(&self.markers).entry(leader.nonce).or_insert_with(find).representative,
+        }
     }
 
     pub fn token(&self) -> Option<&[u8]> {

@@ -2,7 +2,7 @@
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::JoinError;
+use super::error::JoinError;
 
 /// Listeners, pollers and shared memory, with room to spare.
 const FIXED_DESCRIPTORS: u64 = 16;

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 
-use super::JoinError;
 use super::attempt::Attempt;
+use super::error::JoinError;
 use super::record_store::{Entry, Key, RecordStore, tampered};
 use super::records::{Claim, Departure, Fault, Objection, Opening, Participant, Table, Verdict};
 use crate::roster::Member;
@@ -75,8 +75,8 @@ impl Follower<'_> {
         }
         let disagreement = opening.disagreement(participant, &self.attempt.terms);
         let objection = disagreement.map(|fault| self.object(leader, fault)).transpose()?;
-        let claim =
-            Claim { participant: participant.clone(), member: objection.is_none().then(|| self.member.clone()) };
+        let candidate = objection.is_none().then(|| self.attempt.candidate(leader, self.member.clone()));
+        let claim = Claim { participant: participant.clone(), candidate };
         match self.records.offer(Key::Claim(leader, participant.rank), &claim)? {
             Entry::Record(holder) if objection.is_none() => {
                 self.object(leader, Fault::Duplicate([holder.participant, claim.participant])).map(Some)

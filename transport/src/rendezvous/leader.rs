@@ -1,12 +1,14 @@
 //! Rank 0's part: open a round, gather the claims, publish the verdict.
 
+use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use super::attempt::{Attempt, SLICE, random};
+use super::error::JoinError;
+use super::options::MAX_RANKS;
 use super::record_store::{Entry, Key, RecordStore, tampered};
-use super::records::{Claim, Departure, Fault, Objection, Opening, Participant, Table, Verdict};
-use super::{JoinError, MAX_RANKS};
-use crate::roster::Member;
+use super::records::{Candidate, Claim, Departure, Fault, Objection, Opening, Participant, Table, Verdict};
+use crate::roster::{HostKey, Member};
 
 /// How long a round that is bound to fail stays open, so that ranks still on their way can be told why.
 const GRACE: Duration = Duration::from_secs(2);
@@ -19,8 +21,9 @@ pub(super) fn lead(
     find_rival: &mut dyn FnMut() -> Option<Participant>,
 ) -> Result<Table, JoinError> {
     let leader = &attempt.participant;
+    let candidate = Some(attempt.candidate(leader, member));
     open_round(attempt, records)?;
-    let round = Round { attempt, records, claims: vec![Claim { participant: leader.clone(), member: Some(member) }] };
+    let round = Round { attempt, records, claims: vec![Claim { participant: leader.clone(), candidate }] };
     let verdict = round.decide(find_rival).inspect_err(|_| {
         let _ = records.offer(Key::Verdict(leader), &Verdict::Failed(Fault::Abandoned(leader.clone())));
     })?;
@@ -141,12 +144,31 @@ impl Round<'_> {
 
     fn table(self) -> Result<Table, JoinError> {
         let nonces = self.claims.iter().map(|claim| claim.participant.nonce).collect();
-        let members = self.claims.into_iter().map(|claim| claim.member).collect::<Option<_>>();
+        let candidates = self.claims.into_iter().map(|claim| claim.candidate).collect::<Option<_>>();
         Ok(Table {
             job: u128::from_le_bytes(random()?),
             secret: if self.records.has_token() { None } else { Some(random()?) },
             nonces,
-            members: members.ok_or_else(|| tampered("an objection"))?,
+            members: separate_hosts(candidates.ok_or_else(|| tampered("an objection"))?),
         })
     }
+}
+
+/// The members' records, with new keys for those whose systems describe themselves alike but are not one host. Virtual
+/// machines that were restored from one snapshot do that.
+fn separate_hosts(candidates: Vec<Candidate>) -> Vec<Member> {
+    let (mut first_representatives, mut cloned_machines) = (HashMap::new(), HashSet::new());
+    for Candidate { member, representative } in &candidates {
+        if representative.is_some_and(|own| *first_representatives.entry(member.host_key).or_insert(own) != own) {
+            cloned_machines.insert(member.machine_key);
+        }
+    }
+    let separate = |Candidate { mut member, representative }| {
+        if cloned_machines.contains(&member.machine_key) {
+            member.host_key = HostKey::named(&format!("{:?} {representative:?}", member.host_key));
+            member.machine_key = member.host_key;
+        }
+        member
+    };
+    candidates.into_iter().map(separate).collect()
 }

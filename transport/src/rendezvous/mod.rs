@@ -12,6 +12,8 @@ mod descriptors;
 mod error;
 mod follower;
 mod leader;
+mod named_store;
+mod options;
 mod record_store;
 mod records;
 mod session;
@@ -21,72 +23,14 @@ pub(crate) mod tests;
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
-use std::{io, panic, thread};
-
-pub use error::JoinError;
+use std::{io, panic};
 
 use self::attempt::{Attempt, SLICE};
-use crate::net::{Connector, NetOptions};
-use crate::roster::{Roster, plain_text};
-use crate::store::{Store, TcpStoreServer};
-
-/// The largest group.
-pub const MAX_RANKS: usize = 65_536;
-
-/// The longest name of a run, which leaves room in a key for the rest and for a store's own prefix.
-const MAX_RUN_BYTES: usize = 1024;
-
-/// Where the ranks meet.
-#[derive(Clone)]
-pub enum StoreLocation {
-    /// In a store that every rank has already opened.
-    Store(Arc<dyn Store>),
-    /// In a TCP store that rank 0 serves. The others try the name and the connection until their time is up.
-    Address {
-        /// The name or IP address of rank 0's host.
-        host: String,
-        /// The port on which rank 0 listens.
-        port: u16,
-    },
-    /// In a `TCPStore` of torch's that someone else serves, as torchrun's agent does.
-    TorchAddress {
-        /// The name or IP address of the server.
-        host: String,
-        /// Its port.
-        port: u16,
-    },
-}
-
-/// What one rank brings to [`join`].
-pub struct JoinOptions<'a> {
-    /// This rank.
-    pub rank: usize,
-    /// How many ranks there are, from 1 to [`MAX_RANKS`].
-    pub size: usize,
-    /// Where they meet. A group of one does not go there.
-    pub location: StoreLocation,
-    /// Keeps apart groups that form at the same time in one store. Groups that form one after another may share it.
-    pub run: String,
-    /// How long to wait for the others. Finding out who is missing can take a second more.
-    pub patience: Duration,
-    /// Where to listen, and how to prove oneself.
-    pub net: NetOptions,
-    /// The names and values of settings that must be equal on all ranks.
-    pub agreed: Vec<(String, String)>,
-    /// Called on the calling thread, at least every 100 ms. Returning true ends the call.
-    pub cancelled: &'a dyn Fn() -> bool,
-}
-
-/// A rank's place in a job that has formed.
-pub struct Joined {
-    /// The same on every rank.
-    pub roster: Arc<Roster>,
-    /// Makes this rank's connections to the others.
-    pub connector: Connector,
-    /// On rank 0 of a [`StoreLocation::Address`], the store. Keep it until every rank has returned from [`join`], which
-    /// a barrier shows.
-    pub server: Option<TcpStoreServer>,
-}
+pub use self::error::JoinError;
+pub use self::named_store::open_store;
+pub use self::options::{JoinOptions, Joined, MAX_RANKS, StoreLocation};
+use self::options::{check, show_address};
+use crate::sync::spawn_thread;
 
 /// Meets the other ranks, which may start in any order. Once one rank fails or gives up, all that have come fail.
 ///
@@ -106,13 +50,11 @@ pub fn join(options: JoinOptions) -> Result<Joined, JoinError> {
     let location = options.location.clone();
     // Nothing is sent: the channel closes when the thread ends, be it by a panic.
     let (running, ended) = mpsc::channel::<()>();
-    let worker = thread::Builder::new()
-        .name("allhands-join".into())
-        .spawn(move || {
-            let _running = running;
-            session::run(&attempt, &location)
-        })
-        .map_err(|error| JoinError::io("start a thread", &error))?;
+    let worker = spawn_thread("allhands-join", move || {
+        let _running = running;
+        session::run(&attempt, &location)
+    })
+    .map_err(|error| JoinError::io("join", &error))?;
     let ends_within = |duration| ended.recv_timeout(duration) == Err(RecvTimeoutError::Disconnected);
 
     let reason = loop {
@@ -131,23 +73,6 @@ pub fn join(options: JoinOptions) -> Result<Joined, JoinError> {
     Err(reason)
 }
 
-fn check(JoinOptions { rank, size, location, run, .. }: &JoinOptions) -> Result<(), JoinError> {
-    let problem = match location {
-        _ if !(1..=MAX_RANKS).contains(size) => format!("the world size must be from 1 to {MAX_RANKS}, not {size}"),
-        _ if rank >= size => format!("rank {rank} is outside a group of {size}, whose ranks are 0 to {}", size - 1),
-        _ if run.len() > MAX_RUN_BYTES => {
-            format!("the name of the run has {} bytes, and the limit is {MAX_RUN_BYTES}", run.len())
-        }
-        StoreLocation::Address { host, port } | StoreLocation::TorchAddress { host, port }
-            if *size > 1 && (*port == 0 || host.is_empty() || !host.bytes().all(|byte| byte.is_ascii_graphic())) =>
-        {
-            format!("ranks cannot meet at \"{}\": give a host and a port other than 0", show_address(host, *port))
-        }
-        _ => return Ok(()),
-    };
-    Err(JoinError::Setting(problem))
-}
-
 fn no_answer(JoinOptions { rank, location, patience, .. }: &JoinOptions) -> JoinError {
     match location {
         StoreLocation::Store(_) => JoinError::io("use the store", &io::ErrorKind::TimedOut.into()),
@@ -158,9 +83,4 @@ fn no_answer(JoinOptions { rank, location, patience, .. }: &JoinOptions) -> Join
             cause: "no answer from the store or from the name server".into(),
         },
     }
-}
-
-fn show_address(host: &str, port: u16) -> String {
-    let host = plain_text(host);
-    if host.contains(':') && !host.starts_with('[') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
 }

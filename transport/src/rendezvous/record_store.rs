@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sha2::Sha256;
 
-use super::JoinError;
+use super::error::JoinError;
 use super::records::{Participant, Visit};
 use crate::store::Store;
 

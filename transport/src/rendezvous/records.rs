@@ -1,6 +1,6 @@
 //! What ranks write to the store.
 //!
-//! Ranks of different versions must be able to tell each other so. Apart from [`Member`] and [`Table`], which only
+//! Ranks of different versions must be able to tell each other so. Apart from [`Candidate`] and [`Table`], which only
 //! equal versions exchange, these layouts therefore never change, and enums grow only at the end.
 
 use std::fmt;
@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::JoinError;
+use super::error::JoinError;
 use crate::roster::{Member, plain_text};
 
 /// One call of `join`.
@@ -41,7 +41,15 @@ pub(super) struct Opening {
 pub(super) struct Claim {
     pub participant: Participant,
     /// Left out by a rank that does not accept the terms.
-    pub member: Option<Member>,
+    pub candidate: Option<Candidate>,
+}
+
+/// What a rank says of itself in a claim.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Candidate {
+    pub member: Member,
+    /// The rank that stands for its host, if that could be found. See [`HostMarker`](crate::net::HostMarker).
+    pub representative: Option<usize>,
 }
 
 /// A rank's notice that it will wait no longer.

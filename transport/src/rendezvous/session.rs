@@ -6,9 +6,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::attempt::{Attempt, SLICE, random};
+use super::error::JoinError;
+use super::options::{Joined, StoreLocation, show_address};
 use super::record_store::{Key, RecordStore};
 use super::records::{Opening, Participant, Table, Verdict};
-use super::{JoinError, Joined, StoreLocation, follower, leader, show_address};
+use super::{follower, leader};
 use crate::net::{Connector, Credentials, Listeners};
 use crate::roster::{Member, Roster};
 use crate::store::remote::{is_refusal, loopback_addresses, resolve};
@@ -39,8 +41,21 @@ pub(super) fn run(attempt: &Attempt, location: &StoreLocation) -> Result<Joined,
         StoreLocation::TorchAddress { host, port } => session.keep_trying(host, *port, |session, patience| {
             Ok(session.take_part(&TorchStore::connect(host, *port, patience)?, false))
         }),
-    }?;
-    session.finish(table)
+    };
+    session.finish(table.map_err(|error| with_loopback_hint(error, location))?)
+}
+
+/// Ranks on other hosts cannot come to a loopback address, so it is a likely reason why some are missing.
+fn with_loopback_hint(mut error: JoinError, location: &StoreLocation) -> JoinError {
+    if let (JoinError::Missing { hint: hint @ None, .. }, StoreLocation::Address { host, .. }) = (&mut error, location)
+        && loopback_addresses(host).is_some()
+    {
+        *hint = Some(format!(
+            "given the address {host}, this rank listens only on loopback, so if any rank is on another host, give \
+             every rank a MASTER_ADDR or ALLHANDS_ADDR at which that host can reach rank 0"
+        ));
+    }
+    error
 }
 
 struct Session<'a> {
@@ -114,6 +129,9 @@ impl Session<'_> {
                 Ok(server) => return Ok(server),
                 Err(error) => error,
             };
+            if !matches!(error.kind(), ErrorKind::AddrInUse | ErrorKind::PermissionDenied) {
+                return Err(JoinError::io(format_args!("serve the store at {}", show_address(host, port)), &error));
+            }
             if error.kind() != ErrorKind::AddrInUse || brief.is_over() {
                 return Err(JoinError::Setting(format!(
                     "rank 0 cannot listen on port {port}: {error}; choose another in MASTER_PORT or ALLHANDS_ADDR"

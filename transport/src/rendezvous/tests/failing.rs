@@ -22,7 +22,9 @@ fn all_learn_who_is_missing_whoever_runs_out_of_time_first() {
             let mut plans = plans(location, 5);
             plans[impatient].patience = 2 * BRIEF;
             plans.retain(|plan| plan.rank % 2 == 0);
-            assert_eq!(fails(&plans), JoinError::Missing { ranks: vec![1, 3], waited: 2 * BRIEF, hint: None });
+            let JoinError::Missing { ranks, waited, hint } = fails(&plans) else { panic!("nobody is missing") };
+            assert_eq!((ranks, waited), (vec![1, 3], 2 * BRIEF));
+            assert_eq!(hint.is_some(), matches!(location, StoreLocation::Address { .. }), "{hint:?}");
         }
         forms_twice(location);
     });

@@ -10,8 +10,12 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use socket2::{Domain, Socket, Type};
 
+use std::thread;
+
 use super::*;
+use crate::net::NetOptions;
 use crate::store::MemoryStore;
+use crate::store::Store;
 
 const GENEROUS: Duration = Duration::from_secs(60);
 const BRIEF: Duration = Duration::from_millis(500);
