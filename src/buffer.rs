@@ -180,7 +180,7 @@ forward!([B: Readable + ?Sized] &B => B);
 forward!([B: Readable + ?Sized] Arc<B> => B);
 
 const MAX_BYTES: usize = isize::MAX as usize;
-const NO_RUN: Run = Run { data: std::ptr::dangling_mut(), bytes: 0 };
+pub(crate) const NO_RUN: Run = Run { data: std::ptr::dangling_mut(), bytes: 0 };
 
 /// A buffer's addresses, without its lifetime.
 #[derive(Clone, Debug)]

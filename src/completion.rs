@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::Result;
 use crate::callback::Source;
+use crate::{Result, unwind};
 
 /// What a receive got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,6 +26,8 @@ pub(crate) struct Completion {
     done: AtomicBool,
     state: Mutex<State>,
     changed: Condvar,
+    /// How long the call may go without moving.
+    pub timeout: Duration,
     /// When a caller began a long wait for these sends or receives.
     pub awaited_since: OnceLock<Instant>,
 }
@@ -35,13 +37,32 @@ struct State {
     /// The first error of any part, or else what was received, if anything was.
     result: Result<Received>,
     waker: Option<(Waker, Source)>,
+    /// How many are waiting for the call, and when the first of them began.
+    waiters: Option<(usize, Instant)>,
+    /// How long it was waited for before that.
+    waited: Duration,
+    /// The end of the latest wait whose own limit is longer than the timeout.
+    extended_until: Option<Instant>,
 }
 
 impl Completion {
     /// For a call of this many `parts`, such as a send and a receive.
-    pub fn new(parts: usize) -> Self {
-        let state = State { parts_left: parts, result: Ok(Received { from: 0, count: 0 }), waker: None };
-        Self { done: false.into(), state: Mutex::new(state), changed: Condvar::new(), awaited_since: OnceLock::new() }
+    pub fn new(parts: usize, timeout: Duration) -> Self {
+        let state = State {
+            parts_left: parts,
+            result: Ok(Received { from: 0, count: 0 }),
+            waker: None,
+            waiters: None,
+            waited: Duration::ZERO,
+            extended_until: None,
+        };
+        Self {
+            done: false.into(),
+            state: Mutex::new(state),
+            changed: Condvar::new(),
+            timeout,
+            awaited_since: OnceLock::new(),
+        }
     }
 
     /// Ends one part.
@@ -61,7 +82,7 @@ impl Completion {
         if let Some((waker, source)) = waker {
             let _callback = source.enter();
             // A waker's panic must not unwind through calls that still use their callers' memory.
-            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| waker.wake()));
+            let _ = unwind::catch(|| waker.wake());
         }
     }
 
@@ -76,13 +97,45 @@ impl Completion {
         let _previous = self.state.lock().waker.replace((waker, source));
     }
 
-    /// Waits up to `patience` for another thread to complete the call.
-    pub fn sleep(&self, patience: Duration) {
-        self.changed.wait_while_for(&mut self.state.lock(), |state| state.parts_left > 0, patience);
+    /// Waits up to `limit` for another thread to complete the call.
+    pub fn sleep(&self, limit: Duration) {
+        self.changed.wait_while_for(&mut self.state.lock(), |state| state.parts_left > 0, limit);
     }
 
     /// Only for a call that is done.
     pub fn result(&self) -> Result<Received> {
         self.state.lock().result.clone()
+    }
+}
+
+/// The time for which anyone has waited. A message's timeout counts only that, since programs post receives long before
+/// they expect a message.
+impl Completion {
+    /// A thread or a task waits from `now` until it calls [`end_wait`](Self::end_wait).
+    pub fn begin_wait(&self, now: Instant) {
+        self.state.lock().waiters.get_or_insert((0, now)).0 += 1;
+    }
+
+    pub fn end_wait(&self, now: Instant) {
+        let state = &mut *self.state.lock();
+        match &mut state.waiters {
+            Some((count @ 2.., _)) => *count -= 1,
+            waiters => state.waited += waiters.take().map_or(Duration::ZERO, |(_, since)| now - since),
+        }
+    }
+
+    /// A caller has chosen to wait for `limit` from `now`. If that is longer than the timeout, it takes its place.
+    pub fn extend_timeout(&self, now: Instant, limit: Duration) {
+        if limit > self.timeout {
+            let until = &mut self.state.lock().extended_until;
+            *until = now.checked_add(limit).max(*until);
+        }
+    }
+
+    /// The time for which anyone has waited so far, unless the timeout is extended at present.
+    pub fn waited(&self, now: Instant) -> Option<Duration> {
+        let state = self.state.lock();
+        let current = state.waiters.map_or(Duration::ZERO, |(_, since)| now - since);
+        state.extended_until.is_none_or(|until| until < now).then_some(state.waited + current)
     }
 }

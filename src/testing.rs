@@ -13,7 +13,6 @@
 
 use std::cell::RefCell;
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
@@ -23,8 +22,7 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::error::list;
 use crate::store::MemoryStore;
-use crate::unwind::panic_text;
-use crate::{Builder, Group};
+use crate::{Builder, Group, unwind};
 
 /// How long the other ranks get to end once one has panicked or hung.
 const GRACE: Duration = Duration::from_secs(5);
@@ -40,8 +38,8 @@ pub fn run<T: Send + 'static>(ranks: usize, body: impl Fn(Group) -> T + Send + S
 /// # Panics
 /// On a thread that is not a rank of a harness.
 pub fn barrier() {
-    let stage = STAGE.with_borrow(Clone::clone).expect("testing::barrier is for the ranks of a harness");
-    stage.meet();
+    let job = JOB.with_borrow(Clone::clone).expect("testing::barrier is for the ranks of a harness");
+    job.barrier();
 }
 
 /// A job of threads.
@@ -84,8 +82,8 @@ impl Harness {
     pub fn run<T: Send + 'static>(&self, body: impl Fn(Group) -> T + Send + Sync + 'static) -> Vec<T> {
         assert!(self.ranks > 0, "a job needs at least one rank");
         let (body, store) = (Arc::new(body), Arc::new(MemoryStore::new()));
-        let stage = Arc::new(Stage {
-            cast: Mutex::new(Cast { playing: self.ranks, ..Cast::default() }),
+        let job = Arc::new(Job {
+            state: Mutex::new(State { in_body: self.ranks, ..State::default() }),
             changed: Condvar::new(),
         });
         let (sender, outcomes) = channel::unbounded();
@@ -93,9 +91,11 @@ impl Harness {
         for rank in 0..self.ranks {
             let mut builder = (self.configure)(Group::builder(rank, self.ranks).store(store.clone()));
             builder.plan.hosts = self.hosts.clone();
-            let (body, stage, sender) = (body.clone(), stage.clone(), sender.clone());
-            let play = move || _ = sender.send((rank, stage.play(rank, builder, &*body)));
-            threads.push(thread::Builder::new().name(format!("rank {rank}")).spawn(play).expect("cannot start a rank"));
+            let (body, job, sender) = (body.clone(), job.clone(), sender.clone());
+            let run_rank = move || _ = sender.send((rank, job.run_rank(rank, builder, &*body)));
+            threads.push(
+                thread::Builder::new().name(format!("rank {rank}")).spawn(run_rank).expect("cannot start a rank"),
+            );
         }
 
         let mut results: Vec<Option<Option<T>>> = (0..self.ranks).map(|_| None).collect();
@@ -105,14 +105,18 @@ impl Harness {
                 if let Ok(outcome) = outcomes.recv_timeout(Duration::from_millis(100)) {
                     break outcome;
                 }
-                let mut cast = stage.cast.lock();
-                match (&cast.failure, start.elapsed() >= deadline) {
+                let mut state = job.state.lock();
+                match (&state.failure, start.elapsed() >= deadline) {
                     (Some(failure), true) => panic!("{failure}"),
                     (Some(_), false) => deadline = deadline.min(start.elapsed() + GRACE),
                     (None, false) => {}
                     (None, true) => {
-                        let running: Vec<_> = (0..self.ranks).filter(|rank| !cast.ended.contains(rank)).collect();
-                        cast.fail(format!("the job hung: after {:?}, {} had not ended", self.deadline, list(&running)));
+                        let running: Vec<_> = (0..self.ranks).filter(|rank| !state.ended.contains(rank)).collect();
+                        state.fail(format!(
+                            "the job hung: after {:?}, {} had not ended",
+                            self.deadline,
+                            list(&running)
+                        ));
                         deadline += GRACE;
                     }
                 }
@@ -120,7 +124,7 @@ impl Harness {
             results[rank] = Some(result);
         }
         threads.into_iter().for_each(|thread| _ = thread.join());
-        if let Some(failure) = &stage.cast.lock().failure {
+        if let Some(failure) = &job.state.lock().failure {
             panic!("{failure}");
         }
         results.into_iter().flatten().flatten().collect()
@@ -135,27 +139,27 @@ impl fmt::Debug for Harness {
 }
 
 thread_local! {
-    static STAGE: RefCell<Option<Arc<Stage>>> = const { RefCell::new(None) };
+    static JOB: RefCell<Option<Arc<Job>>> = const { RefCell::new(None) };
 }
 
 /// Keeps `group` open until this rank's body has ended. Were a panic to close a subgroup on its way up, the other ranks
 /// could fail, and be reported, before the rank that is to blame.
-pub(crate) fn hold(group: &Group) {
-    if let Ok(Some(stage)) = STAGE.try_with(|stage| stage.borrow().clone()) {
-        stage.cast.lock().groups.push((thread::current().id(), group.clone()));
+fn hold(group: &Group) {
+    if let Ok(Some(job)) = JOB.try_with(|job| job.borrow().clone()) {
+        job.state.lock().groups.push((thread::current().id(), group.clone()));
     }
 }
 
 /// What the ranks of one run share.
-struct Stage {
-    cast: Mutex<Cast>,
+struct Job {
+    state: Mutex<State>,
     changed: Condvar,
 }
 
 #[derive(Default)]
-struct Cast {
+struct State {
     /// How many ranks are in their bodies, how many of those are at the barrier, and how often it has opened.
-    playing: usize,
+    in_body: usize,
     waiting: usize,
     openings: u64,
     ended: Vec<usize>,
@@ -164,48 +168,48 @@ struct Cast {
     failure: Option<String>,
 }
 
-impl Stage {
-    fn play<T>(self: &Arc<Self>, rank: usize, builder: Builder, body: &dyn Fn(Group) -> T) -> Option<T> {
-        STAGE.set(Some(self.clone()));
+impl Job {
+    fn run_rank<T>(self: &Arc<Self>, rank: usize, builder: Builder, body: &dyn Fn(Group) -> T) -> Option<T> {
+        JOB.set(Some(self.clone()));
         let group = builder.connect();
         let result = group.clone().map_err(|error| format!("could not connect: {error}")).and_then(|group| {
-            // A handle that is dropped by a panic would fail the others' calls before this rank has told its story.
-            let group = group.ignoring_panics();
+            // A handle that is dropped by a panic would fail the others' calls before this rank's own is recorded.
+            let group = group.on_panic(hold);
             hold(&group);
-            self.meet();
-            catch_unwind(AssertUnwindSafe(|| body(group))).map_err(|panic| format!("panicked: {}", panic_text(&*panic)))
+            self.barrier();
+            unwind::catch(|| body(group)).map_err(|panic| format!("panicked: {panic}"))
         });
 
-        let mut cast = self.cast.lock();
+        let mut state = self.state.lock();
         if let Err(text) = &result {
-            cast.fail(format!("rank {rank} {text}"));
+            state.fail(format!("rank {rank} {text}"));
         }
-        cast.playing -= 1;
-        cast.ended.push(rank);
+        state.in_body -= 1;
+        state.ended.push(rank);
         self.changed.notify_all();
-        self.changed.wait_while(&mut cast, |cast| cast.playing > 0 && cast.failure.is_none());
+        self.changed.wait_while(&mut state, |state| state.in_body > 0 && state.failure.is_none());
         // Closing may wait for a peer to close, so each rank must close its own.
-        let groups: Vec<_> = cast.groups.extract_if(.., |(owner, _)| *owner == thread::current().id()).collect();
-        drop(cast);
-        STAGE.take();
+        let groups: Vec<_> = state.groups.extract_if(.., |(owner, _)| *owner == thread::current().id()).collect();
+        drop(state);
+        JOB.take();
         drop(groups);
         drop(group);
         result.ok()
     }
 
-    fn meet(&self) {
-        let mut cast = self.cast.lock();
-        let openings = cast.openings;
-        cast.waiting += 1;
-        self.changed.wait_while(&mut cast, |cast| cast.openings == openings && cast.waiting < cast.playing);
-        if cast.openings == openings {
-            (cast.waiting, cast.openings) = (0, openings + 1);
+    fn barrier(&self) {
+        let mut state = self.state.lock();
+        let openings = state.openings;
+        state.waiting += 1;
+        self.changed.wait_while(&mut state, |state| state.openings == openings && state.waiting < state.in_body);
+        if state.openings == openings {
+            (state.waiting, state.openings) = (0, openings + 1);
             self.changed.notify_all();
         }
     }
 }
 
-impl Cast {
+impl State {
     /// Records the first failure, and unblocks every rank's calls.
     fn fail(&mut self, failure: String) {
         self.groups.iter().for_each(|(_, group)| group.abort(&failure));

@@ -50,7 +50,10 @@ impl Work {
     fn wait_for(&self, py: Python<'_>, seconds: f64) -> PyResult<bool> {
         let patience = Duration::try_from_secs_f64(seconds.max(0.0)).ok();
         let deadline = patience.and_then(|patience| Instant::now().checked_add(patience));
-        self.handle.errors.wait(py, || Ok(self.await_outcome(deadline).is_some()))
+        self.handle.errors.wait(py, || {
+            patience.inspect(|&patience| self.call.lock().extend_timeout(patience));
+            Ok(self.await_outcome(deadline).is_some())
+        })
     }
 
     /// Whether the call has ended, so that `wait` would return at once.
@@ -119,6 +122,7 @@ impl Received {
 trait Pending: Send {
     fn is_done(&self) -> bool;
     fn wait_for(&self, patience: Duration) -> bool;
+    fn extend_timeout(&self, patience: Duration);
     fn poll(&mut self, waker: &Waker) -> Poll<Outcome>;
 }
 
@@ -129,6 +133,10 @@ impl<B: Send + 'static, T, F: Fn(T) -> Option<Received> + Send> Pending for (all
 
     fn wait_for(&self, patience: Duration) -> bool {
         self.0.wait_for(patience)
+    }
+
+    fn extend_timeout(&self, patience: Duration) {
+        self.0.extend_timeout(patience);
     }
 
     fn poll(&mut self, waker: &Waker) -> Poll<Outcome> {

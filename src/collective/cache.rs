@@ -6,14 +6,21 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use allhands_transport::{Mesh, Run};
-use parking_lot::{ArcMutexGuard, Mutex, RawMutex};
+use lock_api::ArcMutexGuard;
+use memmap2::MmapMut;
 
 use super::call::Call;
+use crate::buffer::NO_RUN;
 use crate::device::{self, Layout, PinnedBuffers, Span};
-use crate::executor::Program;
+use crate::executor::{Job, Program};
 use crate::insight::{CacheStats, add};
 use crate::signature::Signature;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
+
+/// The lock on the staging memory. A call takes its guard from thread to thread, which rules out the usual mutexes.
+/// Only the thread that has the engine takes it, so nobody ever spins.
+type RawMutex = spin::mutex::SpinMutex<()>;
+type Mutex<T> = lock_api::Mutex<RawMutex, T>;
 
 /// A bounded map from the shape of a call to its [`Entry`], which forgets the least recently used.
 pub(crate) struct Cache {
@@ -56,14 +63,11 @@ pub(crate) struct Guard(ArcMutexGuard<RawMutex, Staging>);
 /// A group's staging memory, allocated on first use.
 #[derive(Default)]
 struct Staging {
-    scratch: Vec<Line>,
+    /// A mapping, so that freeing it gives its pages back to the system.
+    scratch: Option<MmapMut>,
     pinned: PinnedBuffers,
     counters: Arc<Counters>,
 }
-
-#[derive(Clone, Copy)]
-#[repr(align(64))]
-struct Line(#[expect(dead_code, reason = "reached through raw pointers")] [u8; 64]);
 
 /// Written only by whoever has the cache, and read by anyone without waiting for a call to end.
 #[derive(Default)]
@@ -96,13 +100,13 @@ impl Cache {
             // It is the most recently used already.
             add(&self.counters.hits, 1);
         } else {
-            self.turn_to(key, compile);
+            self.look_up(key, compile);
         }
         self.latest()
     }
 
     #[inline(never)]
-    fn turn_to(&mut self, key: Key, compile: impl FnOnce() -> Program) {
+    fn look_up(&mut self, key: Key, compile: impl FnOnce() -> Program) {
         let found = self.places.get(&key).copied();
         add(if found.is_some() { &self.counters.hits } else { &self.counters.misses }, 1);
         self.latest = found.unwrap_or_else(|| self.insert(key, compile()));
@@ -113,6 +117,12 @@ impl Cache {
     #[inline]
     pub fn latest(&self) -> &Entry {
         &self.items[self.latest].entry
+    }
+
+    /// Frees the scratch memory, between calls. Pinned memory stays, since unpinning waits for the whole device.
+    pub fn trim(&mut self) {
+        self.staging.lock().scratch = None;
+        self.counters.plain_bytes.store(0, Relaxed);
     }
 
     #[cold]
@@ -141,6 +151,12 @@ impl Entry {
         &self.algorithm
     }
 
+    /// What the executor runs for `call`.
+    #[inline(always)]
+    pub fn job<'a>(&'a self, call: &'a Call) -> Job<'a> {
+        Job { data: &call.data, program: &self.algorithm }
+    }
+
     #[inline]
     pub fn lock(&self) -> Guard {
         Guard(self.mutex.lock_arc())
@@ -151,16 +167,13 @@ impl Guard {
     /// At least `bytes` of plain memory for partial results. It is valid while the guard lives.
     pub fn scratch_buffer(&mut self, bytes: usize) -> Result<Run> {
         let Staging { scratch, counters, .. } = &mut *self.0;
-        let lines = bytes.div_ceil(size_of::<Line>());
-        if scratch.len() < lines {
-            *scratch = Vec::new();
-            let refused =
-                |_| Error::new(ErrorKind::System, [], format!("cannot allocate {bytes} bytes of scratch memory"));
-            scratch.try_reserve_exact(lines).map_err(refused)?;
-            scratch.resize(lines, Line([0; _]));
-            counters.plain_bytes.store(size_of_val(&scratch[..]) as u64, Relaxed);
+        if scratch.as_ref().map_or(0, |scratch| scratch.len()) < bytes {
+            let refused = |error| Error::system(&format!("allocate {bytes} bytes of scratch memory"), &error);
+            *scratch = None;
+            *scratch = Some(MmapMut::map_anon(bytes).map_err(refused)?);
+            counters.plain_bytes.store(bytes as u64, Relaxed);
         }
-        Ok(Run { data: scratch.as_mut_ptr().cast(), bytes })
+        Ok(scratch.as_mut().map_or(NO_RUN, |scratch| Run { data: scratch.as_mut_ptr(), bytes }))
     }
 }
 

@@ -6,7 +6,7 @@ use allhands_transport::Stamp;
 use crate::buffer::View;
 use crate::device::Fence;
 use crate::executor::{Data, Division};
-use crate::reduce::Reduction;
+use crate::reduce::{Kernel, Reduction};
 use crate::signature::{Shape, Signature};
 
 /// Whoever makes a call keeps its buffers alive and untouched until it ends.
@@ -46,6 +46,19 @@ impl Call {
     #[inline]
     pub fn grain_bytes(&self) -> usize {
         if self.reduction.is_some() { self.data.input.element.bytes } else { 1 }
+    }
+
+    /// The kernel of its reduction, if it has one, in a group of `size` ranks.
+    #[inline(always)]
+    pub fn kernel(&self, size: usize) -> Option<Kernel<'_>> {
+        let element = self.data.input.element;
+        self.reduction.as_ref()?.kernel(element.dtype, element.bytes, size).ok()
+    }
+
+    /// The user's function that it runs, if there is one.
+    #[inline(always)]
+    pub fn custom_reduction(&self) -> Option<&Reduction> {
+        self.reduction.as_ref().filter(|reduction| reduction.op().is_none())
     }
 
     /// The stamp that a frame from `peer` should have in this call. See [`Shape::Private`].

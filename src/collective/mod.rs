@@ -7,9 +7,10 @@ mod call;
 mod check;
 mod engine;
 mod planner;
+mod runner;
 
 pub(crate) use self::cache::Counters;
 pub(crate) use self::call::Call;
 pub(crate) use self::check::Caller;
 pub(crate) use self::engine::{Engine, Status, Task};
-pub(crate) use self::planner::{Planner, hosts};
+pub(crate) use self::planner::Planner;

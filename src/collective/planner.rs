@@ -3,14 +3,17 @@
 use std::collections::HashMap;
 
 use allhands_algorithms::{Algorithm, Collective, CostModel, Order, Request, Sizes, Topology};
-use allhands_transport::CachePolicy;
 use allhands_transport::roster::Roster;
+use allhands_transport::{CachePolicy, MAX_FRAME_BYTES, Membership};
 
 use super::call::Call;
 use super::check::Caller;
 use crate::executor::{Division, Program, Target};
+use crate::settings::Settings;
 use crate::{DType, Op, Reduction};
 
+/// Staging has an input and an output window for twice the four segments that may be in flight.
+const WINDOWS: usize = 16;
 /// A smaller sum takes about as long in either form, so it keeps its precision.
 const NARROWED_FROM_BYTES: usize = 64 << 10;
 /// From this size of block, one copy by the kernel beats two through shared memory.
@@ -32,6 +35,37 @@ pub(crate) struct Planner {
 }
 
 impl Planner {
+    /// The planner of this rank in `group`, where the roster's ranks have `core_shares` and `threads` share a large copy.
+    pub fn new(
+        roster: &Roster,
+        group: &Membership,
+        settings: &Settings,
+        costs: CostModel,
+        core_shares: &[usize],
+        threads: usize,
+    ) -> Self {
+        let members = group.members();
+        let slice_bytes = MAX_FRAME_BYTES.min(settings.pinned_memory / WINDOWS);
+        let hosts = hosts(roster, members);
+        let crowded = members.iter().any(|&member| core_shares[member] == 0);
+        let topology = Topology::new(&hosts, roster.shares_memory_within_hosts(members), crowded);
+        Self {
+            caller: Caller { rank: group.rank(), size: members.len(), slice_bytes },
+            costs,
+            forced: settings.algorithm,
+            reproducible: settings.reproducible,
+            // The kernel's single copy does not speed up with more threads as two plain ones do.
+            lends: threads <= 2,
+            narrowing_hosts: (settings.bf16_between_hosts && topology.hosts() > 1).then_some(hosts),
+            topology,
+        }
+    }
+
+    /// The most that the windows of one call may take.
+    pub fn staging_bytes(&self) -> usize {
+        WINDOWS * self.caller.slice_bytes
+    }
+
     pub fn compile(&self, call: &Call) -> Program {
         let Caller { rank, size, slice_bytes } = self.caller;
         let (bytes, sizes) = match &call.data.division {
@@ -84,7 +118,7 @@ impl Planner {
 }
 
 /// The host of each of `members`, numbered from 0.
-pub(crate) fn hosts(roster: &Roster, members: &[usize]) -> Vec<usize> {
+fn hosts(roster: &Roster, members: &[usize]) -> Vec<usize> {
     let mut numbers = HashMap::new();
     let number = |&member: &usize| {
         let next = numbers.len();

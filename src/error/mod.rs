@@ -92,6 +92,12 @@ impl Error {
         Self::new(ErrorKind::System, [], format!("cannot {attempt}: {error}"))
     }
 
+    /// For a panic that was caught, with this `message`.
+    #[cold]
+    pub(crate) fn panicked(message: &str) -> Self {
+        Self::new(ErrorKind::Panicked, [], format!("a panic: {message}"))
+    }
+
     /// The same error, with `context` and a colon in front of its text.
     #[cold]
     pub(crate) fn within(&self, context: impl fmt::Display) -> Self {

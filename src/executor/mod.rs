@@ -144,6 +144,11 @@ impl Executor {
             && mesh.lending().returned_loans() == mesh.lending().loans())
     }
 
+    /// Frees the memory that it keeps between calls.
+    pub fn trim(&mut self) {
+        self.converter = Converter::default();
+    }
+
     /// The ranks that the call is waiting for, some perhaps twice. One that has done its part is not among them: it may
     /// have left.
     pub fn awaited<'a>(&'a self, job: Job<'a>, mesh: &'a Mesh) -> impl Iterator<Item = usize> + 'a {

@@ -87,7 +87,7 @@ impl Program {
 
     /// The size of a slice of scratch for each segment in flight.
     pub fn scratch_bytes(&self) -> usize {
-        self.geometry.slice_bytes() * self.in_flight.min(self.geometry.segments)
+        if self.uses_scratch { self.geometry.slice_bytes() * self.in_flight.min(self.geometry.segments) } else { 0 }
     }
 }
 

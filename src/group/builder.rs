@@ -29,6 +29,19 @@ pub struct Builder {
     error: Option<String>,
 }
 
+impl Group {
+    /// Joins the job that a launcher started this process in: torchrun or plain `RANK`, `WORLD_SIZE`, `MASTER_ADDR`
+    /// and `MASTER_PORT`, Open MPI, MPICH, a Slurm step or a Kubernetes indexed job.
+    pub fn from_env() -> Result<Self> {
+        Builder::from_env()?.connect()
+    }
+
+    /// Starts describing how `rank` joins a group of `size`. Settings begin as the `ALLHANDS_*` variables have them.
+    pub fn builder(rank: usize, size: usize) -> Builder {
+        Builder::new(rank, size)
+    }
+}
+
 impl Builder {
     /// The builder for the job that a launcher started this process in. See [`Group::from_env`].
     pub fn from_env() -> Result<Self> {

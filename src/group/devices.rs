@@ -1,13 +1,9 @@
 //! Collectives in which a rank has a buffer on each of several devices.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::time::Instant;
-
 use allhands_algorithms::Collective;
 
 use crate::cuda::{Devices, List, Prepared};
-use crate::unwind::panic_text;
-use crate::{BufferMut, Error, ErrorKind, Group, Op, Reduction, Result};
+use crate::{BufferMut, Error, Group, Op, Reduction, Result, unwind};
 
 /// Collectives for ranks that drive several devices. Each takes a list as [`cuda::Devices`](crate::cuda::Devices) does,
 /// and crosses the network once, with the first buffer. Other ranks may have lists of other lengths, or make the plain
@@ -16,9 +12,9 @@ impl Group {
     /// Replaces each of `buffers` on every rank with the reduction of all ranks' buffers.
     ///
     /// A rank reduces its own first, so 16-bit floats are rounded once more than in [`all_reduce`](Self::all_reduce).
-    /// For the same reason [`Op::Avg`] needs lists of one length on all ranks, or fails with [`ErrorKind::Mismatch`].
+    /// For the same reason [`Op::Avg`] needs lists of one length on all ranks, or fails with a mismatch.
     pub fn all_reduce_devices(&self, buffers: &mut [impl BufferMut], op: impl Into<Reduction>) -> Result<()> {
-        self.driver.check_open()?;
+        self.driver.context.check_open()?;
         let (length, reduction) = (buffers.len(), op.into());
         let buffers = List::writable("all_reduce_devices", buffers)?.with_usable_streams()?;
         let first = buffers.reduced_by(&reduction)?.first();
@@ -35,7 +31,7 @@ impl Group {
 
     /// Copies the first of the `buffers` of `root` to all the others, on every rank.
     pub fn broadcast_devices(&self, buffers: &mut [impl BufferMut], root: usize) -> Result<()> {
-        self.driver.check_open()?;
+        self.driver.context.check_open()?;
         let buffers = List::writable("broadcast_devices", buffers)?.with_usable_streams()?;
         let call = self.caller().broadcast(buffers.first(), root)?;
         let devices = self.devices(&buffers)?;
@@ -51,13 +47,13 @@ impl Group {
 
     /// Waits for the streams of `local` for as long as the group stands, and does `work` among this rank's devices.
     fn run_locally(&self, buffers: &List, local: &Prepared, work: impl FnOnce() -> Result<()>) -> Result<()> {
-        let mut last_look = Instant::now();
-        let waited = local.wait(|| self.driver.has_failed(&mut last_look));
+        let (context, mut last_poll) = (&self.driver.context, None);
+        let waited = local.wait(|| {
+            context.poll_interrupt_sparingly(&mut last_poll);
+            context.membership().fault().is_some()
+        });
         let outcome = waited.map_err(|error| error.within(buffers.name)).and_then(|()| {
-            catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
-                Err(Error::new(ErrorKind::Panicked, [], format!("a panic: {}", panic_text(&*panic)))
-                    .within(buffers.name))
-            })
+            unwind::catch(work).unwrap_or_else(|panic| Err(Error::panicked(&panic).within(buffers.name)))
         });
         outcome.map_err(|error| self.fail_locally(buffers, &error))
     }
@@ -65,7 +61,7 @@ impl Group {
     /// Fails the group for an error among this rank's devices, so that its peers do not wait for it. An earlier fault
     /// stands, and is the one returned.
     fn fail_locally(&self, buffers: &List, error: &Error) -> Error {
-        let reporter = &self.driver.reporter;
+        let reporter = &self.driver.context.reporter;
         reporter.names.explain(buffers.name, &reporter.raise(error.kind(), &format!("failed in {error}")))
     }
 }

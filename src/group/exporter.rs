@@ -1,7 +1,7 @@
 //! The thread that takes a rank's notes to rank 0's file.
 //!
-//! A rank sends a **parcel**: a byte that says whether it is the last, and then trace events. Rank 0 writes them and
-//! answers with its clock, so an empty parcel is how a rank reads that. Only `wait_for` is used, since a blocking call
+//! A rank sends a **batch**: a byte that says whether it is the last, and then trace events. Rank 0 writes them and
+//! answers with its clock, so an empty batch is how a rank reads that. Only `wait_for` is used, since a blocking call
 //! would run the user's interrupt hook on this thread.
 
 use std::collections::HashMap;
@@ -23,13 +23,13 @@ const TICK: Duration = Duration::from_millis(200);
 const CLOCK_INTERVAL: Duration = Duration::from_secs(2);
 const CLOCK_READINGS: usize = 8;
 /// How long a rank waits for rank 0 to answer.
-const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
-/// How long a rank that is done waits for the others: rank 0 for their last parcels, and they for its answers.
-const PARTING_PATIENCE: Duration = Duration::from_secs(2);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a rank that is done waits for the others: rank 0 for their last batchs, and they for its answers.
+const CLOSING_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long it then waits for its disk.
-const DISK_PATIENCE: Duration = Duration::from_secs(10);
-/// A parcel takes no further event once it has this size.
-const PARCEL_BYTES: usize = 256 << 10;
+const DISK_TIMEOUT: Duration = Duration::from_secs(10);
+/// A batch takes no further event once it has this size.
+const BATCH_BYTES: usize = 256 << 10;
 const TAG: u64 = 0;
 
 /// The running thread.
@@ -37,13 +37,13 @@ pub(crate) struct Exporter {
     group: Group,
     /// Dropping it tells the thread to finish.
     running: Sender<()>,
-    /// Hangs up when the thread has.
+    /// Disconnects when the thread has ended.
     ended: Receiver<()>,
     thread: JoinHandle<()>,
 }
 
 /// The thread's state.
-struct Round {
+struct Exporting {
     group: Group,
     backlog: Arc<Backlog>,
     running: Receiver<()>,
@@ -61,11 +61,12 @@ impl Exporter {
     pub fn start(group: Group, names: &Names, backlog: Arc<Backlog>, directory: &Path) -> Result<Self> {
         let (rank, job, members) = (group.rank(), short_id(names.roster.job), &names.roster.members);
         let name = if rank == 0 { format!("timeline-{job}.json") } else { format!("timeline-{job}-rank{rank}.json") };
-        let group = group.with_timeout(ANSWER_PATIENCE).ignoring_panics();
+        // It must go on to carry the last events of a rank that panics.
+        let group = group.with_timeout(ANSWER_TIMEOUT).on_panic(|_| {});
         let clock = Clock::new(members[rank].machine_key != members[0].machine_key);
         let ((running, receiver), path, latest) = (channel(), directory.join(name), HashMap::new());
-        let mut round =
-            Round { group: group.clone(), backlog, running: receiver, clock, latest, job, path, file: None };
+        let mut exporting =
+            Exporting { group: group.clone(), backlog, running: receiver, clock, latest, job, path, file: None };
 
         if rank == 0 {
             let about = |rank, name, at| Event::new(Phase::Metadata, "", name, rank, 0, at);
@@ -74,11 +75,11 @@ impl Exporter {
                 [title, about(rank, "process_sort_index", 1).with("sort_index", rank)]
             });
             let refused = |error| Error::system(&format!("write the timeline in {directory:?}"), &error);
-            round.write(&rows.collect::<Vec<_>>()).map_err(refused)?;
+            exporting.write(&rows.collect::<Vec<_>>()).map_err(refused)?;
         }
         let (ending, ended) = channel();
         let thread = allhands_transport::spawn_thread("allhands-trace", move || {
-            round.run();
+            exporting.run();
             drop(ending);
         });
         Ok(Self { group, running, ended, thread: thread.map_err(|error| Error::system("start a thread", &error))? })
@@ -87,21 +88,21 @@ impl Exporter {
     /// Delivers what is left, and leaves the exporter's group. Neither a stopped rank nor a hung disk can hold it up.
     pub fn finish(self) {
         drop(self.running);
-        if !hangs_up(&self.ended, PARTING_PATIENCE) {
+        if !disconnects(&self.ended, CLOSING_TIMEOUT) {
             self.group.abort("it waits no longer for the timeline");
         }
-        if hangs_up(&self.ended, DISK_PATIENCE) {
+        if disconnects(&self.ended, DISK_TIMEOUT) {
             // A panic there has been printed already.
             let _ = self.thread.join();
         } else {
             tracing::error!("the timeline's last events are not written, since the disk does not answer");
         }
         // The group's errors have sent events to other files, and no more.
-        let _ = self.group.with_timeout(PARTING_PATIENCE).close();
+        let _ = self.group.with_timeout(CLOSING_TIMEOUT).close();
     }
 }
 
-impl Round {
+impl Exporting {
     fn run(mut self) {
         let outcome = if self.group.rank() == 0 { self.collect() } else { self.deliver() };
         if let Err(error) = outcome.and_then(|()| self.write_alone()) {
@@ -114,10 +115,10 @@ impl Round {
     fn collect(&mut self) -> io::Result<()> {
         let (mut senders, mut next_tick) = (self.group.size() - 1, Instant::now());
         // The others may have nothing to say for any length of time.
-        let patient = self.group.with_timeout(Duration::MAX);
-        let mut buffer = vec![0u8; PARCEL_BYTES + MAX_EVENT_BYTES];
+        let unhurried = self.group.with_timeout(Duration::MAX);
+        let mut buffer = vec![0u8; BATCH_BYTES + MAX_EVENT_BYTES];
         while senders > 0 {
-            let Ok(work) = patient.start_receive(buffer, None, TAG) else { break };
+            let Ok(work) = unhurried.start_receive(buffer, None, TAG) else { break };
             loop {
                 if Instant::now() >= next_tick {
                     let events = self.take_events();
@@ -128,13 +129,13 @@ impl Round {
                     break;
                 }
             }
-            let Ok((parcel, received)) = work.wait() else { break };
-            let Some((&is_last, text)) = parcel[..received.count].split_first() else { break };
+            let Ok((batch, received)) = work.wait() else { break };
+            let Some((&is_last, text)) = batch[..received.count].split_first() else { break };
             // Reading the events and writing them anew keeps a peer's text from being anything but text.
             let events = serde_json::Deserializer::from_slice(text).into_iter::<Event>().map_while(Result::ok);
             self.write(&events.filter(|event| event.pid == received.from).collect::<Vec<_>>())?;
             drop(self.group.start_send([self.now()], received.from, TAG));
-            (senders, buffer) = (senders - usize::from(is_last != 0), parcel);
+            (senders, buffer) = (senders - usize::from(is_last != 0), batch);
         }
         Ok(())
     }
@@ -153,12 +154,12 @@ impl Round {
             let events = self.take_events();
             let mut rest = &events[..];
             while !rest.is_empty() {
-                let (mut parcel, mut count) = (vec![0], 0);
-                while count < rest.len() && parcel.len() < PARCEL_BYTES {
-                    rest[count].write(&mut parcel);
+                let (mut batch, mut count) = (vec![0], 0);
+                while count < rest.len() && batch.len() < BATCH_BYTES {
+                    rest[count].write(&mut batch);
                     count += 1;
                 }
-                if !self.send(parcel) {
+                if !self.send(batch) {
                     return self.write(rest);
                 }
                 rest = &rest[count..];
@@ -183,11 +184,11 @@ impl Round {
         }
     }
 
-    /// Says whether rank 0 has written `parcel`.
-    fn send(&mut self, parcel: Vec<u8>) -> bool {
+    /// Says whether rank 0 has written `batch`.
+    fn send(&mut self, batch: Vec<u8>) -> bool {
         let asked = self.now();
-        let Ok(work) = self.group.start_send_recv(parcel, 0, [0i64], 0, TAG) else { return false };
-        while !work.wait_for(ANSWER_PATIENCE) {}
+        let Ok(work) = self.group.start_send_recv(batch, 0, [0i64], 0, TAG) else { return false };
+        while !work.wait_for(ANSWER_TIMEOUT) {}
         work.wait().map(|(_, [theirs], _)| self.clock.observe(asked, theirs, self.now())).is_ok()
     }
 
@@ -210,9 +211,9 @@ impl Round {
         events.collect()
     }
 
-    /// Waits up to `patience` for this rank to close its last group.
-    fn is_finished(&self, patience: Duration) -> bool {
-        hangs_up(&self.running, patience)
+    /// Waits up to `limit` for this rank to close its last group.
+    fn is_finished(&self, limit: Duration) -> bool {
+        disconnects(&self.running, limit)
     }
 
     fn now(&self) -> i64 {
@@ -220,9 +221,9 @@ impl Round {
     }
 }
 
-/// Waits up to `patience` for the other end of a channel to be dropped, and says whether it has been.
-fn hangs_up(channel: &Receiver<()>, patience: Duration) -> bool {
-    channel.recv_timeout(patience) == Err(RecvTimeoutError::Disconnected)
+/// Waits up to `limit` for the other end of a channel to be dropped, and says whether it has been.
+fn disconnects(channel: &Receiver<()>, limit: Duration) -> bool {
+    channel.recv_timeout(limit) == Err(RecvTimeoutError::Disconnected)
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::exporter::Exporter;
-use crate::progress::Driver;
+use crate::progress::Purpose;
 use crate::settings::Settings;
 use crate::{Group, Op, Result, Stats, insight};
 
@@ -20,7 +20,7 @@ impl Group {
     /// });
     /// ```
     pub fn stats(&self) -> Stats {
-        self.driver.stats()
+        self.driver.inspect().stats()
     }
 
     /// For each rank, how long it has held up the others since the group formed: the longest that any one rank has
@@ -42,17 +42,19 @@ impl Group {
     /// # Errors
     /// In a forked child.
     pub fn flight_record(&self) -> Result<String> {
-        self.driver.flight_record()
+        self.driver.inspect().flight_record()
     }
 
     /// Starts the timeline, if the settings ask for one. All ranks of the first group call this once it has formed.
     pub(crate) fn start_timeline(&self, patience: Duration) -> Result<()> {
-        let Driver { runtime, settings, reporter, .. } = &*self.driver;
+        let context = &self.driver.context;
+        let (runtime, settings) = (&context.runtime, &context.settings);
         let (Some(backlog), Some(directory)) = (&runtime.backlog, &settings.timeline) else { return Ok(()) };
         // Rank 0 gets a link from every rank, and must not run out of descriptors for the sake of their stripes.
         let settings = Settings { streams: Some(1), flight_recorder: None, timing: false, ..settings.clone() };
-        let group = self.with_timeout(patience).derive(&Vec::from_iter(0..self.size()), settings, true)?;
-        *runtime.exporter.lock() = Some(Exporter::start(group, &reporter.names, backlog.clone(), directory)?);
+        let group = self.with_timeout(patience).derive(&Vec::from_iter(0..self.size()), settings, Purpose::Internal)?;
+        let exporter = Exporter::start(group, &context.reporter.names, backlog.clone(), directory)?;
+        runtime.close_internal_with(|| exporter.finish());
         Ok(())
     }
 }

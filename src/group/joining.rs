@@ -12,7 +12,7 @@ use allhands_transport::rendezvous::{JoinError, JoinOptions, Joined, MAX_RANKS, 
 use allhands_transport::roster::{HostKey, Roster};
 use allhands_transport::store::{TcpStore, TcpStoreServer, TorchStore};
 
-use crate::progress::{Driver, Interrupt, Runtime};
+use crate::progress::{Interrupt, Purpose, Runtime};
 use crate::settings::Settings;
 use crate::store::{MemoryStore, Store};
 use crate::{Error, ErrorKind, Group, Result, Transport, insight, tuning};
@@ -125,9 +125,9 @@ impl Plan {
         let Joined { roster, connector, server } = join(options).map_err(explain)?;
 
         let (runtime, world) = Runtime::start(self.disguise(roster), rank, connector, settings, costs, interrupt)?;
-        let driver = Driver::new(&runtime, world, settings.clone(), false)?;
+        let group = Group::new(&runtime, world, settings.clone(), Purpose::User)?;
         let patience_left = || patience.saturating_sub(start.elapsed()).max(MIN_FORMING_PATIENCE);
-        let group = Group::form(driver, settings.timeout, patience_left())?;
+        group.with_timeout(patience_left()).barrier()?;
         drop(server);
         group.start_timeline(patience_left())?;
         runtime.endpoint.await_watch(WATCH_PATIENCE);

@@ -4,19 +4,22 @@ use std::sync::Arc;
 
 use crate::completion::Completion;
 use crate::message::Transfer;
-use crate::progress::Lane;
 use crate::{Buffer, BufferMut, Error, Group, Received, Result, Started, Work};
+use allhands_transport::net::Lane;
 
 /// Sends and receives. They are independent of the collectives, and progress in the background once started.
 ///
 /// Messages from one rank with one tag are received in the order they were sent. A receive's buffer must have the
 /// message's element type and at least its length; otherwise the group fails with
 /// [`Mismatch`](crate::ErrorKind::Mismatch).
+///
+/// A message's timeout runs only while a thread, a future or a close is waiting for it, and neither it nor an earlier
+/// message with the same peer and direction moves. So a receive may be started long before its message is sent.
 impl Group {
     /// Sends `buffer` to rank `to`. It may return before the receive is made, as small messages do, or wait for it.
     pub fn send(&self, buffer: &(impl Buffer + ?Sized), to: usize, tag: u64) -> Result<()> {
-        let transfer = Transfer::send(self.driver.membership(), buffer.view(), to, tag, self.timeout)?;
-        self.finish(&self.driver.post([transfer], true)?).map(drop)
+        let transfer = Transfer::send(self.driver.context.membership(), buffer.view(), to, tag)?;
+        self.finish(&self.driver.post([transfer], self.timeout, true)?).map(drop)
     }
 
     /// Receives a message with `tag` into `buffer`, `from` one rank or, with `None`, from any.
@@ -37,8 +40,8 @@ impl Group {
         from: impl Into<Option<usize>>,
         tag: u64,
     ) -> Result<Received> {
-        let transfer = Transfer::receive(self.driver.membership(), buffer.view_mut(), from.into(), tag, self.timeout)?;
-        self.finish(&self.driver.post([transfer], true)?)
+        let transfer = Transfer::receive(self.driver.context.membership(), buffer.view_mut(), from.into(), tag)?;
+        self.finish(&self.driver.post([transfer], self.timeout, true)?)
     }
 
     /// Sends and receives at the same time, so that ranks that pass data round a ring do not wait for each other.
@@ -51,7 +54,7 @@ impl Group {
         tag: u64,
     ) -> Result<Received> {
         let transfers = self.exchange(input, to, output, from.into(), tag)?;
-        self.finish(&self.driver.post(transfers, true)?)
+        self.finish(&self.driver.post(transfers, self.timeout, true)?)
     }
 
     /// Starts [`send`](Self::send).
@@ -62,8 +65,11 @@ impl Group {
             buffer,
             |buffer, _| buffer,
             |buffer| {
-                self.driver
-                    .post([Transfer::send(self.driver.membership(), buffer.view(), to, tag, self.timeout)?], false)
+                self.driver.post(
+                    [Transfer::send(self.driver.context.membership(), buffer.view(), to, tag)?],
+                    self.timeout,
+                    false,
+                )
             },
         )
     }
@@ -80,7 +86,8 @@ impl Group {
             |buffer, received| (buffer, received),
             |buffer| {
                 self.driver.post(
-                    [Transfer::receive(self.driver.membership(), buffer.view_mut(), from.into(), tag, self.timeout)?],
+                    [Transfer::receive(self.driver.context.membership(), buffer.view_mut(), from.into(), tag)?],
+                    self.timeout,
                     false,
                 )
             },
@@ -102,7 +109,7 @@ impl Group {
     {
         let finish = |(input, output), received| (input, output, received);
         Work::start(&self.driver, Lane::Message, (input, output), finish, |(input, output)| {
-            self.driver.post(self.exchange(input, to, output, from.into(), tag)?, false)
+            self.driver.post(self.exchange(input, to, output, from.into(), tag)?, self.timeout, false)
         })
     }
 
@@ -114,8 +121,8 @@ impl Group {
         from: Option<usize>,
         tag: u64,
     ) -> Result<[Transfer; 2]> {
-        let receive = Transfer::receive(self.driver.membership(), output.view_mut(), from, tag, self.timeout)?;
-        let send = Transfer::send(self.driver.membership(), input.view(), to, tag, self.timeout)?;
+        let receive = Transfer::receive(self.driver.context.membership(), output.view_mut(), from, tag)?;
+        let send = Transfer::send(self.driver.context.membership(), input.view(), to, tag)?;
         if send.overlaps(&receive) {
             return Err(Error::invalid("send_recv: the input and the output overlap"));
         }

@@ -12,17 +12,21 @@ mod starting;
 mod subgroups;
 mod work;
 
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use allhands_transport::Membership;
+use parking_lot::Mutex;
+
 pub use self::builder::Builder;
-pub(crate) use self::exporter::Exporter;
 pub use self::joining::{Connecting, Gathering};
 pub use self::starting::Started;
 pub use self::work::Work;
 use crate::collective::Caller;
-use crate::progress::Driver;
+use crate::progress::{self, Driver, Purpose, Runtime};
+use crate::settings::Settings;
 use crate::{Algorithm, ErrorKind, Result};
 
 /// One rank's place among the ranks that make calls together.
@@ -37,13 +41,18 @@ use crate::{Algorithm, ErrorKind, Result};
 pub struct Group {
     pub(crate) driver: Arc<Driver>,
     timeout: Duration,
-    /// Whether a panic that drops this handle fails the group.
-    minds_panics: bool,
-    _closer: Arc<Closer>,
+    /// What is done when a panic drops this handle.
+    on_panic: fn(&Group),
+    owner: Arc<Owner>,
 }
 
-/// Closes the group when the last handle goes. `Work` and the progress thread hold the driver too, but not this.
-struct Closer(Arc<Driver>);
+/// What only the handles share. It closes the group when the last of them goes, though `Work` and the progress thread
+/// may still hold the driver.
+struct Owner {
+    driver: Arc<Driver>,
+    /// For each list of members, how many subgroups with it have been entered.
+    attempts: Mutex<HashMap<Vec<usize>, u64>>,
+}
 
 /// What joins two ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -56,17 +65,6 @@ pub enum LinkKind {
 }
 
 impl Group {
-    /// Joins the job that a launcher started this process in: torchrun or plain `RANK`, `WORLD_SIZE`, `MASTER_ADDR`
-    /// and `MASTER_PORT`, Open MPI, MPICH, a Slurm step or a Kubernetes indexed job.
-    pub fn from_env() -> Result<Self> {
-        Builder::from_env()?.connect()
-    }
-
-    /// Starts describing how `rank` joins a group of `size`. Settings begin as the `ALLHANDS_*` variables have them.
-    pub fn builder(rank: usize, size: usize) -> Builder {
-        Builder::new(rank, size)
-    }
-
     /// This rank, from 0.
     #[inline]
     pub fn rank(&self) -> usize {
@@ -81,7 +79,7 @@ impl Group {
 
     /// The name that errors use for this group, if it has one.
     pub fn name(&self) -> Option<&str> {
-        self.driver.settings.name.as_deref()
+        self.driver.context.settings.name.as_deref()
     }
 
     /// How long calls through this handle wait while nothing moves.
@@ -106,31 +104,33 @@ impl Group {
 
     /// The name of the host of `rank`, if there is such a rank.
     pub fn host_name(&self, rank: usize) -> Option<&str> {
-        Some(&self.driver.runtime.roster.members[self.world_rank(rank)?].host_name)
+        Some(&self.driver.context.runtime.roster.members[self.world_rank(rank)?].host_name)
     }
 
     /// What joins this rank to `peer`, if that is another rank of the group.
     pub fn link(&self, peer: usize) -> Option<LinkKind> {
-        let is_shared = self.driver.runtime.roster.shares_memory(self.world_rank(self.rank())?, self.world_rank(peer)?);
+        let is_shared =
+            self.driver.context.runtime.roster.shares_memory(self.world_rank(self.rank())?, self.world_rank(peer)?);
         (peer != self.rank()).then_some(if is_shared { LinkKind::SharedMemory } else { LinkKind::Tcp })
     }
 
     /// The algorithm of the collective call last begun.
     pub fn last_algorithm(&self) -> Option<Algorithm> {
-        self.driver.last_algorithm()
+        self.driver.inspect().last_algorithm()
     }
 
     /// Fails every current and later call on this group, on all ranks, with an error that names this rank and gives
     /// `reason`. A [`subgroup`](Self::subgroup) that this rank is waiting for fails too, but none that has formed. It
     /// may be called from any thread, and does not wait.
     pub fn abort(&self, reason: &str) {
-        self.driver.abort(ErrorKind::Aborted, &format!("aborted the group: {reason}"));
+        self.driver.context.abort(ErrorKind::Aborted, &format!("aborted the group: {reason}"));
     }
 
     /// Leaves the group, for all handles to it. Dropping the last handle does the same, but can only log an error.
     ///
     /// It finishes the calls that were started, cancels receives that have no message, and waits until peers have all
-    /// that this rank sent. Their later calls that need this rank fail at once with [`ErrorKind::Left`].
+    /// that this rank sent. Their later calls that need this rank fail at once with [`ErrorKind::Left`]. If another
+    /// thread is closing the group, this waits for it and has the same result.
     ///
     /// # Errors
     /// If something that this rank sent may not have been received: its last call differed from a peer's, or the peer
@@ -139,17 +139,20 @@ impl Group {
         self.driver.close(self.timeout)
     }
 
-    /// Wraps a group that has been entered, once all its members have arrived within `patience`.
-    pub(crate) fn form(driver: Arc<Driver>, timeout: Duration, patience: Duration) -> Result<Self> {
-        let group = Self { timeout, minds_panics: true, _closer: Arc::new(Closer(driver.clone())), driver };
-        group.with_timeout(patience).barrier()?;
-        Ok(group)
+    /// Sets up a group that the endpoint has entered. It is ready once all members have passed a first barrier.
+    fn new(runtime: &Arc<Runtime>, group: Arc<Membership>, settings: Settings, purpose: Purpose) -> Result<Self> {
+        let (timeout, driver) = (settings.timeout, Driver::new(runtime, group, settings, purpose)?);
+        if purpose == Purpose::User {
+            progress::close_at_exit(&driver);
+        }
+        let owner = Arc::new(Owner { driver: driver.clone(), attempts: Mutex::default() });
+        let on_panic = |group: &Self| group.driver.context.abort(ErrorKind::Panicked, "panicked");
+        Ok(Self { driver, timeout, on_panic, owner })
     }
 
-    /// For the test harness, which fails the group itself once it has caught the panic, and for the timeline's group,
-    /// which must carry the last events of a rank that panics.
-    pub(crate) fn ignoring_panics(mut self) -> Self {
-        self.minds_panics = false;
+    /// Has `action` called, in place of failing the group, when a panic drops this handle or one that comes from it.
+    pub(crate) fn on_panic(mut self, action: fn(&Group)) -> Self {
+        self.on_panic = action;
         self
     }
 
@@ -161,20 +164,18 @@ impl Group {
 
 impl Drop for Group {
     fn drop(&mut self) {
-        match (std::thread::panicking(), self.minds_panics) {
-            (true, true) => self.driver.abort(ErrorKind::Panicked, "panicked"),
-            (true, false) => crate::testing::hold(self),
-            (false, _) => {}
+        if std::thread::panicking() {
+            (self.on_panic)(self);
         }
     }
 }
 
-impl Drop for Closer {
+impl Drop for Owner {
     fn drop(&mut self) {
-        if self.0.is_inherited() {
+        if self.driver.context.is_inherited() {
             // The child has none of the threads or mappings that dropping the driver would end.
-            std::mem::forget(self.0.clone());
-        } else if let Err(error) = self.0.close(self.0.settings.timeout) {
+            std::mem::forget(self.driver.clone());
+        } else if let Err(error) = self.driver.close(self.driver.context.settings.timeout) {
             tracing::error!(%error, "the group was dropped");
         }
     }

@@ -4,8 +4,8 @@ use allhands_algorithms::Collective;
 
 use crate::buffer::Writable;
 use crate::collective::{Call, Caller};
-use crate::progress::Lane;
 use crate::{Buffer, BufferMut, Failed, Group, Reduction, Work};
+use allhands_transport::net::Lane;
 
 /// A non-blocking call that has begun, or the reason why it was refused along with its buffers.
 pub type Started<B, T = B> = Result<Work<B, T>, Failed<B>>;

@@ -9,8 +9,9 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use crate::completion::Completion;
-use crate::progress::{Driver, Lane};
+use crate::progress::Driver;
 use crate::{Failed, Received, Result};
+use allhands_transport::net::Lane;
 
 /// A non-blocking call. It owns its buffers `B` until the call ends, and then gives `T`: the buffers, and for a receive
 /// also what came.
@@ -25,13 +26,15 @@ pub struct Work<B: Send + 'static, T = B> {
     completion: Arc<Completion>,
     driver: Arc<Driver>,
     lane: Lane,
+    /// Whether it has been polled as a future, which counts as waiting for it from then on.
+    is_polled: bool,
     finish: fn(B, Received) -> T,
 }
 
 impl<B: Send + 'static, T> Work<B, T> {
     /// Whether the call has ended, so that [`wait`](Self::wait) would return at once.
     pub fn is_done(&self) -> bool {
-        self.completion.is_done() || self.driver.is_inherited()
+        self.completion.is_done() || self.driver.context.is_inherited()
     }
 
     /// Waits for the call to end. While it waits, this thread does the work itself.
@@ -44,10 +47,20 @@ impl<B: Send + 'static, T> Work<B, T> {
         self.take()
     }
 
-    /// Waits up to `patience`, and says whether the call has ended. If not, it goes on.
+    /// Waits up to `patience`, and says whether the call has ended. If not, it goes on. A send or a receive does not
+    /// time out during a wait whose `patience` is longer than its timeout.
     pub fn wait_for(&self, patience: Duration) -> bool {
+        self.extend_timeout(patience);
         self.driver.wait(&self.completion, self.lane, Instant::now().checked_add(patience));
         self.is_done()
+    }
+
+    /// Announces a wait of `patience`, for the Python package, which then waits in shorter parts.
+    #[doc(hidden)]
+    pub fn extend_timeout(&self, patience: Duration) {
+        if !self.is_done() {
+            self.completion.extend_timeout(Instant::now(), patience);
+        }
     }
 
     /// Pins `buffers`, and has `start` begin a call on them or refuse it.
@@ -61,7 +74,9 @@ impl<B: Send + 'static, T> Work<B, T> {
         let buffers = Pinned::new(buffers);
         // SAFETY: nothing else refers to the allocation yet.
         match start(unsafe { &mut *buffers.0.as_ptr() }) {
-            Ok(completion) => Ok(Self { buffers: Some(buffers), completion, driver: driver.clone(), lane, finish }),
+            Ok(completion) => {
+                Ok(Self { buffers: Some(buffers), completion, driver: driver.clone(), lane, is_polled: false, finish })
+            }
             Err(error) => Err(Failed { error, buffers: buffers.into_inner() }),
         }
     }
@@ -69,7 +84,7 @@ impl<B: Send + 'static, T> Work<B, T> {
     /// Only for a call that is done.
     fn take(&mut self) -> Result<T, Failed<B>> {
         let buffers = self.buffers.take().expect("the result of this Work has been taken").into_inner();
-        match self.driver.check_process().and_then(|()| self.driver.result(&self.completion)) {
+        match self.driver.context.check_process().and_then(|()| self.driver.result(&self.completion)) {
             Ok(received) => Ok((self.finish)(buffers, received)),
             Err(error) => Err(Failed { error, buffers }),
         }
@@ -81,7 +96,10 @@ impl<B: Send + 'static, T> Future for Work<B, T> {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         if !self.is_done() {
-            self.completion.set_waker(context.waker().clone(), self.driver.source());
+            if !std::mem::replace(&mut self.is_polled, true) {
+                self.completion.begin_wait(Instant::now());
+            }
+            self.completion.set_waker(context.waker().clone(), self.driver.context.source());
         }
         if self.is_done() { Poll::Ready(self.take()) } else { Poll::Pending }
     }
@@ -92,7 +110,10 @@ impl<B: Send + 'static, T> Drop for Work<B, T> {
         if !self.is_done()
             && let Some(buffers) = self.buffers.take()
         {
-            self.driver.adopt(self.completion.clone(), Box::new(buffers));
+            if self.is_polled {
+                self.completion.end_wait(Instant::now());
+            }
+            self.driver.detach(self.completion.clone(), Box::new(buffers));
         }
     }
 }

@@ -30,7 +30,7 @@ pub(crate) struct Message {
 
 /// What a message carries from its beginning to its end, if it is timed.
 #[derive(Clone, Copy)]
-pub(crate) struct Ticket {
+pub(crate) struct Timer {
     began: Instant,
     /// Its slice of the timeline.
     slice: Option<u64>,
@@ -43,18 +43,18 @@ impl MessageLog {
 
     /// The message with this `label` has been posted.
     #[inline]
-    pub fn begin(&self, label: impl ToString) -> Option<Ticket> {
+    pub fn begin(&self, label: impl ToString) -> Option<Timer> {
         self.meter.is_timing.then(|| {
             let began = Instant::now();
             let slice = self.meter.track.as_ref().and_then(|track| track.begin_message(began, label.to_string()));
-            Ticket { began, slice }
+            Timer { began, slice }
         })
     }
 
     #[inline]
-    pub fn end(&mut self, message: Message, ticket: Option<Ticket>, error: Option<&Error>) {
+    pub fn end(&mut self, message: Message, timer: Option<Timer>, error: Option<&Error>) {
         let message = Message { has_failed: error.is_some(), ..message };
-        let time = ticket.map(|Ticket { began, slice }| {
+        let time = timer.map(|Timer { began, slice }| {
             let now = Instant::now();
             self.meter.track.as_ref().zip(slice).inspect(|(track, slice)| track.end_message(now, *slice, error));
             now - began

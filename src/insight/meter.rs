@@ -46,9 +46,8 @@ struct Times {
     began: Option<Instant>,
     /// The collective that is in a long wait, and up to when that has been counted.
     wait: Option<(Collective, Instant)>,
-    /// Whom it waits for, in rising order, and room in which to list them anew without allocating.
+    /// Whom it waits for, in rising order.
     awaited: Vec<usize>,
-    spare: Vec<usize>,
 }
 
 /// How long something waited for other ranks, and how long it took if it was timed.
@@ -69,7 +68,6 @@ impl Meter {
             began: None,
             wait: None,
             awaited: Vec::with_capacity(size),
-            spare: Vec::with_capacity(size),
         };
         Self {
             counts: Default::default(),
@@ -89,20 +87,15 @@ impl Meter {
         }
     }
 
-    /// The collective has not moved `since`, and now waits for `ranks`. Call this again whenever they may have changed.
+    /// The collective has not moved `since`, and now waits for `ranks`, in rising order. Call this again whenever they
+    /// may have changed.
     #[cold]
-    pub fn wait(&self, collective: Collective, since: Instant, ranks: impl Iterator<Item = usize>) {
+    pub fn wait(&self, collective: Collective, since: Instant, ranks: &[usize]) {
         let (now, times) = (Instant::now(), &mut *self.times.lock());
-        times.spare.clear();
-        for rank in ranks {
-            if let Err(place) = times.spare.binary_search(&rank) {
-                times.spare.insert(place, rank);
-            }
-        }
         let from = if times.wait.is_some() { now } else { since };
         self.count_wait(times, now);
-        if times.spare != times.awaited {
-            std::mem::swap(&mut times.spare, &mut times.awaited);
+        if times.awaited != ranks {
+            ranks.clone_into(&mut times.awaited);
             self.track.iter().for_each(|track| track.wait(from, &times.awaited));
         }
         times.wait = Some((collective, from));

@@ -13,7 +13,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-pub(crate) use self::messages::{Message, MessageLog, Ticket};
+pub(crate) use self::messages::{Message, MessageLog, Timer};
 pub(crate) use self::meter::{Meter, add};
 pub(crate) use self::record::Record;
 pub(crate) use self::stats::delays;

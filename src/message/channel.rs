@@ -1,10 +1,11 @@
-//! The message protocol on one link.
+//! The message protocol between this rank and one peer.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use allhands_transport::{CachePolicy, Header, Lend, LinkError, LinkErrorKind, Mesh, Run};
 
 use super::frames::{CREDIT_BYTES, EAGER_BYTES, Envelope, Frame, MAX_ANNOUNCED, OVERHEAD_BYTES};
+use super::stall::Movement;
 use super::transfer::Transfer;
 use crate::insight::MessageLog;
 
@@ -34,7 +35,11 @@ pub(super) struct Channel {
     /// The credit that the peer has used, and how much of that can be given back.
     held_bytes: usize,
     freed_bytes: usize,
+    /// How many of the peer's announced messages have no receive yet.
     unanswered: usize,
+
+    sends_moved: Movement,
+    receives_moved: Movement,
 }
 
 /// A message that has come, or been announced.
@@ -66,6 +71,8 @@ impl Channel {
             held_bytes: 0,
             freed_bytes: 0,
             unanswered: 0,
+            sends_moved: Movement::default(),
+            receives_moved: Movement::default(),
         }
     }
 
@@ -82,7 +89,8 @@ impl Channel {
         runs: &mut Vec<Run>,
         log: &mut MessageLog,
     ) {
-        (transfer.peer, transfer.bytes, transfer.waiting_since) = (Some(self.peer), envelope.bytes as usize, None);
+        (transfer.peer, transfer.bytes) = (Some(self.peer), envelope.bytes as usize);
+        self.receives_moved.note(transfer.number);
         match body {
             Body::Whole(bytes) => {
                 // SAFETY: the run is the vector.
@@ -107,6 +115,10 @@ impl Channel {
         self.replies.push_back(Frame::Decline(id));
     }
 
+    pub fn has_replies(&self) -> bool {
+        !self.replies.is_empty()
+    }
+
     pub fn is_sending(&self) -> bool {
         !(self.queued.is_empty() && self.announced.is_empty() && self.cleared.is_empty())
     }
@@ -117,6 +129,18 @@ impl Channel {
 
     pub fn transfers(&mut self) -> impl Iterator<Item = &mut Transfer> {
         self.queued.iter_mut().chain(self.announced.values_mut()).chain(&mut self.cleared).chain(&mut self.receiving)
+    }
+
+    /// Ends the stall of each transfer that has moved since the last call, or is behind one that has. Returns how the
+    /// receives have moved, for those that are not matched yet.
+    pub fn reset_stalls(&mut self) -> Movement {
+        let (sends, receives) = (std::mem::take(&mut self.sends_moved), std::mem::take(&mut self.receives_moved));
+        let unmatched = self.queued.iter_mut().chain(self.announced.values_mut());
+        let unmatched = unmatched.filter(|transfer| sends.reaches(transfer.number));
+        let cleared = self.cleared.iter_mut().filter(|_| sends.reaches(u64::MAX));
+        let receiving = self.receiving.iter_mut().filter(|_| receives.reaches(u64::MAX));
+        unmatched.chain(cleared).chain(receiving).for_each(|transfer| transfer.stall.reset());
+        receives
     }
 
     /// Gives up on everything under way. The link must not be used again.
@@ -145,6 +169,11 @@ impl Channel {
         if !written {
             self.writing = Some(frame);
             return false;
+        }
+        match frame {
+            Frame::Eager(_) | Frame::Announce(..) => self.sends_moved.note(self.queued[0].number),
+            Frame::Data => self.sends_moved.note(self.cleared[0].number),
+            _ => {}
         }
         match frame {
             Frame::Eager(_) => self.queued.pop_front().into_iter().for_each(|transfer| transfer.succeed(log)),
@@ -197,6 +226,7 @@ impl Channel {
                         return Ok(Event::Nothing);
                     }
                 }
+                self.receives_moved.note(transfer.number);
                 if transfer.advance(bytes) {
                     self.receiving.pop_front().into_iter().for_each(|transfer| transfer.succeed(log));
                 }
@@ -230,7 +260,9 @@ impl Channel {
                 Event::Message(envelope, Body::Announced(id))
             }
             Frame::Clear(id) => {
-                self.cleared.push_back(sent(id)?);
+                let transfer = sent(id)?;
+                self.sends_moved.note(transfer.number);
+                self.cleared.push_back(transfer);
                 Event::Handled
             }
             Frame::Decline(id) => Event::Declined(sent(id)?),

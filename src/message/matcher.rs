@@ -1,6 +1,6 @@
 //! Matches one rank's receives with the messages that arrive.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -11,6 +11,7 @@ use super::channel::{Body, Channel, Event};
 use super::frames::Envelope;
 use super::staging::Staging;
 use super::transfer::Transfer;
+use crate::completion::Completion;
 use crate::device;
 use crate::error::{Reporter, STALL_INTERVAL};
 use crate::error::{raised, seconds};
@@ -20,15 +21,17 @@ use crate::{Error, ErrorKind};
 
 /// How many frames one link may move each way before the others have their turn.
 const FRAMES_PER_TURN: usize = 8;
+/// A timeout that nobody waits on does not come any nearer, and must not keep the progress thread awake.
+const SHORTEST_SLEEP: Duration = Duration::from_millis(10);
 
 /// One rank's sends and receives in one group. It blocks only to tell a sender of a mismatch.
 pub(crate) struct Matcher {
     pub mesh: Mesh,
-    pub staging: device::Options,
+    staging: device::Options,
     pub log: MessageLog,
     /// Made by the first transfer on a device.
     windows: Option<Arc<Staging>>,
-    /// Transfers that wait for their buffer's stream, or behind a rival that does, oldest first.
+    /// Transfers that wait for their buffer's stream, or behind an earlier one with their tag that does, oldest first.
     fenced: VecDeque<Transfer>,
     reporter: Reporter,
     channels: BTreeMap<usize, Channel>,
@@ -44,15 +47,19 @@ pub(crate) struct Matcher {
     seen_news: u64,
     has_failed: bool,
     is_closing: bool,
+    /// When a stall was first measured after the close began.
+    closing_since: Option<Instant>,
+    /// How many transfers have been posted.
+    posts: u64,
     last_report: Option<Instant>,
     runs: Vec<Run>,
 }
 
 impl Matcher {
-    pub fn new(mesh: Mesh, reporter: Reporter, log: MessageLog) -> Self {
+    pub fn new(mesh: Mesh, reporter: Reporter, log: MessageLog, staging: device::Options) -> Self {
         Self {
             mesh,
-            staging: device::Options::default(),
+            staging,
             log,
             windows: None,
             fenced: VecDeque::new(),
@@ -66,13 +73,26 @@ impl Matcher {
             seen_news: 0,
             has_failed: false,
             is_closing: false,
+            closing_since: None,
+            posts: 0,
             last_report: None,
             runs: Vec::new(),
         }
     }
 
-    pub fn post(&mut self, mut transfer: Transfer) {
-        if self.fenced.iter().any(|earlier| earlier.rivals(&transfer)) {
+    /// Begins `transfers`, which are the parts of the call that ends in `completion`.
+    pub fn post<const N: usize>(&mut self, mut transfers: [Transfer; N], completion: &Arc<Completion>) {
+        // All are attached first, so that a panic in one still ends the others.
+        for transfer in &mut transfers {
+            self.posts += 1;
+            transfer.attach(self.posts, completion.clone(), &self.log);
+        }
+        transfers.into_iter().for_each(|transfer| self.begin(transfer));
+    }
+
+    /// Queues a send or matches a receive, unless it must first wait for its stream.
+    fn begin(&mut self, mut transfer: Transfer) {
+        if self.fenced.iter().any(|earlier| earlier.is_ordered_with(&transfer)) {
             return self.fenced.push_back(transfer);
         }
         if transfer.view.place.device().is_some() && self.reporter.names.membership.fault().is_none() {
@@ -100,9 +120,9 @@ impl Matcher {
     }
 
     /// Gives every link a turn, and says whether anything moved.
-    pub fn pump(&mut self) -> bool {
+    pub fn step(&mut self) -> bool {
         let fenced = self.fenced.len();
-        std::mem::take(&mut self.fenced).into_iter().for_each(|transfer| self.post(transfer));
+        std::mem::take(&mut self.fenced).into_iter().for_each(|transfer| self.begin(transfer));
         self.mesh.accept();
         while let Some(&peer) = self.mesh.linked().get(self.known_links) {
             self.known_links += 1;
@@ -133,6 +153,16 @@ impl Matcher {
         self.fenced.iter().any(|transfer| transfer.is_send) || self.channels.values().any(Channel::is_sending)
     }
 
+    /// Whether a reply is waiting for the next [`step`](Self::step).
+    pub fn has_replies(&self) -> bool {
+        self.channels.values().any(Channel::has_replies)
+    }
+
+    /// Gives back the links' memory, and says whether none is left.
+    pub fn trim(&mut self) -> bool {
+        self.mesh.trim()
+    }
+
     /// The sends and receives that have not ended.
     pub fn unfinished(&mut self) -> Vec<Message> {
         let under_way = self.channels.values_mut().flat_map(Channel::transfers);
@@ -146,21 +176,26 @@ impl Matcher {
     }
 
     /// Tells the watch whom transfers are waiting for, times them out, and returns how long they can be left alone.
-    pub fn tend(&mut self, now: Instant) -> Duration {
-        let (mut nap, mut awaited, mut overdue) = (STALL_INTERVAL, Vec::new(), None);
-        for transfer in self.posted.iter_mut().chain(self.channels.values_mut().flat_map(Channel::transfers)) {
-            let waited = now - *transfer.waiting_since.get_or_insert(now);
-            nap = nap.min(transfer.timeout.saturating_sub(waited));
-            if waited >= transfer.timeout {
-                overdue = Some((transfer.peer, format!("{transfer} timed out after {}", seconds(transfer.timeout))));
+    pub fn handle_stalls(&mut self, now: Instant) -> Duration {
+        self.reset_stalls();
+        let closing_since = self.is_closing.then(|| *self.closing_since.get_or_insert(now));
+        let (mut sleep, mut awaited, mut overdue) = (STALL_INTERVAL, BTreeSet::new(), None);
+        // A close does not wait for the receives that have no message: it cancels them.
+        let posted = self.posted.iter_mut().map(|transfer| (transfer, None));
+        let under_way = self.channels.values_mut().flat_map(Channel::transfers);
+        for (transfer, closing_since) in posted.chain(under_way.map(|transfer| (transfer, closing_since))) {
+            let (stalled, timeout) = transfer.measure_stall(closing_since, now);
+            sleep = sleep.min(timeout.saturating_sub(stalled.awaited).max(SHORTEST_SLEEP));
+            if stalled.awaited >= timeout {
+                overdue = Some((transfer.peer, format!("{transfer} timed out after {}", seconds(timeout))));
             }
-            awaited.extend((waited >= STALL_INTERVAL).then_some(transfer.peer));
+            awaited.extend((stalled.total >= STALL_INTERVAL).then_some(transfer.peer));
         }
         for transfer in &mut self.fenced {
-            let waited = now - *transfer.waiting_since.get_or_insert(now);
-            nap = nap.min(device::poll_interval(waited));
-            if waited >= transfer.timeout {
-                self.reporter.raise(ErrorKind::Timeout, &device::stuck(transfer.timeout));
+            let (stalled, timeout) = transfer.measure_stall(closing_since, now);
+            sleep = sleep.min(device::poll_interval(stalled.total));
+            if stalled.awaited >= timeout {
+                self.reporter.raise(ErrorKind::Timeout, &device::stuck(timeout));
             }
         }
         if let Some((peer, text)) = overdue {
@@ -168,15 +203,12 @@ impl Matcher {
             self.reporter.fail(raised(ErrorKind::Timeout, peer.into_iter().collect(), text));
         } else if !awaited.is_empty() && self.last_report.is_none_or(|last| now - last >= STALL_INTERVAL) {
             self.last_report = Some(now);
-            let mut awaited: Vec<_> = awaited.into_iter().flatten().collect();
-            awaited.sort_unstable();
-            awaited.dedup();
-            for (&peer, reason) in self.broken.iter().filter(|(peer, _)| awaited.contains(peer)) {
+            for (&peer, reason) in self.broken.iter().filter(|&(&peer, _)| awaited.contains(&Some(peer))) {
                 (self.reporter.report)(Report::Broken(peer, reason.clone()));
             }
-            (self.reporter.report)(Report::Expecting(awaited));
+            (self.reporter.report)(Report::Expecting(awaited.into_iter().flatten().collect()));
         }
-        nap
+        sleep
     }
 
     /// Ends every transfer with the group's `fault`. No link is read or written again.
@@ -185,6 +217,17 @@ impl Matcher {
         let under_way = self.channels.values_mut().flat_map(Channel::take_transfers);
         let transfers: Vec<_> = self.posted.drain(..).chain(under_way).chain(self.fenced.drain(..)).collect();
         transfers.into_iter().for_each(|transfer| self.fail(transfer, fault));
+    }
+
+    /// Ends the stall of each transfer that has moved since the last call, or is behind one that has.
+    fn reset_stalls(&mut self) {
+        for (&peer, channel) in &mut self.channels {
+            let moved = channel.reset_stalls();
+            if moved.reaches(u64::MAX) {
+                let behind = self.posted.iter_mut().filter(|receive| moved.reaches(receive.number));
+                behind.filter(|receive| receive.is_from(peer)).for_each(|receive| receive.stall.reset());
+            }
+        }
     }
 
     /// Gives a transfer on a device the use of the windows if its fence has passed, and says whether it has.
@@ -196,7 +239,8 @@ impl Matcher {
             Some(windows) => windows,
             none => none.insert(Arc::new(Staging::new(&self.staging, self.reporter.clone())?)),
         };
-        (transfer.staged, transfer.waiting_since) = (Some(Box::new(windows.begin_transfer())), None);
+        transfer.staged = Some(Box::new(windows.begin_transfer()));
+        transfer.stall.reset();
         Ok(true)
     }
 
@@ -256,21 +300,22 @@ impl Matcher {
             return self.fail_all(&fault);
         }
         let busy = self.channels.iter().filter(|(_, channel)| channel.is_busy());
-        for (peer, fault) in busy.filter_map(|(&peer, _)| Some((peer, self.exhaustion(peer)?))).collect::<Vec<_>>() {
+        for (peer, fault) in busy.filter_map(|(&peer, _)| Some((peer, self.final_departure(peer)?))).collect::<Vec<_>>()
+        {
             self.broken.entry(peer).or_default();
             let transfers = self.channels.get_mut(&peer).map(Channel::take_transfers);
             transfers.into_iter().flatten().for_each(|transfer| self.fail(transfer, &fault));
         }
         let gives_up = self.is_closing && !self.is_sending();
         if self.is_closing {
-            self.part_with_strays(gives_up);
+            self.decline_unexpected(gives_up);
         }
         std::mem::take(&mut self.posted).into_iter().for_each(|transfer| self.keep_posted(transfer, gives_up));
     }
 
     /// Declines the messages that have no receive and, if this rank `gives_up`, stops waiting for the streams of the
     /// receives that have no message. One whose message has come goes on waiting for its stream, and the message stays.
-    fn part_with_strays(&mut self, gives_up: bool) {
+    fn decline_unexpected(&mut self, gives_up: bool) {
         let mut claimed = vec![false; self.unexpected.len()];
         for transfer in std::mem::take(&mut self.fenced) {
             let mut free = self.unexpected.iter().zip(&mut claimed).filter(|(_, is_claimed)| !**is_claimed);
@@ -297,7 +342,7 @@ impl Matcher {
         let membership = &self.reporter.names.membership;
         let (rank, size) = (membership.rank(), membership.members().len());
         let senders = transfer.peer.map_or(0..size, |peer| peer..peer + 1).filter(|&peer| peer != rank);
-        match senders.map(|peer| self.exhaustion(peer)).collect::<Option<Vec<_>>>().as_deref() {
+        match senders.map(|peer| self.final_departure(peer)).collect::<Option<Vec<_>>>().as_deref() {
             Some([.., fault]) => self.fail(transfer, fault),
             _ if gives_up => {
                 let text = format!("{transfer} failed: rank {rank} closed the group first");
@@ -312,7 +357,7 @@ impl Matcher {
     }
 
     /// The departure of `peer`, once everything that it sent has been read.
-    fn exhaustion(&self, peer: usize) -> Option<Fault> {
+    fn final_departure(&self, peer: usize) -> Option<Fault> {
         self.departure(peer).filter(|_| self.broken.contains_key(&peer) || !self.mesh.linked().contains(&peer))
     }
 
@@ -327,5 +372,5 @@ impl Matcher {
 }
 
 fn matches(receive: &Transfer, from: usize, envelope: &Envelope) -> bool {
-    receive.tag == envelope.tag && receive.peer.is_none_or(|peer| peer == from)
+    receive.tag == envelope.tag && receive.is_from(from)
 }

@@ -8,6 +8,7 @@ mod channel;
 mod frames;
 mod matcher;
 mod staging;
+mod stall;
 mod transfer;
 
 pub(crate) use self::matcher::Matcher;

@@ -8,10 +8,11 @@ use allhands_transport::{Membership, Run};
 
 use super::frames::Envelope;
 use super::staging::StagedTransfer;
+use super::stall::{Stall, Stalled};
 use crate::buffer::View;
 use crate::completion::{Completion, Received};
 use crate::device::Fence;
-use crate::insight::{Message, MessageLog, Ticket};
+use crate::insight::{Message, MessageLog, Timer};
 use crate::signature::dtype_code;
 use crate::{Error, ErrorKind, Place, Result};
 
@@ -26,35 +27,28 @@ pub(crate) struct Transfer {
     /// The size of the message, which for a receive is known once it is matched, and how much of it has moved.
     pub(super) bytes: usize,
     pub(super) moved_bytes: usize,
-    pub(super) timeout: Duration,
-    /// When it was first seen waiting since it last moved.
-    pub(super) waiting_since: Option<Instant>,
+    /// Its place among the matcher's transfers, in the order they were posted.
+    pub(super) number: u64,
+    pub(super) stall: Stall,
     /// Passes when the buffer's stream has done what it was given before the call.
     pub(super) fence: Fence,
     /// Set for a buffer on a device, once the fence has passed.
     pub(super) staged: Option<Box<StagedTransfer>>,
     /// Set when it is posted, and taken when it ends.
     completion: Option<Arc<Completion>>,
-    ticket: Option<Ticket>,
+    timer: Option<Timer>,
 }
 
 impl Transfer {
-    pub fn send(group: &Membership, view: View, to: usize, tag: u64, timeout: Duration) -> Result<Self> {
-        Self::new(group, true, view, Some(to), tag, timeout)
+    pub fn send(group: &Membership, view: View, to: usize, tag: u64) -> Result<Self> {
+        Self::new(group, true, view, Some(to), tag)
     }
 
-    pub fn receive(group: &Membership, view: View, from: Option<usize>, tag: u64, timeout: Duration) -> Result<Self> {
-        Self::new(group, false, view, from, tag, timeout)
+    pub fn receive(group: &Membership, view: View, from: Option<usize>, tag: u64) -> Result<Self> {
+        Self::new(group, false, view, from, tag)
     }
 
-    fn new(
-        group: &Membership,
-        is_send: bool,
-        view: View,
-        peer: Option<usize>,
-        tag: u64,
-        timeout: Duration,
-    ) -> Result<Self> {
+    fn new(group: &Membership, is_send: bool, view: View, peer: Option<usize>, tag: u64) -> Result<Self> {
         let (rank, size) = (group.rank(), group.members().len());
         let mut transfer = Self {
             rank,
@@ -64,12 +58,12 @@ impl Transfer {
             bytes: view.bytes(),
             view,
             moved_bytes: 0,
-            timeout,
-            waiting_since: None,
+            number: 0,
+            stall: Stall::default(),
             fence: Fence::default(),
             staged: None,
             completion: None,
-            ticket: None,
+            timer: None,
         };
         let reason = match peer {
             Some(peer) if peer >= size => format!("rank {peer} is outside a group of {size} ranks"),
@@ -84,22 +78,35 @@ impl Transfer {
         Err(Error::invalid(format!("{transfer}: {reason}")))
     }
 
-    pub fn ending_in(mut self, completion: Arc<Completion>, log: &MessageLog) -> Self {
-        (self.completion, self.ticket) = (Some(completion), log.begin(&self));
-        self
-    }
-
     /// Whether the two use the same memory.
     pub fn overlaps(&self, other: &Self) -> bool {
         self.view.clashes_with(&other.view, None)
+    }
+
+    /// Makes it a part of the call that ends in `completion`. From now on it must end.
+    pub(super) fn attach(&mut self, number: u64, completion: Arc<Completion>, log: &MessageLog) {
+        (self.number, self.completion, self.timer) = (number, Some(completion), log.begin(&self));
+    }
+
+    /// How long it has stood still, and its timeout. See [`Stall::measure`].
+    pub(super) fn measure_stall(&mut self, closing_since: Option<Instant>, now: Instant) -> (Stalled, Duration) {
+        match &self.completion {
+            Some(completion) => (self.stall.measure(completion, closing_since, now), completion.timeout),
+            None => (Stalled::default(), Duration::MAX),
+        }
     }
 
     pub(super) fn envelope(&self) -> Envelope {
         Envelope { tag: self.tag, dtype_code: dtype_code(self.view.element.dtype), bytes: self.bytes as u64 }
     }
 
+    /// Whether a receive would take a message from `peer`.
+    pub(super) fn is_from(&self, peer: usize) -> bool {
+        self.peer.is_none_or(|wanted| wanted == peer)
+    }
+
     /// Whether the two must be posted in the order they were made.
-    pub(super) fn rivals(&self, other: &Self) -> bool {
+    pub(super) fn is_ordered_with(&self, other: &Self) -> bool {
         let same_peer = self.peer.zip(other.peer).is_none_or(|(one, other)| one == other);
         (self.is_send, self.tag) == (other.is_send, other.tag) && same_peer
     }
@@ -138,7 +145,7 @@ impl Transfer {
 
     /// Counts `bytes` as moved, and says whether they were the last.
     pub(super) fn advance(&mut self, bytes: usize) -> bool {
-        (self.moved_bytes, self.waiting_since) = (self.moved_bytes + bytes, None);
+        self.moved_bytes += bytes;
         self.moved_bytes == self.bytes
     }
 
@@ -153,14 +160,14 @@ impl Transfer {
         if let Some(Err(error)) = self.staged.as_ref().map(|staged| staged.close(&self)) {
             return self.fail(error, log);
         }
-        log.end(self.summary(), self.ticket, None);
+        log.end(self.summary(), self.timer, None);
         let received = Received { from: self.peer.unwrap_or(0), count: self.bytes / self.view.element.bytes };
         self.complete(Ok((!self.is_send).then_some(received)));
     }
 
     pub(super) fn fail(mut self, error: Error, log: &mut MessageLog) {
         let _ = self.staged.as_ref().map(|staged| staged.close(&self));
-        log.end(self.summary(), self.ticket, Some(&error));
+        log.end(self.summary(), self.timer, Some(&error));
         self.complete(Err(error));
     }
 

@@ -15,7 +15,6 @@ pub(crate) const WORKER_SPIN: Duration = Duration::from_micros(50);
 
 /// The time since anything last moved. A wait that ends within a few tries never reads the clock.
 pub(crate) struct Backoff {
-    /// Whether ranks outnumber cores, so that the awaited peer may need this one.
     crowded: bool,
     spins: u32,
     since: Option<Instant>,
@@ -24,9 +23,15 @@ pub(crate) struct Backoff {
 }
 
 impl Backoff {
+    /// A host is `crowded` if its ranks outnumber its cores, so that the awaited peer may need this thread's.
     #[inline]
     pub fn new(crowded: bool) -> Self {
         Self { crowded, spins: 0, since: None, is_long: false }
+    }
+
+    #[inline]
+    pub fn is_crowded(&self) -> bool {
+        self.crowded
     }
 
     #[inline]

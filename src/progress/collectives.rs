@@ -1,266 +1,230 @@
-//! Who runs a group's collectives: its callers, or the progress thread while no caller wants to.
+//! Runs a group's collectives: on its callers' threads, or on the progress thread while no caller wants to.
+//!
+//! Calls are numbered as they begin, by the thread that has the engine. That thread first finishes every call that was
+//! started earlier, so the numbers are in the order in which the calls were made.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use allhands_transport::Fault;
-use parking_lot::MutexGuard;
+use allhands_algorithms::Algorithm;
 
 use super::backoff::{Backoff, CALLER_SPIN};
-use super::runtime::Need;
-use super::{Driver, INTERRUPT_INTERVAL};
+use super::context::{Context, INTERRUPT_INTERVAL};
+use super::handover::{Handover, Turn};
+use super::worker::Need;
+use crate::Result;
 use crate::callback::Callback;
 use crate::collective::{Call, Engine, Status, Task};
 use crate::completion::Completion;
-use crate::unwind::panic_text;
-use crate::{ErrorKind, Result};
 
 /// How long a caller that waits for a started call tries to take over from whoever is running it.
-const TAKE_OVER_PATIENCE: Duration = Duration::from_millis(1);
+const TAKE_OVER_SPIN: Duration = Duration::from_millis(1);
 /// How many times in all a call's receives may spin before they give up and are tried again: a few microseconds.
 const EAGER_SPINS: u32 = 100;
-/// A call that keeps moving looks up from its work after this many steps.
-const STEPS_PER_LOOK: u32 = 64;
+/// A call that keeps moving checks its deadline and the interrupt hook after this many steps.
+const STEPS_PER_CHECK: u32 = 64;
 
-/// The engine, with the started call that it is in the middle of. Whoever has the seat drives.
-pub(super) struct Seat {
-    pub engine: Engine,
-    current: Option<(Queued, Task, Backoff)>,
-    /// Whether the mesh wakes the progress thread.
-    is_watched: bool,
+/// One group's collectives.
+pub(super) struct Collectives {
+    context: Arc<Context>,
+    /// The engine is gone once the group is closed.
+    handover: Handover<Option<Execution>, Started>,
+    last_algorithm: AtomicU8,
 }
 
-/// A started call.
-pub(super) struct Queued {
+/// The engine, with the started call that it is in the middle of.
+struct Execution {
+    engine: Engine,
+    current: Option<(Started, Task, Backoff)>,
+    /// Whether the engine's mesh wakes the progress thread.
+    is_registered: bool,
+}
+
+/// A call that no thread is bound to.
+struct Started {
     call: Call,
-    timeout: Duration,
     completion: Arc<Completion>,
 }
 
-/// A caller's hold on the seat, which hands what is left to the progress thread.
-pub(super) struct Turn<'a> {
-    driver: &'a Driver,
-    guard: Option<MutexGuard<'a, Option<Seat>>>,
-}
-
-impl Seat {
-    pub fn new(engine: Engine) -> Self {
-        Self { engine, current: None, is_watched: false }
+impl Collectives {
+    pub fn new(context: Arc<Context>, engine: Engine) -> Self {
+        let execution = Execution { engine, current: None, is_registered: false };
+        let handover = Handover::new(Some(execution), context.runtime.worker.wakeup.clone());
+        Self { context, handover, last_algorithm: u8::MAX.into() }
     }
-}
 
-impl Driver {
     /// Runs `call` to its end on this thread.
+    #[inline(always)]
     pub fn run(&self, call: &Call, timeout: Duration) -> Result<()> {
-        self.check_open()?;
-        let mut turn = self.take_turn()?;
-        let Some(seat) = turn.seat() else { return Err(self.closed_error()) };
-        for _ in 0..self.outstanding.load(SeqCst) {
-            self.finish_next(seat, None);
+        self.context.check_open()?;
+        let mut turn = match self.handover.try_turn() {
+            Some(turn) => turn,
+            None => self.context.check_not_in_callback("make a blocking call").map(|()| self.await_turn())?,
+        };
+        let Some(Some(execution)) = turn.engine() else { return Err(self.context.closed_error()) };
+        for _ in 0..self.handover.outstanding() {
+            self.finish_next(execution, None);
         }
-        let mut task = self.begin(&mut seat.engine, call, timeout)?;
-        let outcome = self.drive(&mut seat.engine, &mut task, call, &mut Backoff::new(self.runtime.crowded), None);
-        outcome.map(drop)
+        let (engine, mut backoff) = (&mut execution.engine, Backoff::new(self.context.runtime.crowded));
+        let mut task = self.begin(engine, call, timeout)?;
+        self.drive(engine, &mut task, call, &mut backoff, None).map(drop)
     }
 
-    /// Queues `call`. Its buffers must be left alone until the completion is done.
-    pub fn start(&self, call: Call, timeout: Duration) -> Result<Arc<Completion>> {
-        self.check_process()?;
-        self.bury_orphans();
-        // Counted before the check, so that a concurrent close either is seen here or waits for this call.
-        self.outstanding.fetch_add(1, SeqCst);
-        self.check_open().inspect_err(|_| _ = self.outstanding.fetch_sub(1, SeqCst))?;
-        let completion = Arc::new(Completion::new(1));
-        self.queue.push(Queued { call, timeout, completion: completion.clone() });
-        self.runtime.wake();
-        Ok(completion)
+    /// Queues `call`. Its buffers must be left alone until `completion` is done.
+    pub fn start(&self, call: Call, completion: Arc<Completion>) -> Result<()> {
+        self.handover.submit(Started { call, completion }, || self.context.check_open())
     }
 
     /// Runs started calls on this thread until `completion` is done, unless another caller is already running them.
-    pub(super) fn help_collectives(&self, completion: &Completion, deadline: Option<Instant>) {
-        let mut turn = self.contend(|| {
-            // The progress thread gives the seat up within a step, which is too soon to be worth sleeping for.
-            let mut backoff = Backoff::new(self.runtime.crowded);
-            while !completion.is_done() && backoff.spin(TAKE_OVER_PATIENCE) {
-                if let Some(guard) = self.seat.try_lock() {
+    pub fn help(&self, completion: &Completion, deadline: Option<Instant>) {
+        let mut turn = self.handover.contend(|engine| {
+            // The progress thread gives the engine up within a step, which is too soon to be worth sleeping for.
+            let mut backoff = Backoff::new(self.context.runtime.crowded);
+            while !completion.is_done() && backoff.spin(TAKE_OVER_SPIN) {
+                if let Some(guard) = engine.try_lock() {
                     return Some(guard);
                 }
             }
             None
         });
-        if let Some(seat) = turn.seat() {
-            while !completion.is_done() && self.finish_next(seat, deadline) {}
+        if let Some(Some(execution)) = turn.engine() {
+            while !completion.is_done() && self.finish_next(execution, deadline) {}
         }
     }
 
-    /// Does one step on the progress thread. If it is `drowsy`, it also prepares for that thread's sleep.
-    pub(super) fn serve_collectives(&self, drowsy: bool) -> Need {
-        if drowsy {
-            self.note_fault();
-        }
-        if self.outstanding.load(SeqCst) == 0 || self.contenders.load(SeqCst) > 0 {
+    /// Does one step on the progress thread. See [`Serve`](super::worker::Serve).
+    pub fn serve(&self, may_sleep: bool) -> Need {
+        let mut guard = self.handover.try_in_background();
+        let Some(Some(execution)) = guard.as_deref_mut() else { return Need::Nothing };
+        self.begin_next(execution);
+        let Execution { engine, current: Some((Started { call, .. }, task, backoff)), is_registered } = execution
+        else {
             return Need::Nothing;
-        }
-        let Some(mut guard) = self.seat.try_lock() else { return Need::Nothing };
-        let Some(seat) = &mut *guard else { return Need::Nothing };
-        self.load_next(seat);
-        let Some((queued, task, backoff)) = &mut seat.current else { return Need::Nothing };
-        let engine = &mut seat.engine;
-        if drowsy {
-            seat.is_watched = seat.is_watched || self.runtime.worker.selector.register(&engine.mesh).is_ok();
+        };
+        if may_sleep {
+            *is_registered = *is_registered || self.context.runtime.worker.selector.register(&engine.mesh).is_ok();
             engine.mesh.waiting().sleep(Duration::ZERO);
             engine.mesh.waiting().arm();
         }
-        let _callback = self.mark_custom(&queued.call);
-        match self.step(engine, task, &queued.call) {
+        let _callback = self.mark_callback(call);
+        match self.step(engine, task, call) {
             Ok(Status::Moved) => backoff.reset(),
-            Ok(Status::Idle) if !drowsy => return Need::Within(Duration::ZERO),
+            Ok(Status::Idle) if !may_sleep => return Need::Within(Duration::ZERO),
             Ok(Status::Idle) => {
-                let nap = self.tend(engine, task, &queued.call, backoff);
-                return Need::Within(if seat.is_watched { nap } else { Duration::ZERO });
+                let limit = self.handle_stall(engine, task, call, backoff);
+                return Need::Within(if *is_registered { limit } else { Duration::ZERO });
             }
-            outcome => self.complete(seat, outcome.map(drop)),
+            outcome => self.end_current(execution, outcome.map(drop)),
         }
         Need::Now
     }
 
-    #[inline]
-    fn take_turn(&self) -> Result<Turn<'_>> {
-        match self.seat.try_lock() {
-            Some(guard) => Ok(Turn { driver: self, guard: Some(guard) }),
-            None => self.check_not_calling_back("make a blocking call").map(|()| self.await_turn()),
+    /// For a close: finishes the started calls, and takes the engine away for good.
+    pub fn take_engine(&self) -> Option<Engine> {
+        let mut turn = self.await_turn();
+        let mut execution = turn.engine()?.take()?;
+        while self.handover.outstanding() > 0 {
+            self.finish_next(&mut execution, None);
         }
+        Some(execution.engine)
+    }
+
+    /// Gives back memory unless a call is under way, and says whether none is left.
+    pub fn trim(&self) -> bool {
+        let mut turn = self.handover.try_turn().filter(|_| self.handover.outstanding() == 0);
+        let execution = turn.as_mut().and_then(Turn::engine);
+        execution.is_some_and(|execution| execution.as_mut().is_none_or(|execution| execution.engine.trim()))
+    }
+
+    /// Whether any call has been started and has not ended.
+    pub fn has_started_calls(&self) -> bool {
+        self.handover.outstanding() > 0
+    }
+
+    /// Whether a thread has the engine for longer than `limit`.
+    pub fn stays_locked(&self, limit: Duration) -> bool {
+        self.handover.contend(|engine| engine.try_lock_for(limit)).engine().is_none()
+    }
+
+    /// How many started calls have not begun.
+    pub fn queued(&self) -> usize {
+        self.handover.queued()
+    }
+
+    pub fn last_algorithm(&self) -> Option<Algorithm> {
+        let last = self.last_algorithm.load(Relaxed);
+        Algorithm::ALL.iter().copied().find(|&algorithm| algorithm as u8 == last)
+    }
+
+    #[cfg(test)]
+    pub fn replace_engine(&self, engine: Engine) {
+        self.await_turn().engine().unwrap().as_mut().unwrap().engine = engine;
     }
 
     #[cold]
-    pub(super) fn await_turn(&self) -> Turn<'_> {
-        self.contend(|| {
+    fn await_turn(&self) -> Turn<'_, Option<Execution>, Started> {
+        self.handover.contend(|engine| {
             loop {
-                if let Some(guard) = self.seat.try_lock_for(INTERRUPT_INTERVAL) {
+                if let Some(guard) = engine.try_lock_for(INTERRUPT_INTERVAL) {
                     return Some(guard);
                 }
-                self.nap(None);
+                self.context.poll_interrupt();
             }
         })
     }
 
-    #[cold]
-    pub(super) fn contend<'a>(&'a self, lock: impl FnOnce() -> Option<MutexGuard<'a, Option<Seat>>>) -> Turn<'a> {
-        self.contenders.fetch_add(1, SeqCst);
-        let guard = lock();
-        self.contenders.fetch_sub(1, SeqCst);
-        Turn { driver: self, guard }
-    }
-
     /// Runs the oldest started call until it ends or `deadline` comes, and says whether there was one and it ended.
-    pub(super) fn finish_next(&self, seat: &mut Seat, deadline: Option<Instant>) -> bool {
-        self.unwatch(seat);
-        self.load_next(seat);
-        let Some((queued, task, backoff)) = &mut seat.current else { return false };
-        let outcome = self.drive(&mut seat.engine, task, &queued.call, backoff, deadline);
+    fn finish_next(&self, execution: &mut Execution, deadline: Option<Instant>) -> bool {
+        self.deregister(execution);
+        self.begin_next(execution);
+        let Some((started, task, backoff)) = &mut execution.current else { return false };
+        let outcome = self.drive(&mut execution.engine, task, &started.call, backoff, deadline);
         let ended = outcome != Ok(false);
         if ended {
-            self.complete(seat, outcome.map(drop));
+            self.end_current(execution, outcome.map(drop));
         }
         ended
     }
 
     /// Begins the next started call, unless one is under way.
-    fn load_next(&self, seat: &mut Seat) {
-        while seat.current.is_none() {
-            let Some(queued) = self.queue.pop() else { return };
-            let begun = self.contain(|| self.begin(&mut seat.engine, &queued.call, queued.timeout));
-            match begun.unwrap_or_else(|fault| Err(self.reporter.names.explain(queued.call.signature.name(), &fault))) {
-                Ok(task) => seat.current = Some((queued, task, Backoff::new(self.runtime.crowded))),
-                Err(error) => self.conclude(queued, Err(error)),
+    fn begin_next(&self, execution: &mut Execution) {
+        while execution.current.is_none() {
+            let Some(started) = self.handover.next() else { return };
+            let (call, timeout) = (&started.call, started.completion.timeout);
+            let begun = self.context.contain(|| self.begin(&mut execution.engine, call, timeout));
+            match begun.unwrap_or_else(|fault| Err(self.context.reporter.names.explain(call.signature.name(), &fault)))
+            {
+                Ok(task) => execution.current = Some((started, task, Backoff::new(self.context.runtime.crowded))),
+                Err(error) => self.complete(started, Err(error)),
             }
         }
     }
 
-    #[inline(always)]
-    fn begin(&self, engine: &mut Engine, call: &Call, timeout: Duration) -> Result<Task> {
-        let task = engine.begin(call, timeout);
-        match &task {
-            // An error is cloned so that the task's address does not escape, which would force a copy of it.
-            Ok(_) => {
-                self.last_algorithm.store(engine.algorithm() as u8, Relaxed);
-                self.meter.begin();
-            }
-            Err(error) => self.note_failure(&error.clone()),
-        }
-        task
-    }
-
-    /// Steps `task`, and tells the meter.
-    #[inline(always)]
-    fn step(&self, engine: &mut Engine, task: &mut Task, call: &Call) -> Result<Status> {
-        let outcome = engine.step(task, call);
-        match &outcome {
-            Ok(Status::Done) => {
-                self.meter.finish(call.data.collective, call.data.input.bytes().max(call.data.output.bytes()))
-            }
-            Ok(Status::Moved) => self.meter.resume(),
-            Ok(Status::Idle) => {}
-            Err(error) => {
-                self.meter.fail(call.data.collective, error);
-                self.note_failure(error);
-            }
-        }
-        outcome
-    }
-
-    #[cold]
-    fn note_wait(&self, engine: &mut Engine, task: &Task, call: &Call, since: Instant) {
-        self.meter.wait(call.data.collective, since, engine.laggards(task, call));
-    }
-
-    /// After a panic, the task's next step ends it.
-    fn tend(&self, engine: &mut Engine, task: &mut Task, call: &Call, backoff: &mut Backoff) -> Duration {
-        let tend = || {
-            self.note_wait(engine, task, call, backoff.since());
-            engine.tend(task, call, backoff.waited())
-        };
-        self.contain(tend).unwrap_or(Duration::ZERO)
-    }
-
-    /// Turns a panic into the group's fault. Unwinding would end a thread that serves other groups too, and leave
-    /// started calls that nobody completes.
-    pub(super) fn contain<T>(&self, work: impl FnOnce() -> T) -> Result<T, Fault> {
-        catch_unwind(AssertUnwindSafe(work))
-            .map_err(|panic| self.reporter.raise(ErrorKind::Panicked, &format!("met a panic: {}", panic_text(&*panic))))
-    }
-
-    /// Marks this thread for as long as it may run a user's function for `call`.
-    #[inline(always)]
-    fn mark_custom(&self, call: &Call) -> Option<Callback> {
-        call.reduction.as_ref().is_some_and(|reduction| reduction.op().is_none()).then(|| self.source().enter())
-    }
-
-    fn complete(&self, seat: &mut Seat, outcome: Result<()>) {
-        if let Some((queued, task, _)) = seat.current.take() {
+    fn end_current(&self, execution: &mut Execution, outcome: Result<()>) {
+        if let Some((started, task, _)) = execution.current.take() {
             drop(task);
-            self.conclude(queued, outcome);
+            self.complete(started, outcome);
         }
-        if self.queue.is_empty() {
-            self.unwatch(seat);
+        if self.handover.queued() == 0 {
+            self.deregister(execution);
         }
     }
 
-    fn conclude(&self, Queued { call, completion, .. }: Queued, outcome: Result<()>) {
-        // A user's function may own anything, so it too is left for a user's thread to drop.
+    fn complete(&self, Started { call, completion }: Started, outcome: Result<()>) {
         if let Some(function) = call.reduction.filter(|reduction| reduction.op().is_none()) {
-            self.adopt(completion.clone(), Box::new(function));
+            self.context.detached.keep(completion.clone(), Box::new(function));
         }
-        self.outstanding.fetch_sub(1, SeqCst);
+        self.handover.finish();
         completion.complete(outcome.map(|()| None));
     }
 
-    fn unwatch(&self, seat: &mut Seat) {
-        if std::mem::take(&mut seat.is_watched) {
-            self.runtime.worker.selector.deregister(&seat.engine.mesh);
-            seat.engine.mesh.waiting().disarm();
+    /// Stops the engine's mesh from waking the progress thread.
+    fn deregister(&self, execution: &mut Execution) {
+        if std::mem::take(&mut execution.is_registered) {
+            self.context.runtime.worker.selector.deregister(&execution.engine.mesh);
+            execution.engine.mesh.waiting().disarm();
         }
     }
 
@@ -274,8 +238,8 @@ impl Driver {
         backoff: &mut Backoff,
         deadline: Option<Instant>,
     ) -> Result<bool> {
-        let _callback = self.mark_custom(call);
-        engine.mesh.allow_spins(if self.runtime.crowded { 0 } else { EAGER_SPINS });
+        let _callback = self.mark_callback(call);
+        engine.mesh.allow_spins(if backoff.is_crowded() { 0 } else { EAGER_SPINS });
         match self.step(engine, task, call)? {
             Status::Done => Ok(true),
             status => self.drive_on(engine, task, call, backoff, deadline, status),
@@ -294,15 +258,15 @@ impl Driver {
         deadline: Option<Instant>,
         mut status: Status,
     ) -> Result<bool> {
-        let (mut moves, mut last_look) = (0u32, None);
+        let (mut moves, mut last_poll) = (0u32, None);
         loop {
             if status == Status::Idle && !backoff.spin(CALLER_SPIN) {
-                let Some(nap) = self.look_up(deadline, &mut last_look) else { return Ok(false) };
+                let Some(limit) = self.context.sleep_limit(deadline, &mut last_poll) else { return Ok(false) };
                 engine.mesh.waiting().arm();
                 status = self.step(engine, task, call)?;
                 if status == Status::Idle {
-                    let nap = nap.min(self.tend(engine, task, call, backoff));
-                    engine.mesh.waiting().sleep(nap);
+                    let limit = limit.min(self.handle_stall(engine, task, call, backoff));
+                    engine.mesh.waiting().sleep(limit);
                 }
                 engine.mesh.waiting().disarm();
             } else if let (Status::Idle, Some(since)) = (status, backoff.long_since()) {
@@ -313,7 +277,8 @@ impl Driver {
                 Status::Moved => {
                     backoff.reset();
                     moves = moves.wrapping_add(1);
-                    if moves.is_multiple_of(STEPS_PER_LOOK) && self.look_up(deadline, &mut last_look).is_none() {
+                    let is_due = moves.is_multiple_of(STEPS_PER_CHECK);
+                    if is_due && self.context.sleep_limit(deadline, &mut last_poll).is_none() {
                         return Ok(false);
                     }
                 }
@@ -323,36 +288,55 @@ impl Driver {
         }
     }
 
-    /// As [`nap`](Self::nap), but it spares the user's hook, which may be slow, when it has run lately.
+    /// Marks this thread for as long as it may run a user's function for `call`.
+    #[inline(always)]
+    fn mark_callback(&self, call: &Call) -> Option<Callback> {
+        call.custom_reduction().map(|_| self.context.source().enter())
+    }
+}
+
+/// The engine's methods, with what the meter needs to hear of them.
+impl Collectives {
+    #[inline(always)]
+    fn begin(&self, engine: &mut Engine, call: &Call, timeout: Duration) -> Result<Task> {
+        let task = engine.begin(call, timeout);
+        match &task {
+            Ok(_) => {
+                self.last_algorithm.store(engine.algorithm() as u8, Relaxed);
+                self.context.meter.begin();
+            }
+            // It is cloned so that the task's address does not escape, which would force a copy of the task.
+            Err(error) => self.context.note_error(&error.clone()),
+        }
+        task
+    }
+
+    #[inline(always)]
+    fn step(&self, engine: &mut Engine, task: &mut Task, call: &Call) -> Result<Status> {
+        let (outcome, meter, data) = (engine.step(task, call), &self.context.meter, &call.data);
+        match &outcome {
+            Ok(Status::Done) => meter.finish(data.collective, data.input.bytes().max(data.output.bytes())),
+            Ok(Status::Moved) => meter.resume(),
+            Ok(Status::Idle) => {}
+            Err(error) => {
+                meter.fail(data.collective, error);
+                self.context.note_error(error);
+            }
+        }
+        outcome
+    }
+
     #[cold]
-    fn look_up(&self, deadline: Option<Instant>, last: &mut Option<Instant>) -> Option<Duration> {
-        if deadline.is_none() && last.get_or_insert_with(Instant::now).elapsed() < INTERRUPT_INTERVAL {
-            return Some(INTERRUPT_INTERVAL);
-        }
-        *last = None;
-        self.nap(deadline)
-    }
-}
-
-impl Turn<'_> {
-    /// The seat, unless it could not be had or the group is closed.
-    #[inline]
-    pub fn seat(&mut self) -> Option<&mut Seat> {
-        self.guard.as_mut()?.as_mut()
+    fn note_wait(&self, engine: &mut Engine, task: &Task, call: &Call, since: Instant) {
+        self.context.meter.wait(call.data.collective, since, engine.awaited(task, call));
     }
 
-    /// Removes the seat for good.
-    pub fn take_seat(&mut self) -> Option<Seat> {
-        self.guard.as_mut()?.take()
-    }
-}
-
-impl Drop for Turn<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        self.guard = None;
-        if self.driver.outstanding.load(SeqCst) > 0 {
-            self.driver.runtime.wake();
-        }
+    /// After a panic here, the task's next step ends it.
+    fn handle_stall(&self, engine: &mut Engine, task: &mut Task, call: &Call, backoff: &mut Backoff) -> Duration {
+        let handle = || {
+            self.note_wait(engine, task, call, backoff.since());
+            engine.handle_stall(task, call, backoff.waited())
+        };
+        self.context.contain(handle).unwrap_or(Duration::ZERO)
     }
 }

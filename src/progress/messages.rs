@@ -1,52 +1,70 @@
-//! Who runs a group's sends and receives: any caller for a moment, and the progress thread whenever a link stirs.
+//! Runs a group's sends and receives: on any caller's thread for a moment, and on the progress thread otherwise.
 //!
-//! Peers may send at any time, so a thread that is done with the matcher always leaves it armed.
+//! Peers may send at any time, so a thread that is done with the matcher leaves its mesh armed to wake the progress
+//! thread.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use allhands_transport::{Fault, net};
+use allhands_transport::Fault;
+use allhands_transport::net::Lane;
+use parking_lot::Mutex;
 
 use super::backoff::{Backoff, CALLER_SPIN};
-use super::runtime::Need;
-use super::{Driver, INTERRUPT_INTERVAL};
-use crate::Result;
+use super::context::{Context, INTERRUPT_INTERVAL};
+use super::worker::Need;
 use crate::completion::Completion;
-use crate::insight::MessageLog;
+use crate::insight::{Message, MessageLog};
 use crate::message::{Matcher, Transfer};
+use crate::{Result, device};
 
-impl Driver {
-    /// Posts sends and receives that end as one call. Their buffers must be left alone until the completion is done.
-    /// With `will_wait`, the caller promises to wait for it next.
-    pub fn post<const N: usize>(&self, transfers: [Transfer; N], will_wait: bool) -> Result<Arc<Completion>> {
-        self.check_process()?;
-        self.check_not_calling_back("send or receive")?;
-        self.bury_orphans();
-        let completion = Arc::new(Completion::new(N));
-        let mut guard = self.matcher.lock();
-        self.check_open()?;
-        let matcher =
-            self.open_matcher(&mut guard).map_err(|fault| self.reporter.names.explain(&transfers[0], &fault))?;
-        let transfers = transfers.map(|transfer| transfer.ending_in(completion.clone(), &matcher.log));
-        self.contain_mail(matcher, |matcher| transfers.into_iter().for_each(|transfer| matcher.post(transfer)));
-        if !will_wait {
-            self.leave_matcher(matcher);
-        }
-        Ok(completion)
+/// The matcher is only ever held briefly, unless a waker is running under its lock, perhaps on the thread that asks.
+const INSPECTION_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// One group's sends and receives.
+pub(super) struct Messages {
+    context: Arc<Context>,
+    /// Made on first use, and gone once the group is closed.
+    matcher: Mutex<Option<Matcher>>,
+    staging: device::Options,
+}
+
+impl Messages {
+    pub fn new(context: Arc<Context>, staging: device::Options) -> Self {
+        Self { context, matcher: Mutex::default(), staging }
     }
 
-    /// Works on this thread until `completion` is done or nothing has moved for a while.
-    pub(super) fn help_messages(&self, completion: &Completion, deadline: Option<Instant>) {
-        let mut backoff = Backoff::new(self.runtime.crowded);
-        let start = Instant::now();
-        let until = deadline.map_or(start + INTERRUPT_INTERVAL, |deadline| deadline.min(start + INTERRUPT_INTERVAL));
+    /// Posts `transfers`, whose buffers must be left alone until `completion` is done. With `will_help`, the caller
+    /// promises to call [`help`](Self::help) next unless it is done already.
+    pub fn post<const N: usize>(
+        &self,
+        transfers: [Transfer; N],
+        completion: &Arc<Completion>,
+        will_help: bool,
+    ) -> Result<()> {
+        let mut guard = self.matcher.lock();
+        self.context.check_open()?;
+        let names = &self.context.reporter.names;
+        let matcher = self.open(&mut guard).map_err(|fault| names.explain(&transfers[0], &fault))?;
+        self.contain(matcher, |matcher| matcher.post(transfers, completion));
+        // A receive that found its message waiting may owe the sender credit, and nobody will come to help.
+        if !will_help || completion.is_done() && matcher.has_replies() {
+            self.leave(matcher);
+        }
+        Ok(())
+    }
+
+    /// Works on this thread from `now` until `completion` is done or nothing has moved for a while.
+    pub fn help(&self, completion: &Completion, now: Instant, deadline: Option<Instant>) {
+        let mut backoff = Backoff::new(self.context.runtime.crowded);
+        let until = deadline.map_or(now + INTERRUPT_INTERVAL, |deadline| deadline.min(now + INTERRUPT_INTERVAL));
         loop {
             let mut guard = self.matcher.lock();
             let Some(matcher) = &mut *guard else { return };
             matcher.mesh.waiting().disarm();
-            let moved = self.pump(matcher);
+            let moved = self.step(matcher);
             if completion.is_done() || moved && Instant::now() >= until {
-                return self.leave_matcher(matcher);
+                return self.leave(matcher);
             }
             drop(guard);
             if moved {
@@ -56,65 +74,105 @@ impl Driver {
             let is_spinning = backoff.spin(CALLER_SPIN);
             backoff.long_since().inspect(|&since| _ = completion.awaited_since.set(since));
             if !is_spinning {
-                return self.matcher.lock().iter_mut().for_each(|matcher| self.leave_matcher(matcher));
+                return self.matcher.lock().iter_mut().for_each(|matcher| self.leave(matcher));
             }
         }
     }
 
-    /// Does one pass on the progress thread. If it is `drowsy`, it also prepares for that thread's sleep.
-    pub(super) fn serve_messages(&self, drowsy: bool) -> Need {
+    /// Does one pass on the progress thread. See [`Serve`](super::worker::Serve).
+    pub fn serve(&self, may_sleep: bool) -> Need {
         let mut guard = self.matcher.lock();
-        let is_wanted = || drowsy && self.membership().has_arrival(net::Lane::Message) && self.check_open().is_ok();
-        if guard.is_none() && !is_wanted() {
+        let has_sender = || self.context.membership().has_arrival(Lane::Message) && self.context.check_open().is_ok();
+        if guard.is_none() && !(may_sleep && has_sender()) {
             return Need::Nothing;
         }
-        let Ok(matcher) = self.open_matcher(&mut guard) else { return Need::Nothing };
-        if drowsy {
+        let Ok(matcher) = self.open(&mut guard) else { return Need::Nothing };
+        if may_sleep {
             matcher.mesh.waiting().sleep(Duration::ZERO);
             matcher.mesh.waiting().arm();
         }
-        match (self.pump(matcher), matcher.is_busy()) {
+        match (self.step(matcher), matcher.is_busy()) {
             (true, _) => Need::Now,
-            (false, true) if drowsy => Need::Within(self.contain_mail(matcher, |matcher| matcher.tend(Instant::now()))),
+            (false, true) if may_sleep => {
+                Need::Within(self.contain(matcher, |matcher| matcher.handle_stalls(Instant::now())))
+            }
             (false, true) => Need::Within(Duration::ZERO),
             (false, false) => Need::Nothing,
         }
     }
 
-    fn leave_matcher(&self, matcher: &mut Matcher) {
+    /// See [`Matcher::begin_closing`].
+    pub fn begin_closing(&self) {
+        self.matcher.lock().iter_mut().for_each(Matcher::begin_closing);
+        self.context.runtime.worker.wakeup.wake();
+    }
+
+    /// Whether any send or receive is unfinished.
+    pub fn is_busy(&self) -> bool {
+        self.matcher.lock().as_ref().is_some_and(Matcher::is_busy)
+    }
+
+    /// Whether any send is unfinished, or `None` if a waker does not let go of the matcher.
+    pub fn is_sending(&self) -> Option<bool> {
+        Some(self.matcher.try_lock_for(INSPECTION_TIMEOUT)?.as_ref().is_some_and(Matcher::is_sending))
+    }
+
+    /// For a close: takes the matcher away for good.
+    pub fn take_matcher(&self) -> Option<Matcher> {
+        self.matcher.lock().take()
+    }
+
+    /// Gives back memory, and says whether none is left.
+    pub fn trim(&self) -> bool {
+        self.matcher.try_lock().is_some_and(|mut matcher| matcher.as_mut().is_none_or(Matcher::trim))
+    }
+
+    /// The recent sends and receives that have ended, and all that have not.
+    pub fn inspect(&self) -> (Vec<Message>, Vec<Message>) {
+        let mut guard = self.matcher.try_lock_for(INSPECTION_TIMEOUT);
+        let matcher = guard.as_mut().and_then(|guard| guard.as_mut());
+        matcher.map(|matcher| (matcher.log.ended(), matcher.unfinished())).unwrap_or_default()
+    }
+
+    #[cfg(test)]
+    pub fn replace_matcher(&self, matcher: Matcher) {
+        *self.matcher.lock() = Some(matcher);
+    }
+
+    /// Leaves the matcher to the progress thread.
+    fn leave(&self, matcher: &mut Matcher) {
         // The first try may bring up the link whose memory there is to arm, so each try arms anew.
-        let unfinished = (0..2).all(|_| {
+        let is_moving = (0..2).all(|_| {
             matcher.mesh.waiting().arm();
-            self.pump(matcher)
+            self.step(matcher)
         });
-        if unfinished || matcher.is_busy() {
-            self.runtime.wake();
+        if is_moving || matcher.is_busy() {
+            self.context.runtime.worker.wakeup.wake();
         }
     }
 
-    fn pump(&self, matcher: &mut Matcher) -> bool {
-        self.contain_mail(matcher, Matcher::pump)
+    fn step(&self, matcher: &mut Matcher) -> bool {
+        self.contain(matcher, Matcher::step)
     }
 
-    /// As [`contain`](Self::contain), but a panic also ends every transfer, since a later pass may not get that far.
-    fn contain_mail<T: Default>(&self, matcher: &mut Matcher, work: impl FnOnce(&mut Matcher) -> T) -> T {
-        self.contain(|| work(matcher)).unwrap_or_else(|fault| {
-            let _ = self.contain(|| matcher.fail_all(&fault));
+    /// As [`Context::contain`], but a panic also ends every transfer, since a later pass may not get that far.
+    fn contain<T: Default>(&self, matcher: &mut Matcher, work: impl FnOnce(&mut Matcher) -> T) -> T {
+        self.context.contain(|| work(matcher)).unwrap_or_else(|fault| {
+            let _ = self.context.contain(|| matcher.fail_all(&fault));
             T::default()
         })
     }
 
     /// A matcher that cannot be made fails the group, since peers may be waiting for this rank's messages.
-    fn open_matcher<'a>(&self, slot: &'a mut Option<Matcher>) -> Result<&'a mut Matcher, Fault> {
-        if let Some(matcher) = slot {
+    fn open<'a>(&self, matcher: &'a mut Option<Matcher>) -> Result<&'a mut Matcher, Fault> {
+        if let Some(matcher) = matcher {
             return Ok(matcher);
         }
-        let mesh = self.runtime.mesh(self.membership(), &self.settings, net::Lane::Message, 0);
-        let mesh = mesh.and_then(|mesh| self.runtime.worker.selector.register(&mesh).map(|()| mesh));
-        let fail = |error| self.reporter.fail(Fault::exhausted(self.caller.rank, "setting up for messages", &error));
-        let mesh = mesh.map_err(fail)?;
-        let matcher = slot.insert(Matcher::new(mesh, self.reporter.clone(), MessageLog::new(self.meter.clone())));
-        matcher.staging = crate::device::Options::new(&self.settings, self.cache_counters.pinned_bytes.clone());
-        Ok(matcher)
+        let (Context { reporter, runtime, settings, meter, .. }, group) = (&*self.context, self.context.membership());
+        let mesh = runtime.mesh(group, settings, Lane::Message, 0);
+        let mesh = mesh.and_then(|mesh| runtime.worker.selector.register(&mesh).map(|()| mesh));
+        let mesh =
+            mesh.map_err(|error| reporter.fail(Fault::exhausted(group.rank(), "setting up for messages", &error)))?;
+        Ok(matcher.insert(Matcher::new(mesh, reporter.clone(), MessageLog::new(meter.clone()), self.staging.clone())))
     }
 }

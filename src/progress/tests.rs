@@ -6,8 +6,7 @@ use std::time::{Duration, Instant};
 use allhands_algorithms::{CostModel, Topology};
 use allhands_transport::{Mesh, net};
 
-use super::Driver;
-use super::collectives::Seat;
+use super::context::Context;
 use crate::collective::Caller;
 use crate::collective::{Engine, Planner};
 use crate::error::Reporter;
@@ -22,7 +21,7 @@ fn panic_on_the_progress_thread(planned_ranks: usize) -> Vec<String> {
         let group = world.subgroup(&[0, 1]).unwrap();
         world.barrier().unwrap();
         if group.rank() == 0 {
-            *group.driver.seat.lock() = Some(Seat::new(faulty_engine(&group.driver, planned_ranks)));
+            group.driver.collectives.replace_engine(faulty_engine(&group.driver.context, planned_ranks));
         }
         let [doomed, sound] = [&group, &world].map(|group| group.start_barrier().unwrap());
         look_on_until(|| doomed.is_done() && sound.is_done());
@@ -42,9 +41,9 @@ fn look_on_until(is_done: impl Fn() -> bool) {
     }
 }
 
-fn faulty_engine(driver: &Driver, planned_ranks: usize) -> Engine {
+fn faulty_engine(context: &Context, planned_ranks: usize) -> Engine {
     let planner = Planner {
-        caller: Caller { size: planned_ranks, ..driver.caller },
+        caller: Caller { rank: 0, size: planned_ranks, slice_bytes: 1 << 20 },
         topology: Topology::new(&[0, 0], true, false),
         costs: CostModel::default(),
         forced: None,
@@ -52,17 +51,22 @@ fn faulty_engine(driver: &Driver, planned_ranks: usize) -> Engine {
         lends: true,
         narrowing_hosts: None,
     };
-    Engine::new(Mesh::over_pipes(driver.membership().clone(), Vec::new()).unwrap(), planner, 1, faulty_reporter(driver))
+    Engine::new(
+        Mesh::over_pipes(context.membership().clone(), Vec::new()).unwrap(),
+        planner,
+        &context.settings,
+        faulty_reporter(context),
+    )
 }
 
-fn faulty_matcher(driver: &Driver) -> Matcher {
-    let mesh = driver.runtime.mesh(driver.membership(), &driver.settings, net::Lane::Message, 0).unwrap();
-    driver.runtime.worker.selector.register(&mesh).unwrap();
-    Matcher::new(mesh, faulty_reporter(driver), MessageLog::new(driver.meter.clone()))
+fn faulty_matcher(context: &Context) -> Matcher {
+    let mesh = context.runtime.mesh(context.membership(), &context.settings, net::Lane::Message, 0).unwrap();
+    context.runtime.worker.selector.register(&mesh).unwrap();
+    Matcher::new(mesh, faulty_reporter(context), MessageLog::new(context.meter.clone()), Default::default())
 }
 
-fn faulty_reporter(driver: &Driver) -> Reporter {
-    Reporter { report: Arc::new(|_| panic!("in a report")), ..driver.reporter.clone() }
+fn faulty_reporter(context: &Context) -> Reporter {
+    Reporter { report: Arc::new(|_| panic!("in a report")), ..context.reporter.clone() }
 }
 
 #[test]
@@ -72,7 +76,7 @@ fn a_panic_while_a_call_begins_fails_only_its_group() {
 }
 
 #[test]
-fn a_panic_while_a_call_is_tended_fails_only_its_group() {
+fn a_panic_while_a_call_has_stalled_fails_only_its_group() {
     assert!(panic_on_the_progress_thread(2).iter().all(|text| text.contains("in a report")));
 }
 
@@ -83,7 +87,7 @@ fn a_panic_in_the_matcher_ends_its_transfers_and_fails_only_its_group() {
         testing::run(2, move |world| {
             let group = world.subgroup(&[0, 1]).unwrap();
             if group.rank() == 0 {
-                *group.driver.matcher.lock() = Some(faulty_matcher(&group.driver));
+                group.driver.messages.replace_matcher(faulty_matcher(&group.driver.context));
             }
             world.barrier().unwrap();
             let receives = [0, 1].map(|tag| group.start_receive(vec![0i32], 1 - group.rank(), tag).unwrap());

@@ -1,11 +1,11 @@
-//! Stands in for a rank's caller and its driver: it takes the real [`Engine`] through the calls, and then closes.
+//! Stands in for a rank's caller and its driver: it takes the real [`Engine`] through the calls, and then through
+//! the real [`Closing`].
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use allhands_algorithms::{CostModel, Topology};
 use allhands_transport::roster::Roster;
-use allhands_transport::watch::Report;
 use allhands_transport::{Membership, Mesh, Pipe};
 use parking_lot::Mutex;
 
@@ -15,7 +15,9 @@ use super::random::Random;
 use super::scenario::{Mishap, Scenario};
 use super::watcher::Watcher;
 use crate::collective::{Engine, Planner, Status, Task};
-use crate::error::{Names, Reporter, STALL_INTERVAL};
+use crate::error::{Names, Reporter};
+use crate::progress::{Closing, Step};
+use crate::settings::Settings;
 use crate::{Algorithm, Error};
 
 /// A live process. Dropping it closes its sockets, as its death would.
@@ -27,14 +29,15 @@ pub struct Rank<'a> {
     random: Random,
     phase: Phase,
     engine: Engine,
+    /// Stands for the start of virtual time.
+    epoch: Instant,
 }
 
 enum Phase {
     /// Between calls, until this time.
     Computing(Duration),
     Calling(Box<Calling>),
-    /// Since this time.
-    Closing(Duration),
+    Closing(Closing),
 }
 
 struct Calling {
@@ -85,10 +88,15 @@ impl<'a> Rank<'a> {
             lends: false,
             narrowing_hosts: None,
         };
-        let engine = Engine::new(mesh, planner, scenario.cache_entries, reporter.clone());
+        let engine = Engine::new(
+            mesh,
+            planner,
+            &Settings { cache_entries: scenario.cache_entries, ..Default::default() },
+            reporter.clone(),
+        );
         let random = Random(network.lock().random.word());
         let phase = Phase::Computing(Duration::ZERO);
-        Self { watcher, reporter, scenario, network: network.clone(), random, phase, engine }
+        Self { watcher, reporter, scenario, network: network.clone(), random, phase, engine, epoch: Instant::now() }
     }
 
     /// How far it has got, as the number of a call and the steps taken in it. Its close counts as one more call.
@@ -109,7 +117,7 @@ impl<'a> Rank<'a> {
             Phase::Computing(_) if self.position(log).0 < log.results.len() => now + Duration::from_millis(1),
             Phase::Computing(_) => self.begin(now, log),
             Phase::Calling(_) => self.step(now, cause, log),
-            Phase::Closing(since) => self.close(since, now, log),
+            Phase::Closing(_) => self.close(now, log),
         };
         self.network.lock().set_alarm(Thread::Caller(self.group().rank()), due);
     }
@@ -121,7 +129,7 @@ impl<'a> Rank<'a> {
     fn begin(&mut self, now: Duration, log: &mut Log) -> Duration {
         let rank = self.group().rank();
         let Some(order) = self.scenario.orders_of(rank).get(log.results.len()).filter(|_| log.failure.is_none()) else {
-            self.phase = Phase::Closing(now);
+            self.phase = Phase::Closing(Closing::new(self.reporter.clone(), self.scenario.timeout, self.epoch + now));
             return now;
         };
         let prepared = order.prepare(self.scenario.caller(rank), &mut self.random);
@@ -141,7 +149,7 @@ impl<'a> Rank<'a> {
         *steps += 1;
         match self.engine.step(task, &prepared.call) {
             Ok(Status::Idle) => {
-                return now + self.engine.tend(task, &prepared.call, now - *idle_since.get_or_insert(now));
+                return now + self.engine.handle_stall(task, &prepared.call, now - *idle_since.get_or_insert(now));
             }
             Ok(_) if cause == Cause::Alarm && idle_since.is_some() => panic!("the engine slept when it had work"),
             Ok(Status::Moved) => {
@@ -158,36 +166,16 @@ impl<'a> Rank<'a> {
         if is_absent { now } else { until }
     }
 
-    /// One poll of what the driver's `close` waits for.
-    fn close(&mut self, since: Duration, now: Duration, log: &mut Log) -> Duration {
-        let waited = now - since;
-        if waited < self.scenario.timeout && !(self.is_confirmed() && self.is_delivered()) {
-            return now + (waited / 4).clamp(self.scenario.latency, STALL_INTERVAL);
+    /// One poll of the close.
+    fn close(&mut self, now: Duration, log: &mut Log) -> Duration {
+        let Phase::Closing(closing) = &mut self.phase else { unreachable!("the rank is closing") };
+        if let Step::Sleep(limit) = closing.poll(&mut self.engine, None, self.epoch + now) {
+            return now + limit.max(self.scenario.latency);
         }
-        (self.reporter.report)(Report::Closed);
         let fault = self.group().fault().filter(|_| log.failure.is_none());
         log.late_failure = fault.map(|fault| self.reporter.names.explain("close", &fault));
         self.watcher.lock().say_goodbye();
         log.ended = Some(now);
         now
-    }
-
-    fn is_confirmed(&mut self) -> bool {
-        if self.engine.is_unconfirmed {
-            let (group, calls) = (self.group(), self.group().journal().finished());
-            let peers = self.engine.mesh.linked().iter().copied();
-            let behind: Vec<_> = peers.filter(|&peer| group.progress(peer) < calls).collect();
-            (self.reporter.report)(Report::Stalled(behind.clone()));
-            self.engine.is_unconfirmed = !behind.is_empty() && group.obstacle(calls - 1).is_none();
-        }
-        !self.engine.is_unconfirmed
-    }
-
-    fn is_delivered(&mut self) -> bool {
-        self.engine.check_leftovers();
-        if self.group().fault().is_some() {
-            return true;
-        }
-        self.engine.mesh.drain().inspect(|&peer| (self.reporter.report)(Report::Expecting(vec![peer]))).is_none()
     }
 }

@@ -68,6 +68,18 @@ fn the_least_recently_used_entry_is_evicted() {
 }
 
 #[test]
+fn an_idle_group_gives_its_scratch_back_and_goes_on_working() {
+    Harness::new(3).configure(|builder| builder.algorithm(Algorithm::Ring)).run(|group| {
+        for _ in 0..2 {
+            let mut output = vec![0u64; 10_000];
+            group.reduce_scatter(&vec![1u64; 30_000], &mut output, Op::Sum).unwrap();
+            assert!(output == [3; 10_000] && group.stats().cache.bytes_held > 0);
+            eventually(|| group.stats().cache.bytes_held == 0);
+        }
+    });
+}
+
+#[test]
 fn the_bytes_held_grow_with_neither_the_number_of_shapes_nor_their_size() {
     let harness = Harness::new(3).configure(|builder| builder.algorithm(Algorithm::Ring).pinned_memory(1 << 20));
     harness.run(|group| {

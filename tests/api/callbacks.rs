@@ -141,3 +141,50 @@ fn the_interrupt_hook_cannot_call_its_group() {
         check(3);
     });
 }
+
+/// A panic's payload that panics again when it is dropped.
+struct Explosive;
+
+impl Drop for Explosive {
+    fn drop(&mut self) {
+        std::panic::panic_any(Explosive);
+    }
+}
+
+/// Unwinding out of the receive would free a buffer that the library still writes.
+#[test]
+fn a_hook_whose_panic_panics_does_not_unwind_through_a_receive() {
+    thread_local! {
+        static IS_ARMED: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+    }
+    let hook = || if IS_ARMED.take() { std::panic::panic_any(Explosive) } else { false };
+    Harness::new(2).configure(move |builder| builder.interrupt(hook)).run(|group| {
+        IS_ARMED.set(group.rank() == 0);
+        let receive = std::panic::catch_unwind(|| group.receive(&mut [0u8], 1 - group.rank(), 0));
+        let Ok(outcome) = receive.map_err(std::mem::forget) else { panic!("the receive unwound") };
+        assert_fails(outcome, ErrorKind::Aborted, &["interrupted"]);
+    });
+}
+
+#[test]
+fn a_reduction_or_a_waker_whose_panic_panics_leaves_the_progress_thread_serving() {
+    struct Bomb;
+    impl Wake for Bomb {
+        fn wake(self: Arc<Self>) {
+            std::panic::panic_any(Explosive);
+        }
+    }
+    Harness::new(2).run(|group| {
+        let other = group.subgroup(&[0, 1]).unwrap();
+        let mut woken = pin!(group.start_receive(vec![0u8], 1 - group.rank(), 0).unwrap());
+        assert!(woken.as_mut().poll(&mut Context::from_waker(&Arc::new(Bomb).into())).is_pending());
+        allhands::testing::barrier();
+        let reduction = Reduction::custom::<u8>(|_, _| std::panic::panic_any(Explosive));
+        let reduced = group.start_all_reduce(vec![0u8], reduction).unwrap();
+        eventually(|| reduced.is_done() && woken.is_done());
+        assert_fails(reduced.wait(), ErrorKind::Panicked, &[]);
+        let barrier = other.start_barrier().unwrap();
+        eventually(|| barrier.is_done());
+        barrier.wait().unwrap();
+    });
+}

@@ -9,6 +9,7 @@ mod harness;
 mod huge;
 mod insight;
 mod joining;
+mod message_timeouts;
 mod messages;
 mod numbers;
 mod reference;

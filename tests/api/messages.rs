@@ -249,3 +249,26 @@ fn the_others_go_on_after_one_has_left() {
         }
     });
 }
+
+#[test]
+fn receiving_messages_that_came_early_gives_their_credit_back() {
+    // Eight of these use nearly all of a sender's credit.
+    const BYTES: usize = 31 << 10;
+    on_each_transport(2, |group| {
+        let settle = || {
+            group.barrier().unwrap();
+            std::thread::sleep(10 * PAUSE);
+        };
+        for count in [8, 4] {
+            if group.rank() == 0 {
+                let sends = Vec::from_iter((0..count).map(|_| group.start_send(vec![1u8; BYTES], 1, 0).unwrap()));
+                eventually(|| sends.iter().all(allhands::Work::is_done));
+            }
+            settle();
+            if group.rank() == 1 {
+                (0..count).for_each(|_| _ = group.receive(&mut [0u8; BYTES], 0, 0).unwrap());
+            }
+            settle();
+        }
+    });
+}

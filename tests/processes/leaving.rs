@@ -1,5 +1,7 @@
 //! Closing, exiting and panicking.
 
+use std::sync::Arc;
+use std::task::{Context, Wake};
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -166,4 +168,57 @@ fn a_panic_fails_the_others() {
         panic_in_mid_transfer(job);
         assert_eq!(job.exit_status(2).code(), Some(101));
     });
+}
+
+#[test]
+fn a_second_close_waits_for_the_first() {
+    on_each_transport(2, |job| {
+        job.tell([0], |rank| {
+            rank.broadcast(&mut [9u8; 1000], 0)?;
+            let first = rank.clone();
+            std::thread::spawn(move || first.close());
+            sleep(MOMENT);
+            rank.close()?;
+            std::process::exit(0)
+        });
+        sleep(4 * MOMENT);
+        job.run([1], |rank| {
+            let mut values = [0u8; 1000];
+            rank.broadcast(&mut values, 0).map(|()| assert_eq!(values, [9; 1000]))
+        });
+        assert!(job.exit_status(0).success());
+        job.tell([1], |rank| rank.barrier());
+        job.fail([1], Left, &[0], &["left the group after call #1"]);
+    });
+}
+
+#[test]
+fn a_waker_may_exit_the_process() {
+    struct Exit;
+    impl Wake for Exit {
+        fn wake(self: Arc<Self>) {
+            std::process::exit(7);
+        }
+    }
+    fn exit_after(work: impl Future) {
+        assert!(
+            Box::leak(Box::new(Box::pin(work)))
+                .as_mut()
+                .poll(&mut Context::from_waker(&Arc::new(Exit).into()))
+                .is_pending()
+        );
+    }
+    let receive: [Step; 2] =
+        [|rank| Ok(rank.start_receive([0u8], 1, 0).map(exit_after)?), |rank| rank.send(&[1u8], 0, 0)];
+    let barrier: [Step; 2] = [|rank| Ok(rank.start_barrier().map(exit_after)?), |rank| rank.barrier()];
+    for [wait, wake] in [receive, barrier] {
+        on_each_transport(2, |job| {
+            job.run([0], wait);
+            job.tell([1], wake);
+            assert_eq!(job.exit_status(0).code(), Some(7));
+            job.hear(1);
+            job.tell([1], |rank| rank.barrier());
+            job.fail([1], Aborted, &[0], &["exited"]);
+        });
+    }
 }

@@ -76,7 +76,6 @@ fn footprint(pid: u32) -> [u64; 3] {
 }
 
 #[test]
-#[ignore = "idle groups are not yet trimmed"]
 fn two_hundred_idle_subgroups_cost_little() {
     const GROUPS: u64 = 200;
     on_each_transport(4, |job| {

@@ -1,0 +1,64 @@
+//! When a send or a receive times out.
+//!
+//! Its timeout runs only while someone waits for it, and starts afresh whenever it or a transfer **ahead** of it moves.
+//! Those ahead are the earlier ones with the same peer and direction, and once it is matched, all of those: the data
+//! of matched messages crosses a link one message at a time.
+
+use std::time::{Duration, Instant};
+
+use crate::completion::Completion;
+
+/// How long one transfer has been standing still. It is measured only when nothing else is to be done, so that moving
+/// data needs no clock.
+#[derive(Default)]
+pub(super) struct Stall(Option<Start>);
+
+struct Start {
+    at: Instant,
+    /// How long the call had been waited for by then. It is cleared while the timeout is extended, and read afresh
+    /// after that.
+    waited: Option<Duration>,
+}
+
+/// The length of a stall.
+#[derive(Default)]
+pub(super) struct Stalled {
+    pub total: Duration,
+    /// The part that counts towards the timeout.
+    pub awaited: Duration,
+}
+
+/// The oldest transfer that has moved in one direction of a link, by its number, since stalls were last measured.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Movement(Option<u64>);
+
+impl Stall {
+    /// Ends the stall.
+    pub fn reset(&mut self) {
+        self.0 = None;
+    }
+
+    /// Measures the stall of a transfer that ends in `completion`, and for which a close has waited `closing_since`.
+    pub fn measure(&mut self, completion: &Completion, closing_since: Option<Instant>, now: Instant) -> Stalled {
+        let waited = completion.waited(now);
+        let start = self.0.get_or_insert(Start { at: now, waited });
+        start.waited = waited.and(start.waited.or(waited));
+        let by_callers =
+            waited.zip(start.waited).map_or(Duration::ZERO, |(waited, before)| waited.saturating_sub(before));
+        let by_close = closing_since.map_or(Duration::ZERO, |since| now - since.max(start.at));
+        Stalled { total: now - start.at, awaited: by_callers.max(by_close) }
+    }
+}
+
+impl Movement {
+    /// The transfer of this `number` has moved.
+    #[inline]
+    pub fn note(&mut self, number: u64) {
+        self.0 = Some(self.0.map_or(number, |oldest| oldest.min(number)));
+    }
+
+    /// Whether the transfer of this `number` has moved, or an earlier one.
+    pub fn reaches(self, number: u64) -> bool {
+        self.0.is_some_and(|oldest| oldest <= number)
+    }
+}

@@ -1,0 +1,244 @@
+//! The entry points to one group, which its handles, its [`Work`](crate::Work) and the progress thread share.
+
+use std::any::Any;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use allhands_transport::net::Lane;
+use allhands_transport::watch::Report;
+use allhands_transport::{Fault, Membership};
+
+use super::closing::{self, Closing, Step};
+use super::collectives::Collectives;
+use super::context::{Context, IS_EXITING, Purpose};
+use super::idle::IdleTimer;
+use super::inspector::Inspector;
+use super::messages::Messages;
+use super::runtime::Runtime;
+use super::worker::{Need, Serve};
+use crate::collective::{Call, Caller, Counters, Engine, Planner};
+use crate::completion::{Completion, Received};
+use crate::message::Transfer;
+use crate::settings::Settings;
+use crate::{Error, Result, callback, device};
+
+/// No link wakes a thread that does the progress thread's work in its place, so it polls.
+const CALLBACK_POLL_INTERVAL: Duration = Duration::from_millis(1);
+
+/// One rank's side of one group.
+pub(crate) struct Driver {
+    pub caller: Caller,
+    pub context: Arc<Context>,
+    pub(super) collectives: Collectives,
+    pub(super) messages: Messages,
+    cache_counters: Arc<Counters>,
+    idle_timer: IdleTimer,
+    /// Done when the first close has ended.
+    close: Completion,
+}
+
+/// Making calls and waiting for them.
+impl Driver {
+    /// Sets up a group that the endpoint has entered. From now on it must be closed.
+    pub fn new(
+        runtime: &Arc<Runtime>,
+        group: Arc<Membership>,
+        settings: Settings,
+        purpose: Purpose,
+    ) -> Result<Arc<Self>> {
+        let context = Arc::new(Context::new(runtime, group.clone(), settings, purpose));
+        let Context { reporter, settings, .. } = &*context;
+        let (costs, threads) = (runtime.costs.clone(), runtime.pool.threads());
+        let planner = Planner::new(&runtime.roster, &group, settings, costs, &runtime.core_shares, threads);
+        let mesh = runtime.mesh(&group, settings, Lane::Collective, planner.staging_bytes()).map_err(|error| {
+            reporter.fail(Fault::exhausted(group.rank(), "setting up the group", &error));
+            (reporter.report)(Report::Closed);
+            Error::system("set up a group", &error)
+        })?;
+        let (caller, engine) = (planner.caller, Engine::new(mesh, planner, settings, reporter.clone()));
+        let cache_counters = engine.cache.counters();
+        let staging = device::Options::new(settings, cache_counters.pinned_bytes.clone());
+        runtime.add(reporter.clone());
+        let driver = Arc::new(Self {
+            caller,
+            collectives: Collectives::new(context.clone(), engine),
+            messages: Messages::new(context.clone(), staging),
+            context,
+            cache_counters,
+            idle_timer: IdleTimer::new(),
+            close: Completion::new(1, Duration::MAX),
+        });
+        runtime.worker.add(driver.clone());
+        Ok(driver)
+    }
+
+    /// Runs `call` to its end on this thread.
+    pub fn run(&self, call: &Call, timeout: Duration) -> Result<()> {
+        let outcome = self.collectives.run(call, timeout);
+        match outcome {
+            Ok(()) => self.note_use(),
+            Err(_) => self.inspect().write_flight_record(),
+        }
+        outcome
+    }
+
+    /// Queues `call`. Its buffers must be left alone until the completion is done.
+    pub fn start(&self, call: Call, timeout: Duration) -> Result<Arc<Completion>> {
+        let completion = self.prepare(1, timeout)?;
+        self.collectives.start(call, completion.clone())?;
+        Ok(completion)
+    }
+
+    /// Posts sends and receives that end as one call. Their buffers must be left alone until the completion is done.
+    /// With `will_wait`, the caller promises to [`wait`](Self::wait) for it next.
+    pub fn post<const N: usize>(
+        &self,
+        transfers: [Transfer; N],
+        timeout: Duration,
+        will_wait: bool,
+    ) -> Result<Arc<Completion>> {
+        self.context.check_not_in_callback("send or receive")?;
+        let completion = self.prepare(N, timeout)?;
+        self.messages.post(transfers, &completion, will_wait)?;
+        Ok(completion)
+    }
+
+    /// Waits for a started call until `deadline`, helping with the work. Without a deadline it can be interrupted.
+    pub fn wait(&self, completion: &Completion, lane: Lane, deadline: Option<Instant>) {
+        if completion.is_done() || self.context.is_inherited() {
+            return;
+        }
+        if let Err(error) = self.context.check_not_in_callback("wait for a call") {
+            // No error can be returned while the call has its buffers.
+            return assert!(deadline.is_some(), "{error}");
+        }
+        if lane == Lane::Message {
+            let began = Instant::now();
+            self.messages.help(completion, began, deadline);
+            if !completion.is_done() {
+                completion.begin_wait(began);
+                self.sleep_until_done(completion, deadline);
+                completion.end_wait(Instant::now());
+            }
+        } else {
+            self.collectives.help(completion, deadline);
+            self.sleep_until_done(completion, deadline);
+        }
+        self.note_use();
+    }
+
+    /// The result of a started call that is done.
+    #[inline]
+    pub fn result(&self, completion: &Completion) -> Result<Received> {
+        completion.result().inspect_err(|error| self.inspect().record_error(error))
+    }
+
+    /// Keeps the buffers of a call that nobody will wait for until it has ended.
+    pub fn detach(&self, completion: Arc<Completion>, buffers: Box<dyn Any + Send>) {
+        self.context.detached.keep(completion, buffers);
+    }
+
+    pub fn inspect(&self) -> Inspector<'_> {
+        let Self { context, collectives, messages, cache_counters, .. } = self;
+        Inspector { context, collectives, messages, cache_counters }
+    }
+
+    /// What every call that ends in a completion of this many `parts` does first.
+    fn prepare(&self, parts: usize, timeout: Duration) -> Result<Arc<Completion>> {
+        self.context.check_process()?;
+        self.context.detached.drop_ended();
+        self.note_use();
+        Ok(Arc::new(Completion::new(parts, timeout)))
+    }
+
+    #[inline]
+    fn note_use(&self) {
+        self.idle_timer.restart(&self.context.runtime.worker.wakeup);
+    }
+
+    fn sleep_until_done(&self, completion: &Completion, deadline: Option<Instant>) {
+        let mut last_poll = None;
+        while !completion.is_done() {
+            let Some(limit) = self.context.sleep_limit(deadline, &mut last_poll) else { return };
+            completion.sleep(self.serve_if_in_callback(limit));
+        }
+    }
+
+    /// How much of `limit` a thread that waits for this group may sleep. In another group's callback it may be the
+    /// progress thread, or hold a lock that the progress thread is waiting for, so it does that thread's work itself.
+    fn serve_if_in_callback(&self, limit: Duration) -> Duration {
+        if !callback::is_running() {
+            return limit;
+        }
+        let need = self.serve(true);
+        self.context.runtime.worker.wakeup.wake();
+        if need == Need::Now { Duration::ZERO } else { limit.min(CALLBACK_POLL_INTERVAL) }
+    }
+}
+
+impl Serve for Driver {
+    fn serve(&self, may_sleep: bool) -> Need {
+        let need = self.collectives.serve(may_sleep).min(self.messages.serve(may_sleep));
+        if need == Need::Now {
+            self.note_use();
+        }
+        if !may_sleep {
+            return need;
+        }
+        self.inspect().record_fault();
+        need.min(self.idle_timer.poll(|| self.collectives.trim() & self.messages.trim()))
+    }
+}
+
+/// Closing.
+impl Driver {
+    /// Finishes the started calls, waits up to `timeout` for peers to take what was sent, and says goodbye. If another
+    /// thread is doing that, this waits for it and has the same result.
+    pub fn close(&self, timeout: Duration) -> Result<()> {
+        self.context.check_process()?;
+        self.context.check_not_in_callback("close it")?;
+        if self.close.is_done() {
+            return Ok(());
+        }
+        if self.context.is_closed.swap(true, SeqCst) {
+            self.sleep_until_done(&self.close, None);
+            return self.close.result().map(drop);
+        }
+        let outcome = self.say_goodbye(timeout).inspect_err(|error| self.inspect().record_error(error));
+        self.context.runtime.worker.remove(self);
+        self.context.runtime.remove(self.context.membership());
+        self.close.complete(outcome.clone().map(|()| None));
+        if !IS_EXITING.load(SeqCst) {
+            self.context.detached.drop_ended();
+        }
+        outcome
+    }
+
+    fn say_goodbye(&self, timeout: Duration) -> Result<()> {
+        self.messages.begin_closing();
+        let Some(mut engine) = self.collectives.take_engine() else { return Ok(()) };
+        let (began, mut last_poll) = (Instant::now(), None);
+        let mut sleep = |limit| {
+            thread::sleep(self.serve_if_in_callback(limit));
+            self.context.poll_interrupt_sparingly(&mut last_poll);
+        };
+        // Each send has a timeout of its own.
+        while self.messages.is_busy() {
+            sleep(closing::poll_interval(began.elapsed()));
+        }
+        self.inspect().record_fault();
+
+        let mut matcher = self.messages.take_matcher();
+        let mut closing = Closing::new(self.context.reporter.clone(), timeout, Instant::now());
+        loop {
+            // At exit nobody is left to hear that the last call differed, so that is not waited for.
+            engine.is_unconfirmed &= !IS_EXITING.load(SeqCst);
+            match closing.poll(&mut engine, matcher.as_mut().map(|matcher| &mut matcher.mesh), Instant::now()) {
+                Step::Sleep(limit) => sleep(limit),
+                Step::Done(outcome) => return outcome,
+            }
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! Closes the groups that are still open when the process exits, so that their peers do not take this rank for dead.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex, Once, Weak};
+use std::thread;
+use std::time::Duration;
+
+use allhands_transport::fork;
+
+use super::context::IS_EXITING;
+use super::driver::Driver;
+use crate::ErrorKind;
+
+/// A thread that has the engine for longer than this is in the middle of a call.
+const BRIEFLY: Duration = Duration::from_millis(100);
+
+/// The groups of this process, each with the fork generation that made it.
+static OPEN: Mutex<Vec<(u64, Weak<Driver>)>> = Mutex::new(Vec::new());
+
+/// Has `exit` close the group if nothing else does.
+pub(crate) fn close_at_exit(driver: &Arc<Driver>) {
+    unsafe extern "C" {
+        safe fn atexit(handler: extern "C" fn()) -> std::ffi::c_int;
+    }
+    static INSTALL: Once = Once::new();
+    INSTALL.call_once(|| _ = atexit(close_all));
+    // The lock is only tried, since a fork may have copied it locked. A group that is missed merely lacks its goodbye.
+    if let Some(mut open) = (0..1000).find_map(|_| OPEN.try_lock().inspect_err(|_| thread::yield_now()).ok()) {
+        open.retain(|(_, driver)| driver.strong_count() > 0);
+        open.push((fork::generation(), Arc::downgrade(driver)));
+    }
+}
+
+extern "C" fn close_all() {
+    IS_EXITING.store(true, SeqCst);
+    let Ok(open) = OPEN.try_lock().map(|mut open| std::mem::take(&mut *open)) else { return };
+    let ours = open.iter().rev().filter(|(generation, _)| *generation == fork::generation());
+    ours.filter_map(|(_, driver)| driver.upgrade()).for_each(|driver| close(&driver));
+}
+
+/// An exit must not wait for calls that may never end, nor for locks that are held by code that may never return.
+fn close(driver: &Driver) {
+    let Driver { context, collectives, messages, .. } = driver;
+    if context.source().is_entered() {
+        return context.abort(ErrorKind::Aborted, "exited from a custom reduction, a waker or the interrupt hook");
+    }
+    let is_sending = messages.is_sending();
+    if collectives.has_started_calls() || is_sending != Some(false) || collectives.stays_locked(BRIEFLY) {
+        context.abort(ErrorKind::Aborted, "exited with calls unfinished");
+    }
+    if is_sending.is_some() && !collectives.stays_locked(BRIEFLY) {
+        let _ = driver.close(context.settings.timeout);
+    }
+}
