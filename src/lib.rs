@@ -65,6 +65,9 @@ pub use crate::insight::timeline::merge as merge_timelines;
 pub use crate::insight::{CacheStats, CallStats, Stats};
 #[cfg(feature = "log")]
 pub use crate::log::log_from_env;
+#[cfg(feature = "_fuzzing")]
+#[doc(hidden)]
+pub use crate::message::fuzzing;
 pub use crate::reduce::{Op, Reduction};
 pub use crate::settings::Transport;
 #[doc(hidden)]

@@ -90,7 +90,7 @@ impl Harness {
         let mut threads = Vec::new();
         for rank in 0..self.ranks {
             let mut builder = (self.configure)(Group::builder(rank, self.ranks).store(store.clone()));
-            builder.plan.hosts = self.hosts.clone();
+            builder.config.hosts = self.hosts.clone();
             let (body, job, sender) = (body.clone(), job.clone(), sender.clone());
             let run_rank = move || _ = sender.send((rank, job.run_rank(rank, builder, &*body)));
             threads.push(

@@ -3,8 +3,6 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::recipe::Recipe;
-
 /// An operation that every rank of a group calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -118,11 +116,6 @@ impl Algorithm {
         Self::Pairwise,
         Self::Dissemination,
     ];
-
-    /// Whether this algorithm has a form of `collective`.
-    pub fn supports(self, collective: Collective) -> bool {
-        Recipe::all(collective).any(|recipe| recipe.algorithm() == self)
-    }
 
     fn name(self) -> &'static str {
         match self {

@@ -88,6 +88,13 @@ impl Recipe {
     }
 }
 
+impl Algorithm {
+    /// Whether this algorithm has a form of `collective`.
+    pub fn supports(self, collective: Collective) -> bool {
+        Recipe::all(collective).any(|recipe| recipe.algorithm() == self)
+    }
+}
+
 /// Leaves a round its frames, now empty, and one receive for each. Returns whether anything is left.
 fn strip_data(round: &mut Round) -> bool {
     let nothing = || Blocks { buffer: Buffer::Scratch, ranges: Vec::new() };

@@ -1,7 +1,8 @@
 //! What a plan is asked to do.
 
-use crate::segments::DEFAULT_SLICE_BYTES;
 use crate::{Algorithm, Collective};
+
+const DEFAULT_SLICE_BYTES: usize = 4 << 20;
 
 /// One call, reduced to what is equal on every rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -7,8 +7,6 @@ use crate::{Collective, Request, Sizes, Topology};
 
 const KIB: usize = 1024;
 
-pub(crate) const DEFAULT_SLICE_BYTES: usize = 4096 * KIB;
-
 /// Small enough for a segment to stay in cache between its writer and its reader.
 const SHARED_MEMORY_BYTES: usize = 128 * KIB;
 /// Large messages may be staged from a device, which wants large copies.

@@ -9,6 +9,7 @@ mod launch;
 mod merge;
 mod plan;
 mod run;
+mod status;
 mod survey;
 mod timing;
 mod tune;
@@ -21,6 +22,7 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 
 use crate::job::Invocation;
+use crate::status::{BROKEN_PIPE, FAILURE, SUCCESS, USAGE};
 
 /// Runs the program and returns its exit status.
 ///
@@ -46,12 +48,6 @@ pub fn main(args: Vec<OsString>, relaunch: Vec<OsString>) -> u8 {
         FAILURE
     })
 }
-
-const SUCCESS: u8 = 0;
-const FAILURE: u8 = 1;
-const USAGE: u8 = 2;
-/// What a shell reports for a program that was ended by writing to a closed pipe.
-const BROKEN_PIPE: u8 = 128 + libc::SIGPIPE as u8;
 
 /// Start, benchmark and diagnose jobs that use allhands.
 #[derive(Parser)]

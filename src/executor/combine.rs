@@ -1,10 +1,12 @@
 //! The arithmetic and copying of one step.
 
 use allhands_algorithms::Source;
-use allhands_transport::{CachePolicy, Run, ThreadPool};
+use allhands_transport::{Run, ThreadPool};
 
-use super::program::Step;
-use super::{Job, Memory, locate, narrow};
+use super::fold::copy_or_fold;
+use super::memory::{Job, Memory, locate};
+use super::narrow;
+use super::round::Step;
 use crate::reduce::{Kernel, Term};
 
 /// A step that has all its frames.
@@ -26,7 +28,7 @@ impl Combination<'_> {
     pub unsafe fn of_contiguous(self, destination: Run, terms: &[Term]) {
         // SAFETY: the caller's promise.
         unsafe {
-            contiguous(destination, terms, self.kernel, self.pool, self.step.cache_policy);
+            copy_or_fold(destination, terms, self.kernel, self.pool, self.step.cache_policy);
             if self.step.rounds_result {
                 narrow::round(destination);
             }
@@ -70,30 +72,6 @@ impl Combination<'_> {
                 *run = Run { data: run.data.wrapping_add(length), bytes: run.bytes - length };
                 *head += usize::from(run.bytes == 0);
             }
-        }
-    }
-}
-
-/// Copies or folds `terms` into `destination`.
-///
-/// # Safety
-/// As for [`Combination::of_contiguous`].
-#[inline(always)]
-pub(super) unsafe fn contiguous(
-    destination: Run,
-    terms: &[Term],
-    kernel: Option<Kernel>,
-    pool: &ThreadPool,
-    cache_policy: CachePolicy,
-) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        match (terms, kernel) {
-            _ if destination.bytes == 0 => {}
-            ([source], _) if source.data == destination.data => {}
-            ([source], _) => pool.copy(source.data, destination.data, destination.bytes, cache_policy),
-            (_, Some(kernel)) => kernel.fold_with(pool, destination, terms),
-            (_, None) => unreachable!("a step that folds has a kernel"),
         }
     }
 }

@@ -111,3 +111,13 @@ impl InPlace {
         Run { data: self.scratch.data.wrapping_add(offset), bytes: piece.bytes }
     }
 }
+
+/// Appends the memory of `segment` of `blocks` to `runs`, joining neighbours.
+#[inline(never)]
+pub(super) fn locate(job: Job, memory: &impl Memory, blocks: &Blocks, segment: usize, runs: &mut Vec<Run>) {
+    let first = runs.len();
+    memory.locate(job, blocks, segment, |run| match runs[first..].last_mut() {
+        Some(last) if last.data.wrapping_add(last.bytes) == run.data => last.bytes += run.bytes,
+        _ => runs.push(run),
+    });
+}

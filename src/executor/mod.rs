@@ -10,39 +10,29 @@
 
 mod combine;
 mod data;
+mod fold;
 mod geometry;
+mod halt;
 mod memory;
 mod narrow;
 mod program;
+mod round;
 mod shortcut;
 
 use allhands_algorithms::{Blocks, Source};
-use allhands_transport::{Header, Lend, LinkError, Mesh, Run, Stamp};
+use allhands_transport::{Header, Lend, Mesh, Run, Stamp};
 
 use self::combine::Combination;
 pub(crate) use self::data::{Data, Division, Offsets};
 pub(crate) use self::geometry::holds_only_own_block;
+pub(crate) use self::halt::Halt;
+use self::memory::locate;
 pub(crate) use self::memory::{InPlace, Job, Memory};
 use self::narrow::Converter;
-use self::program::Step;
 pub(crate) use self::program::{Program, Target};
+use self::round::Step;
 use self::shortcut::Stop;
-use crate::Error;
 use crate::reduce::{Kernel, Term};
-
-/// Why an execution cannot go on.
-#[derive(Debug)]
-pub(crate) enum Halt {
-    Link(Box<LinkError>),
-    /// Something failed on this rank.
-    Local(Error),
-}
-
-impl From<Box<LinkError>> for Halt {
-    fn from(error: Box<LinkError>) -> Self {
-        Self::Link(error)
-    }
-}
 
 /// How far one call has got. It is reused from call to call, so that running one allocates nothing.
 #[derive(Default)]
@@ -347,16 +337,6 @@ fn runs_of<'a>(
     runs.clear();
     locate(job, memory, blocks, segment, runs);
     runs
-}
-
-/// Appends the memory of `segment` of `blocks` to `runs`, joining neighbours.
-#[inline(never)]
-fn locate(job: Job, memory: &impl Memory, blocks: &Blocks, segment: usize, runs: &mut Vec<Run>) {
-    let first = runs.len();
-    memory.locate(job, blocks, segment, |run| match runs[first..].last_mut() {
-        Some(last) if last.data.wrapping_add(last.bytes) == run.data => last.bytes += run.bytes,
-        _ => runs.push(run),
-    });
 }
 
 /// The stamp of a frame that holds `blocks`. Where only two ranks know a block's size, they compare it here.

@@ -5,7 +5,7 @@
 
 use allhands_transport::Run;
 
-use super::program::Step;
+use super::round::Step;
 use crate::reduce::Term;
 
 /// The memory for frames in their narrow form and operands in their wide one. It is bounded by one slot's traffic.

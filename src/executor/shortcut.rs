@@ -9,12 +9,17 @@ use allhands_algorithms::{Blocks, Buffer, Source};
 use allhands_transport::{CachePolicy, Header, Lend, Mesh, Run, Stamp};
 
 use super::data::{Data, Division};
-use super::program::{Send, Step};
-use super::{Halt, Job, Program};
+use super::fold::copy_or_fold;
+use super::geometry::Geometry;
+use super::halt::Halt;
+use super::round::{Round, Send, Step};
 use crate::reduce::{Kernel, Term};
 
 /// Larger blocks take so long to move that a shortcut saves nothing.
 const MOST_BYTES: usize = 16 << 10;
+
+/// What says where a call's blocks lie.
+type Cut<'a> = (&'a Data, &'a Geometry);
 
 /// The moves of one program, for calls of one size.
 #[derive(Debug)]
@@ -67,17 +72,17 @@ struct Extent {
 }
 
 impl Shortcut {
-    /// A shortcut for every call with the signature of `call`, if that is small and each of its frames is contiguous.
-    pub fn new(data: &Data, program: &Program) -> Option<Self> {
+    /// A shortcut for every call with the signature of this one, if that is small and each of its frames is contiguous.
+    pub fn new(data: &Data, geometry: &Geometry, rounds: &[Round]) -> Option<Self> {
         let is_small = matches!(data.division, Division::Sliced(..=MOST_BYTES) | Division::Even(..=MOST_BYTES));
-        if !is_small || program.geometry.segments > 1 {
+        if !is_small || geometry.segments > 1 {
             return None;
         }
-        let job = Job { data, program };
+        let cut = (data, geometry);
         let mut shortcut = Self { moves: Vec::new(), stops: Vec::new(), reach: [0; 3] };
-        for (round, work) in program.rounds.iter().enumerate() {
+        for (round, work) in rounds.iter().enumerate() {
             for (index, send) in work.sends.iter().enumerate() {
-                let send = shortcut.compile_send(job, send)?;
+                let send = shortcut.compile_send(cut, send)?;
                 shortcut.push(send, Stop::Send { round, index });
             }
             // The first frame is waited for at once, and the others arrive meanwhile. Before the first move there is
@@ -89,7 +94,7 @@ impl Shortcut {
                 shortcut.push(Move::Expect(others.into()), Stop::Step { round, index: 0 });
             }
             for (index, step) in work.steps.iter().enumerate() {
-                let step = shortcut.compile_step(job, step)?;
+                let step = shortcut.compile_step(cut, step)?;
                 shortcut.push(step, Stop::Step { round, index });
             }
         }
@@ -141,27 +146,27 @@ impl Shortcut {
         self.stops.push(stop);
     }
 
-    fn compile_send(&mut self, job: Job, send: &Send) -> Option<Move> {
-        let from = self.extent(job, &send.blocks).filter(|_| !send.is_lent && !send.is_narrow)?;
+    fn compile_send(&mut self, cut: Cut, send: &Send) -> Option<Move> {
+        let from = self.extent(cut, &send.blocks).filter(|_| !send.is_lent && !send.is_narrow)?;
         Some(Move::Send { from, peers: send.peers.clone() })
     }
 
-    fn compile_step(&mut self, job: Job, step: &Step) -> Option<Move> {
-        let to = self.extent(job, &step.destination).filter(|_| step.narrow_peers.is_empty() && !step.rounds_result)?;
+    fn compile_step(&mut self, cut: Cut, step: &Step) -> Option<Move> {
+        let to = self.extent(cut, &step.destination).filter(|_| step.narrow_peers.is_empty() && !step.rounds_result)?;
         if let Some(peer) = step.lands_from() {
             return Some(Move::Receive { to, peer });
         }
         let operands = step.operands.iter().map(|operand| match &operand.source {
-            Source::Local(blocks) => Some((Origin::Local(self.extent(job, blocks)?), operand.weight)),
+            Source::Local(blocks) => Some((Origin::Local(self.extent(cut, blocks)?), operand.weight)),
             &Source::Peer(peer) => Some((Origin::Peer(peer), operand.weight)),
         });
         Some(Move::Combine { to, operands: operands.collect::<Option<_>>()? })
     }
 
     /// Where `blocks` are, if that is in one piece.
-    fn extent(&mut self, job: Job, blocks: &Blocks) -> Option<Extent> {
+    fn extent(&mut self, (data, geometry): Cut, blocks: &Blocks) -> Option<Extent> {
         let (mut extent, mut is_whole) = (Extent { buffer: blocks.buffer, offset: 0, bytes: 0 }, true);
-        job.program.geometry.pieces(job.data, blocks, 0, |piece| {
+        geometry.pieces(data, blocks, 0, |piece| {
             let offset = if blocks.buffer == Buffer::Scratch { piece.slice_offset } else { piece.offset };
             if extent.bytes == 0 && piece.bytes > 0 {
                 extent.offset = offset;
@@ -201,7 +206,7 @@ unsafe fn combine(
         terms.push(Term { data, weight });
     }
     // SAFETY: the caller's promise, and the frames are not yet released.
-    unsafe { super::combine::contiguous(destination, terms, kernel, mesh.pool(), CachePolicy::Keep) };
+    unsafe { copy_or_fold(destination, terms, kernel, mesh.pool(), CachePolicy::Keep) };
     for &(origin, _) in operands {
         if let Origin::Peer(peer) = origin {
             mesh.release(peer);

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::joining::{Connecting, Gathering, Plan, Venue};
+use super::joining::{Config, Connecting, Gathering, Rendezvous};
 use crate::progress::Interrupt;
 use crate::settings::{Field, Launch, Settings, parse_address};
 use crate::store::Store;
@@ -24,7 +24,7 @@ use crate::{Algorithm, Error, ErrorKind, Group, Result, Transport};
 #[derive(Clone)]
 #[must_use]
 pub struct Builder {
-    pub(crate) plan: Plan,
+    pub(crate) config: Config,
     /// The first bad variable or argument, which is reported on connecting.
     error: Option<String>,
 }
@@ -57,10 +57,10 @@ impl Builder {
         let launch = Launch::from_env().map_err(|text| Error::new(ErrorKind::Settings, [], text))?;
         Ok(launch.map(|Launch { rank, size, address, torch_store, run }| {
             let mut builder = Self::new(rank, size);
-            builder.plan.run = run;
-            if let (Venue::Unknown, Some((host, port))) = (&builder.plan.venue, address) {
-                builder.plan.venue =
-                    if torch_store { Venue::TorchAddress(host, port) } else { Venue::Address(host, port) };
+            builder.config.run = run;
+            if let (Rendezvous::Unknown, Some((host, port))) = (&builder.config.rendezvous, address) {
+                builder.config.rendezvous =
+                    if torch_store { Rendezvous::TorchAddress(host, port) } else { Rendezvous::Address(host, port) };
             }
             builder
         }))
@@ -71,14 +71,17 @@ impl Builder {
             Ok(settings) => (settings, None),
             Err(error) => (Settings::default(), Some(error)),
         };
-        let venue = settings.store.clone().map_or(Venue::Unknown, Venue::Named);
-        Self { plan: Plan { rank, size, venue, run: String::new(), settings, interrupt: None, hosts: None }, error }
+        let rendezvous = settings.store.clone().map_or(Rendezvous::Unknown, Rendezvous::Named);
+        Self {
+            config: Config { rank, size, rendezvous, run: String::new(), settings, interrupt: None, hosts: None },
+            error,
+        }
     }
 
     /// Meets at `host:port`, where rank 0 serves a store while the group forms.
     pub fn address(mut self, address: &str) -> Self {
         match parse_address(address) {
-            Ok((host, port)) => self.plan.venue = Venue::Address(host, port),
+            Ok((host, port)) => self.config.rendezvous = Rendezvous::Address(host, port),
             Err(error) => _ = self.error.get_or_insert(format!("the address {address:?} is no good: {error}")),
         }
         self
@@ -87,7 +90,7 @@ impl Builder {
     /// Meets in `store`, which all ranks can reach. Groups that form in one store at the same time each need a
     /// [`PrefixStore`](crate::store::PrefixStore).
     pub fn store(mut self, store: Arc<dyn Store>) -> Self {
-        self.plan.venue = Venue::Store(store);
+        self.config.rendezvous = Rendezvous::Store(store);
         self
     }
 
@@ -215,7 +218,7 @@ impl Builder {
     /// that returns true the group is aborted. It is how an interpreter lets Ctrl-C through, and it must not make
     /// calls on the group other than [`Group::abort`].
     pub fn interrupt(mut self, interrupt: impl Fn() -> bool + Send + Sync + 'static) -> Self {
-        self.plan.interrupt = Some(Arc::new(interrupt) as Interrupt);
+        self.config.interrupt = Some(Arc::new(interrupt) as Interrupt);
         self
     }
 
@@ -237,22 +240,22 @@ impl Builder {
     /// The value of the setting of this name, for the Python package to change.
     #[doc(hidden)]
     pub fn field(&mut self, name: &str) -> Option<Field<'_>> {
-        self.plan.settings.field(name)
+        self.config.settings.field(name)
     }
 
-    fn checked(self) -> Result<Plan> {
-        self.error.map_or(Ok(self.plan), |text| Err(Error::new(ErrorKind::Settings, [], text)))
+    fn checked(self) -> Result<Config> {
+        self.error.map_or(Ok(self.config), |text| Err(Error::new(ErrorKind::Settings, [], text)))
     }
 
     fn set(mut self, change: impl FnOnce(&mut Settings)) -> Self {
-        change(&mut self.plan.settings);
+        change(&mut self.config.settings);
         self
     }
 }
 
 impl fmt::Debug for Builder {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Plan { rank, size, settings, .. } = &self.plan;
+        let Config { rank, size, settings, .. } = &self.config;
         formatter
             .debug_struct("Builder")
             .field("rank", rank)

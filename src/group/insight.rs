@@ -46,13 +46,13 @@ impl Group {
     }
 
     /// Starts the timeline, if the settings ask for one. All ranks of the first group call this once it has formed.
-    pub(crate) fn start_timeline(&self, patience: Duration) -> Result<()> {
+    pub(crate) fn start_timeline(&self, timeout: Duration) -> Result<()> {
         let context = &self.driver.context;
         let (runtime, settings) = (&context.runtime, &context.settings);
         let (Some(backlog), Some(directory)) = (&runtime.backlog, &settings.timeline) else { return Ok(()) };
         // Rank 0 gets a link from every rank, and must not run out of descriptors for the sake of their stripes.
         let settings = Settings { streams: Some(1), flight_recorder: None, timing: false, ..settings.clone() };
-        let group = self.with_timeout(patience).derive(&Vec::from_iter(0..self.size()), settings, Purpose::Internal)?;
+        let group = self.with_timeout(timeout).derive(&Vec::from_iter(0..self.size()), settings, Purpose::Internal)?;
         let exporter = Exporter::start(group, &context.reporter.names, backlog.clone(), directory)?;
         runtime.close_internal_with(|| exporter.finish());
         Ok(())

@@ -18,11 +18,11 @@ use crate::store::{MemoryStore, Store};
 use crate::{Error, ErrorKind, Group, Result, Transport, insight, tuning};
 
 /// The least time that the first barrier gets, however late the last rank came.
-const MIN_FORMING_PATIENCE: Duration = Duration::from_secs(10);
+const MIN_FORMING_TIMEOUT: Duration = Duration::from_secs(10);
 /// Deadlines are sums of instants and durations, which must not overflow.
 const MAX_CONNECT_TIMEOUT: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 /// How long to wait for the last links of the watch. All ranks have just been heard from.
-const WATCH_PATIENCE: Duration = Duration::from_secs(5);
+const WATCH_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A group that is forming in the background. Dropping this gives up.
 #[derive(Debug)]
@@ -50,10 +50,10 @@ impl Connecting {
         thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
 
-    pub(crate) fn start(plan: Plan) -> Result<Self> {
+    pub(crate) fn start(config: Config) -> Result<Self> {
         let aborted = Arc::<AtomicBool>::default();
         let flag = aborted.clone();
-        let thread = allhands_transport::spawn_thread("allhands-connect", move || plan.connect(&flag));
+        let thread = allhands_transport::spawn_thread("allhands-connect", move || config.connect(&flag));
         Ok(Self { thread: Some(thread.map_err(|error| Error::system("join", &error))?), aborted })
     }
 }
@@ -81,10 +81,10 @@ pub struct Gathering {
 
 /// All that a [`Builder`](crate::Builder) has been told.
 #[derive(Clone)]
-pub(crate) struct Plan {
+pub(crate) struct Config {
     pub rank: usize,
     pub size: usize,
-    pub venue: Venue,
+    pub rendezvous: Rendezvous,
     pub run: String,
     pub settings: Settings,
     pub interrupt: Option<Interrupt>,
@@ -94,7 +94,7 @@ pub(crate) struct Plan {
 
 /// Where the ranks meet.
 #[derive(Clone)]
-pub(crate) enum Venue {
+pub(crate) enum Rendezvous {
     Unknown,
     Address(String, u16),
     TorchAddress(String, u16),
@@ -103,9 +103,9 @@ pub(crate) enum Venue {
     Named(String),
 }
 
-impl Plan {
+impl Config {
     pub fn connect(mut self, aborted: &Arc<AtomicBool>) -> Result<Group> {
-        let (start, patience) = (Instant::now(), self.settings.connect_timeout.min(MAX_CONNECT_TIMEOUT));
+        let (start, timeout) = (Instant::now(), self.settings.connect_timeout.min(MAX_CONNECT_TIMEOUT));
         self.check()?;
         insight::prepare_directories(&mut self.settings).map_err(bad_setting)?;
         let costs =
@@ -120,17 +120,18 @@ impl Plan {
 
         let Self { rank, size, ref settings, .. } = self;
         let (location, run, net, agreed) =
-            (self.location(patience, &*interrupt)?, self.run.clone(), self.net_options(), self.agreed(&costs));
-        let options = JoinOptions { rank, size, location, run, patience, net, agreed, cancelled: &*interrupt };
+            (self.location(timeout, &*interrupt)?, self.run.clone(), self.net_options(), self.agreed(&costs));
+        let options = JoinOptions { rank, size, location, run, patience: timeout, net, agreed, cancelled: &*interrupt };
         let Joined { roster, connector, server } = join(options).map_err(explain)?;
 
-        let (runtime, world) = Runtime::start(self.disguise(roster), rank, connector, settings, costs, interrupt)?;
+        let (runtime, world) =
+            Runtime::start(self.apply_pretend_hosts(roster), rank, connector, settings, costs, interrupt)?;
         let group = Group::new(&runtime, world, settings.clone(), Purpose::User)?;
-        let patience_left = || patience.saturating_sub(start.elapsed()).max(MIN_FORMING_PATIENCE);
-        group.with_timeout(patience_left()).barrier()?;
+        let time_left = || timeout.saturating_sub(start.elapsed()).max(MIN_FORMING_TIMEOUT);
+        group.with_timeout(time_left()).barrier()?;
         drop(server);
-        group.start_timeline(patience_left())?;
-        runtime.endpoint.await_watch(WATCH_PATIENCE);
+        group.start_timeline(time_left())?;
+        runtime.endpoint.await_watch(WATCH_TIMEOUT);
         is_forming.store(false, Relaxed);
         tracing::info!(rank, size, took = ?start.elapsed(), "joined");
         Ok(group)
@@ -138,16 +139,24 @@ impl Plan {
 
     pub fn gather(self) -> Result<Gathering> {
         self.check()?;
-        let (rank, size, patience) = (self.rank, self.size, self.settings.connect_timeout.min(MAX_CONNECT_TIMEOUT));
-        let (location, run, net) = (self.location(patience, &|| false)?, self.run.clone(), self.net_options());
+        let (rank, size, timeout) = (self.rank, self.size, self.settings.connect_timeout.min(MAX_CONNECT_TIMEOUT));
+        let (location, run, net) = (self.location(timeout, &|| false)?, self.run.clone(), self.net_options());
         let credentials = Credentials::new(net.token.as_deref().unwrap_or_default().as_bytes(), net.tls.as_ref());
         let agreed = self.agreed(&CostModel::default());
-        let options =
-            JoinOptions { rank, size, location: location.clone(), run, patience, net, agreed, cancelled: &|| false };
+        let options = JoinOptions {
+            rank,
+            size,
+            location: location.clone(),
+            run,
+            patience: timeout,
+            net,
+            agreed,
+            cancelled: &|| false,
+        };
         let Joined { roster, server, .. } = join(options).map_err(explain)?;
 
         let store = credentials.and_then(|credentials| {
-            let connect = |host: &str, port| TcpStore::connect(host, port, &credentials, MIN_FORMING_PATIENCE);
+            let connect = |host: &str, port| TcpStore::connect(host, port, &credentials, MIN_FORMING_TIMEOUT);
             Ok::<Arc<dyn Store>, _>(match location {
                 _ if size == 1 => Arc::new(MemoryStore::new()),
                 StoreLocation::Store(store) => store,
@@ -156,7 +165,7 @@ impl Plan {
                     Arc::new(connect(&host, port).or_else(|_| connect("localhost", port))?)
                 }
                 StoreLocation::Address { host, port } => Arc::new(connect(&host, port)?),
-                StoreLocation::TorchAddress { host, port } => Arc::new(TorchStore::connect(&host, port, patience)?),
+                StoreLocation::TorchAddress { host, port } => Arc::new(TorchStore::connect(&host, port, timeout)?),
             })
         });
         let store = store.map_err(|error| Error::system("return to the store", &error))?;
@@ -174,14 +183,14 @@ impl Plan {
         }
     }
 
-    fn location(&self, patience: Duration, cancelled: &dyn Fn() -> bool) -> Result<StoreLocation> {
-        Ok(match self.venue.clone() {
-            Venue::Address(host, port) => StoreLocation::Address { host, port },
-            Venue::TorchAddress(host, port) => StoreLocation::TorchAddress { host, port },
-            Venue::Store(store) => StoreLocation::Store(store),
-            Venue::Named(name) => StoreLocation::Store(open_store(&name, patience, cancelled).map_err(explain)?),
-            Venue::Unknown if self.size == 1 => StoreLocation::Store(Arc::new(MemoryStore::new())),
-            Venue::Unknown => {
+    fn location(&self, timeout: Duration, cancelled: &dyn Fn() -> bool) -> Result<StoreLocation> {
+        Ok(match self.rendezvous.clone() {
+            Rendezvous::Address(host, port) => StoreLocation::Address { host, port },
+            Rendezvous::TorchAddress(host, port) => StoreLocation::TorchAddress { host, port },
+            Rendezvous::Store(store) => StoreLocation::Store(store),
+            Rendezvous::Named(name) => StoreLocation::Store(open_store(&name, timeout, cancelled).map_err(explain)?),
+            Rendezvous::Unknown if self.size == 1 => StoreLocation::Store(Arc::new(MemoryStore::new())),
+            Rendezvous::Unknown => {
                 return Err(bad_setting(
                     "the ranks have nowhere to meet: give the builder an address or a store".into(),
                 ));
@@ -204,7 +213,7 @@ impl Plan {
         agreed
     }
 
-    fn disguise(&self, roster: Arc<Roster>) -> Arc<Roster> {
+    fn apply_pretend_hosts(&self, roster: Arc<Roster>) -> Arc<Roster> {
         let Some(hosts) = &self.hosts else { return roster };
         let mut roster = Roster::clone(&roster);
         for (member, host) in roster.members.iter_mut().zip(hosts) {

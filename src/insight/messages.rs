@@ -2,30 +2,17 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use allhands_transport::KEPT_CALLS;
 
-use super::Meter;
+use super::meter::{Message, Meter};
 use crate::Error;
 
 /// The sends and receives that have ended last. It belongs to the matcher.
 pub(crate) struct MessageLog {
     meter: Arc<Meter>,
     ended: VecDeque<Message>,
-}
-
-/// A send or a receive, as it stands or as it ended.
-#[derive(Clone, Copy)]
-pub(crate) struct Message {
-    pub is_send: bool,
-    /// Missing in a receive from anyone, until it is matched.
-    pub peer: Option<usize>,
-    pub tag: u64,
-    pub bytes: usize,
-    /// How long a caller has been held up by it.
-    pub waited: Duration,
-    pub has_failed: bool,
 }
 
 /// What a message carries from its beginning to its end, if it is timed.

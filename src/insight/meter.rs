@@ -12,7 +12,7 @@ use allhands_transport::{KEPT_CALLS, Membership};
 use parking_lot::Mutex;
 
 use super::timeline::Track;
-use super::{CallStats, Message, Stats};
+use super::{CallStats, Stats};
 use crate::{Collective, Error};
 
 /// The kinds of call are the collectives, and then these.
@@ -48,6 +48,19 @@ struct Times {
     wait: Option<(Collective, Instant)>,
     /// Whom it waits for, in rising order.
     awaited: Vec<usize>,
+}
+
+/// A send or a receive, as it stands or as it ended.
+#[derive(Clone, Copy)]
+pub(crate) struct Message {
+    pub is_send: bool,
+    /// Missing in a receive from anyone, until it is matched.
+    pub peer: Option<usize>,
+    pub tag: u64,
+    pub bytes: usize,
+    /// How long a caller has been held up by it.
+    pub waited: Duration,
+    pub has_failed: bool,
 }
 
 /// How long something waited for other ranks, and how long it took if it was timed.

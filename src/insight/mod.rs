@@ -13,8 +13,8 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-pub(crate) use self::messages::{Message, MessageLog, Timer};
-pub(crate) use self::meter::{Meter, add};
+pub(crate) use self::messages::{MessageLog, Timer};
+pub(crate) use self::meter::{Message, Meter, add};
 pub(crate) use self::record::Record;
 pub(crate) use self::stats::delays;
 pub use self::stats::{CacheStats, CallStats, Stats};

@@ -14,11 +14,15 @@ pub const MAX_ANNOUNCED: usize = 1 << 16;
 /// What a receive is matched and checked against.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Envelope {
+    /// The user's tag.
     pub tag: u64,
+    /// The type of the elements, as a signature has it.
     pub dtype_code: u64,
+    /// The size of the whole message.
     pub bytes: u64,
 }
 
+/// What a frame's header says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Frame {
     /// A whole message, as the payload.
@@ -39,6 +43,7 @@ pub enum Frame {
 const ID_SHIFT: u32 = 8;
 
 impl Frame {
+    /// Its form on the link.
     pub fn stamp(self) -> Stamp {
         let bare = |bytes| Envelope { tag: 0, dtype_code: 0, bytes };
         let (kind, envelope, id) = match self {
@@ -52,6 +57,7 @@ impl Frame {
         Stamp { number: kind | envelope.dtype_code << 4 | id << ID_SHIFT, signature: [envelope.tag, envelope.bytes] }
     }
 
+    /// The frame that `stamp` stands for, unless its kind is unknown.
     pub fn of(stamp: Stamp) -> Option<Self> {
         let Stamp { number, signature: [tag, bytes] } = stamp;
         let (envelope, id) = (Envelope { tag, dtype_code: number >> 4 & 15, bytes }, number >> ID_SHIFT);

@@ -6,6 +6,8 @@
 
 mod channel;
 mod frames;
+#[cfg(feature = "_fuzzing")]
+pub mod fuzzing;
 mod matcher;
 mod staging;
 mod stall;

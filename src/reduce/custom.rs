@@ -5,7 +5,7 @@ use std::{ptr, slice};
 
 use bytemuck::Pod;
 
-use super::{TILE_BYTES, Term};
+use super::term::{TILE_BYTES, Term};
 use crate::DType;
 
 /// A user's function with its element type erased.

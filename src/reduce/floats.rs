@@ -2,9 +2,9 @@
 
 use std::marker::PhantomData;
 
-use super::instructions::Body;
+use super::interface::Body;
+use super::term::{Term, total_weight};
 use super::vector::{Element, Float, Holds, Vector};
-use super::{Term, total_weight};
 
 /// Folds floats `E` by rule `R`, in elements `L` and then singly.
 ///

@@ -6,14 +6,12 @@ use half::{bf16, f16};
 
 use super::floats::{self, FloatFold};
 use super::integers::{self, Integer, IntegerFold};
+use super::interface::{Body, Entry, Instructions};
 use super::vector::{Element, Holds};
 #[cfg(target_arch = "x86_64")]
 use super::x86::{Avx2, Avx512};
 use super::{Op, Term};
 use crate::DType;
-
-/// Has the contract of [`Kernel::fold`](super::Kernel::fold), and needs the instruction set that it was compiled for.
-pub(super) type Entry = unsafe fn(destination: *mut u8, terms: &[Term], count: usize, ranks: usize);
 
 /// Every built-in kernel, compiled for one instruction set.
 pub(super) struct InstructionSet {
@@ -56,23 +54,6 @@ impl InstructionSet {
         }
         Self { name, is_available: I::is_available, entries }
     }
-}
-
-/// What an instruction set brings to the generic kernels.
-pub(super) trait Instructions {
-    type Singles: Holds<f16> + Holds<bf16> + Holds<f32>;
-    type Doubles: Holds<f64>;
-
-    fn is_available() -> bool;
-
-    /// An [`Entry`]: calls `B::fold`, and so has it compiled with these instructions.
-    unsafe fn enter<B: Body>(destination: *mut u8, terms: &[Term], count: usize, ranks: usize);
-}
-
-/// The source of a kernel. It and all that it calls are `inline(always)`, to take on their caller's instruction set.
-pub(super) trait Body {
-    /// Has the contract of an [`Entry`].
-    unsafe fn fold(destination: *mut u8, terms: &[Term], count: usize, ranks: usize);
 }
 
 /// Whatever the build's target always has: SSE2 on x86-64, NEON on AArch64.

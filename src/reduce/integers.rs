@@ -4,8 +4,8 @@ use std::marker::PhantomData;
 use std::ops::{BitAnd, BitOr, BitXor};
 use std::ptr;
 
-use super::instructions::{Body, Instructions};
-use super::{TILE_BYTES, Term, total_weight};
+use super::interface::{Body, Instructions};
+use super::term::{TILE_BYTES, Term, total_weight};
 
 /// Folds integers `E` by rule `R`.
 ///

@@ -22,7 +22,9 @@ mod custom;
 mod floats;
 mod instructions;
 mod integers;
+mod interface;
 mod op;
+mod term;
 #[cfg(test)]
 mod tests;
 mod vector;
@@ -37,8 +39,10 @@ use bytemuck::Pod;
 use smallvec::SmallVec;
 
 use self::custom::Custom;
-use self::instructions::{Entry, InstructionSet};
+use self::instructions::InstructionSet;
+use self::interface::Entry;
 pub use self::op::Op;
+pub(crate) use self::term::Term;
 use crate::DType;
 
 /// How a collective combines the ranks' elements: an [`Op`], or a function of your own.
@@ -141,27 +145,6 @@ impl fmt::Debug for Reduction {
         }
     }
 }
-
-/// How much is folded at a time when terms are taken one by one. Two tiles fill half of a small first-level cache.
-const TILE_BYTES: usize = 8 << 10;
-
-/// One input of a fold.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Term {
-    pub data: *const u8,
-    /// How many ranks are already folded into it: 1 for a rank's own input. Only an average reads this.
-    pub weight: usize,
-}
-
-#[inline(always)]
-fn total_weight(terms: &[Term]) -> usize {
-    terms.iter().map(|term| term.weight).sum()
-}
-
-// SAFETY: a `Term` gives no access to the memory that it names.
-unsafe impl Send for Term {}
-// SAFETY: as above.
-unsafe impl Sync for Term {}
 
 /// A reduction bound to an element type and to this processor.
 #[derive(Clone, Copy)]

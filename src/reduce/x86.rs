@@ -6,8 +6,8 @@ use std::arch::x86_64::*;
 
 use half::{bf16, f16};
 
-use super::Term;
-use super::instructions::{Body, Instructions};
+use super::interface::{Body, Instructions};
+use super::term::Term;
 use super::vector::{Float, Holds, Vector};
 
 /// AVX2 with F16C: Haswell, Zen and later.

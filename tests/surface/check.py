@@ -53,9 +53,8 @@ def rust() -> Iterator[str]:
     """Reads rustdoc's pages. Unlike its JSON, they need no nightly, and hold the items that other crates define."""
     run("cargo", "doc", "--locked", "--no-deps", "--all-features")
     pages = TARGET / "doc" / "allhands"
-    yield from (
-        f"feature {feature}" for feature in sorted(tomllib.loads((ROOT / "Cargo.toml").read_text())["features"])
-    )
+    features = tomllib.loads((ROOT / "Cargo.toml").read_text())["features"]
+    yield from (f"feature {feature}" for feature in sorted(features) if not feature.startswith("_"))
 
     for index in sorted(pages.rglob("index.html")):
         for export in re.findall(r'<dt id="reexport.*?>(.*?)</dt>', index.read_text()):

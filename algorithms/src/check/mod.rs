@@ -12,6 +12,7 @@ mod values;
 
 use contract::Contract;
 pub use error::{CheckError, Fault};
+use replay::Placement;
 
 use crate::{Request, Schedule};
 
@@ -44,11 +45,4 @@ pub fn check(request: &Request, schedules: &[Schedule], in_flight: usize) -> Res
         replay::check(&contract, schedules, Placement::InPlace)?;
     }
     Ok(())
-}
-
-/// Whether the input and the output are the same memory.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Placement {
-    Apart,
-    InPlace,
 }

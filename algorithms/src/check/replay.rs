@@ -5,8 +5,15 @@
 use std::ops::Range;
 
 use super::values::{Origin, Reductions, Value};
-use super::{CheckError, Contract, Fault, Placement};
+use super::{CheckError, Contract, Fault};
 use crate::{Blocks, Buffer, Collective, Round, Schedule, Source};
+
+/// Whether the input and the output are the same memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Placement {
+    Apart,
+    InPlace,
+}
 
 pub(super) fn check(contract: &Contract, schedules: &[Schedule], placement: Placement) -> Result<(), CheckError> {
     let memories = (0..contract.ranks).map(|rank| Memory::new(contract, rank, placement)).collect();

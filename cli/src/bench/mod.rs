@@ -20,7 +20,7 @@ pub use self::operation::Operation;
 pub use self::options::{Choice, Options};
 use self::report::Report;
 use crate::job::{Invocation, Role, neighbours};
-use crate::{BROKEN_PIPE, FAILURE, SUCCESS};
+use crate::status::{BROKEN_PIPE, FAILURE, SUCCESS};
 
 pub fn main(options: &Options, invocation: &Invocation) -> Result<u8> {
     options.check()?;

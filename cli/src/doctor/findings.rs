@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::Host;
+use super::host::Host;
 use super::links::Link;
 use crate::units;
 

@@ -1,20 +1,19 @@
 //! `allhands doctor`.
 
 mod findings;
+mod host;
 mod links;
 mod report;
 
-use allhands_transport::os;
 use anyhow::Result;
-use rustix::process::{Resource, getrlimit};
-use serde::{Deserialize, Serialize};
 
 use self::findings::Severity;
+use self::host::Host;
 use self::links::Link;
 use self::report::Report;
 use crate::job::{Invocation, Job, Role};
+use crate::status::{FAILURE, SUCCESS};
 use crate::survey::Survey;
-use crate::{FAILURE, SUCCESS};
 
 /// Check the hosts of a job and the links between them
 ///
@@ -27,25 +26,6 @@ pub struct Options {
     json: bool,
     #[command(flatten)]
     job: Job,
-}
-
-/// What a host's first rank finds there.
-#[derive(Serialize, Deserialize)]
-struct Host {
-    name: String,
-    ranks: Vec<usize>,
-    /// Those that it offers to other hosts, best first.
-    addresses: Vec<String>,
-    cores: usize,
-    /// The ranks that use those cores, which in containers can be more than the host's own.
-    ranks_on_cores: usize,
-    instruction_set: String,
-    shared_memory: bool,
-    cuda_devices: usize,
-    /// The hard limit, up to which allhands raises the soft one.
-    descriptor_limit: Option<u64>,
-    /// The lesser of the sizes to which a TCP connection's two buffers may grow.
-    tcp_buffer_bytes: Option<u64>,
 }
 
 pub fn main(options: &Options, invocation: &Invocation) -> Result<u8> {
@@ -71,23 +51,4 @@ pub fn main(options: &Options, invocation: &Invocation) -> Result<u8> {
     let status = survey.leave(status);
     printed?;
     status
-}
-
-impl Host {
-    fn inspect(survey: &Survey, ranks: &[usize]) -> Self {
-        let (member, able) = (&survey.members()[survey.rank()], allhands::capabilities());
-        let cores = survey.cores(survey.rank());
-        Self {
-            name: member.host_name.clone(),
-            ranks: ranks.into(),
-            addresses: member.addresses.iter().map(|address| address.ip().to_string()).collect(),
-            cores: cores.count,
-            ranks_on_cores: cores.ranks,
-            instruction_set: able.instruction_set.into(),
-            shared_memory: able.shared_memory,
-            cuda_devices: able.cuda_devices,
-            descriptor_limit: getrlimit(Resource::Nofile).maximum,
-            tcp_buffer_bytes: os::tcp_buffer_limit_bytes(),
-        }
-    }
 }

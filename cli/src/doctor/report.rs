@@ -4,8 +4,8 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 
-use super::Host;
 use super::findings::{Finding, Severity};
+use super::host::Host;
 use super::links::Link;
 use crate::units;
 

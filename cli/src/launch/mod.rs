@@ -21,7 +21,7 @@ use signal_hook::low_level::{emulate_default_handler, signal_name};
 use self::family::Family;
 use self::port::Port;
 use self::relay::{Relay, Stream};
-use crate::SUCCESS;
+use crate::status::SUCCESS;
 
 /// How long the ranks have to end by themselves after one has failed. Those that use allhands name the cause.
 const REPORT_TIME: Duration = Duration::from_millis(500);

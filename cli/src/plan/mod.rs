@@ -14,7 +14,8 @@ use serde::Serialize;
 
 use crate::bench::{Choice, Operation};
 use crate::job::parse_ranks;
-use crate::{SUCCESS, units};
+use crate::status::SUCCESS;
+use crate::units;
 
 const MAX_DRAWN_RANKS: usize = 16;
 /// A large group's busiest rank is sought among this many on each side of the root, since building every rank's

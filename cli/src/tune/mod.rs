@@ -14,8 +14,9 @@ use tempfile::NamedTempFile;
 
 use self::fit::Kind;
 use crate::job::{Invocation, Job, Role};
+use crate::status::SUCCESS;
 use crate::survey::Survey;
-use crate::{SUCCESS, units};
+use crate::units;
 
 /// Measure a cluster, and write the cost constants by which later jobs choose algorithms
 ///
