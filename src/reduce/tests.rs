@@ -11,7 +11,6 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngSeed};
 
 use super::instructions::INSTRUCTION_SETS;
-use super::term::TILE_BYTES;
 use super::*;
 
 const FLOATS: [DType; 4] = [DType::F16, DType::Bf16, DType::F32, DType::F64];
