@@ -104,9 +104,9 @@ impl CostModel {
     ) -> f64 {
         let times = phases.iter().map(|phase| self.phase_seconds(phase, segments, topology.crowded));
         let (slowest, sum) = times.fold((0.0, 0.0), |(slowest, sum), time| (time.max(slowest), sum + time));
-        // The slowest phase sets the pace, and hides the others but for the first batch. On one host all are work for
+        // The slowest phase sets the pace, and hides the others but for the first wave. On one host all are work for
         // the same cores.
-        let exposed = if topology.hosts() > 1 { segments.batch_fraction() } else { 1.0 };
+        let exposed = if topology.hosts() > 1 { segments.wave_fraction() } else { 1.0 };
         let communication = slowest + (sum - slowest) * exposed;
 
         let ranks = topology.ranks();
@@ -146,11 +146,11 @@ impl CostModel {
 
         let latency = load.rounds as f64 * (link.latency_seconds + wait);
         match load.flow {
-            Flow::Lockstep => work + latency * segments.batches(),
+            Flow::Lockstep => work + latency * segments.waves(),
             Flow::Pipeline { stages } => {
-                let draining = work * stages as f64 * segments.batch_fraction();
+                let draining = work * stages as f64 * segments.wave_fraction();
                 let hidden = if kind == LinkKind::SharedMemory { PREFETCHED * link.latency_seconds } else { 0.0 };
-                work + draining + latency - load.rounds as f64 * hidden + wait * (segments.batches() - 1.0)
+                work + draining + latency - load.rounds as f64 * hidden + wait * (segments.waves() - 1.0)
             }
         }
     }

@@ -21,12 +21,12 @@ pub(crate) struct Load {
     pub flow: Flow,
 }
 
-/// How one batch of segments, those that are in flight together, follows another.
+/// How one wave of segments, those that are in flight together, follows another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Flow {
-    /// Every rank waits for answers, so each batch pays the latency of every round.
+    /// Every rank waits for answers, so each wave pays the latency of every round.
     Lockstep,
-    /// Data flows one way, so latency is paid once. The last batch still has `stages` to pass when the busiest
+    /// Data flows one way, so latency is paid once. The last wave still has `stages` to pass when the busiest
     /// rank is done with it.
     Pipeline { stages: usize },
 }

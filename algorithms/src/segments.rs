@@ -98,12 +98,12 @@ impl Segments {
     }
 
     /// How many times the schedule is run through, `in_flight` segments at a time.
-    pub fn batches(&self) -> f64 {
+    pub fn waves(&self) -> f64 {
         self.count.div_ceil(self.in_flight as u64) as f64
     }
 
-    /// The fraction of the message that is in the first batch.
-    pub fn batch_fraction(&self) -> f64 {
+    /// The fraction of the message that is in the first wave.
+    pub fn wave_fraction(&self) -> f64 {
         (self.in_flight as f64 / self.count as f64).min(1.0)
     }
 }

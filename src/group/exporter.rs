@@ -1,7 +1,7 @@
 //! The thread that takes a rank's notes to rank 0's file.
 //!
-//! A rank sends a **batch**: a byte that says whether it is the last, and then trace events. Rank 0 writes them and
-//! answers with its clock, so an empty batch is how a rank reads that. Only `wait_for` is used, since a blocking call
+//! A rank sends an **update**: a byte that says whether it is the last, and then trace events. Rank 0 writes them and
+//! answers with its clock, so an empty update is how a rank reads that. Only `wait_for` is used, since a blocking call
 //! would run the user's interrupt hook on this thread.
 
 use std::collections::HashMap;
@@ -24,12 +24,12 @@ const CLOCK_INTERVAL: Duration = Duration::from_secs(2);
 const CLOCK_READINGS: usize = 8;
 /// How long a rank waits for rank 0 to answer.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long a rank that is done waits for the others: rank 0 for their last batchs, and they for its answers.
+/// How long a rank that is done waits for the others: rank 0 for their last updates, and they for its answers.
 const CLOSING_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long it then waits for its disk.
 const DISK_TIMEOUT: Duration = Duration::from_secs(10);
-/// A batch takes no further event once it has this size.
-const BATCH_BYTES: usize = 256 << 10;
+/// An update takes no further event once it has this size.
+const UPDATE_BYTES: usize = 256 << 10;
 const TAG: u64 = 0;
 
 /// The running thread.
@@ -116,7 +116,7 @@ impl Exporting {
         let (mut senders, mut next_tick) = (self.group.size() - 1, Instant::now());
         // The others may have nothing to say for any length of time.
         let unhurried = self.group.with_timeout(Duration::MAX);
-        let mut buffer = vec![0u8; BATCH_BYTES + MAX_EVENT_BYTES];
+        let mut buffer = vec![0u8; UPDATE_BYTES + MAX_EVENT_BYTES];
         while senders > 0 {
             let Ok(work) = unhurried.start_receive(buffer, None, TAG) else { break };
             loop {
@@ -129,13 +129,13 @@ impl Exporting {
                     break;
                 }
             }
-            let Ok((batch, received)) = work.wait() else { break };
-            let Some((&is_last, text)) = batch[..received.count].split_first() else { break };
+            let Ok((update, received)) = work.wait() else { break };
+            let Some((&is_last, text)) = update[..received.count].split_first() else { break };
             // Reading the events and writing them anew keeps a peer's text from being anything but text.
             let events = serde_json::Deserializer::from_slice(text).into_iter::<Event>().map_while(Result::ok);
             self.write(&events.filter(|event| event.pid == received.from).collect::<Vec<_>>())?;
             drop(self.group.start_send([self.now()], received.from, TAG));
-            (senders, buffer) = (senders - usize::from(is_last != 0), batch);
+            (senders, buffer) = (senders - usize::from(is_last != 0), update);
         }
         Ok(())
     }
@@ -154,12 +154,12 @@ impl Exporting {
             let events = self.take_events();
             let mut rest = &events[..];
             while !rest.is_empty() {
-                let (mut batch, mut count) = (vec![0], 0);
-                while count < rest.len() && batch.len() < BATCH_BYTES {
-                    rest[count].write(&mut batch);
+                let (mut update, mut count) = (vec![0], 0);
+                while count < rest.len() && update.len() < UPDATE_BYTES {
+                    rest[count].write(&mut update);
                     count += 1;
                 }
-                if !self.send(batch) {
+                if !self.send(update) {
                     return self.write(rest);
                 }
                 rest = &rest[count..];
@@ -184,10 +184,10 @@ impl Exporting {
         }
     }
 
-    /// Says whether rank 0 has written `batch`.
-    fn send(&mut self, batch: Vec<u8>) -> bool {
+    /// Says whether rank 0 has written `update`.
+    fn send(&mut self, update: Vec<u8>) -> bool {
         let asked = self.now();
-        let Ok(work) = self.group.start_send_recv(batch, 0, [0i64], 0, TAG) else { return false };
+        let Ok(work) = self.group.start_send_recv(update, 0, [0i64], 0, TAG) else { return false };
         while !work.wait_for(ANSWER_TIMEOUT) {}
         work.wait().map(|(_, [theirs], _)| self.clock.observe(asked, theirs, self.now())).is_ok()
     }

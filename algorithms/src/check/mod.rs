@@ -16,7 +16,7 @@ use replay::Placement;
 
 use crate::{Request, Schedule};
 
-/// A batch of more segments only repeats what one of this many does.
+/// A wave of more segments only repeats what one of this many does.
 const MOST_IN_FLIGHT: usize = 16;
 
 /// Proves that `schedules`, one for each rank, carry out `request` with `in_flight` segments at a time.

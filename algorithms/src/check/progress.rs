@@ -61,7 +61,7 @@ fn advance(ranks: &mut [Rank], rank: usize) -> bool {
 /// Ordered as the executor runs them.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Slot {
-    batch: usize,
+    wave: usize,
     round: usize,
     segment: usize,
 }
@@ -81,13 +81,13 @@ impl<'a> Rank<'a> {
         Self { rounds: &schedule.rounds, in_flight, finished: 0, outbox: None, unread: Vec::new() }
     }
 
-    /// Its current slot, in a message of one full batch and then one segment.
+    /// Its current slot, in a message of one full wave and then one segment.
     fn slot(&self) -> Option<(Slot, &'a Round)> {
-        let (batch, index, segment) = match self.finished.checked_sub(self.rounds.len() * self.in_flight) {
+        let (wave, index, segment) = match self.finished.checked_sub(self.rounds.len() * self.in_flight) {
             None => (0, self.finished / self.in_flight, self.finished % self.in_flight),
             Some(index) => (1, index, self.in_flight),
         };
-        self.rounds.get(index).map(|round| (Slot { batch, round: round.number, segment }, round))
+        self.rounds.get(index).map(|round| (Slot { wave, round: round.number, segment }, round))
     }
 
     fn offers(&self, slot: Slot, reader: usize) -> bool {
