@@ -166,8 +166,9 @@ def command_line() -> Iterator[str]:
     for command in map(str.split, JSON_COMMANDS):
         yield from sorted(set(fields(f"{command[0]} --json: ", json.loads(run(program, *command, "--json")))))
 
-    known = re.findall(r"KNOWN: .*?= &\[(.*?)\]", (ROOT / "src/settings/spelling.rs").read_text(), re.DOTALL)[0]
-    yield from sorted(f"ALLHANDS_{name}" for name in re.findall(r'"(\w+)"', known))
+    settings = re.findall(r"^    (\w+): .*;$", (ROOT / "src/settings/table.rs").read_text(), re.MULTILINE)
+    [others] = re.findall(r"const OTHERS: .*? = (.*?);", (ROOT / "src/settings/spelling.rs").read_text(), re.DOTALL)
+    yield from sorted(f"ALLHANDS_{name.upper()}" for name in settings + ast.literal_eval(others))
 
 
 def flags(program: str, command: list[str]) -> Iterator[str]:
