@@ -4,6 +4,7 @@
 
 mod bench;
 mod doctor;
+mod explain;
 mod job;
 mod launch;
 mod merge;
@@ -71,6 +72,7 @@ enum Command {
     Plan(plan::Options),
     Tune(tune::Options),
     Merge(merge::Options),
+    Explain(explain::Options),
 }
 
 impl Program {
@@ -84,6 +86,7 @@ impl Program {
             Command::Plan(options) => plan::main(&options),
             Command::Tune(options) => tune::main(&options, invocation),
             Command::Merge(options) => merge::main(&options),
+            Command::Explain(options) => explain::main(&options),
         }
     }
 }

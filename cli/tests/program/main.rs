@@ -2,6 +2,8 @@
 
 mod bench;
 mod cluster;
+mod explain;
+mod formats;
 mod plan;
 mod run;
 #[path = "../../../tests/common/skip.rs"]

@@ -28,6 +28,8 @@ fn bad_flags_are_refused_once_and_by_name() {
         ("plan all_reduce --ranks 17 --draw", 1, "up to 16 ranks"),
         ("plan all_reduce --ranks 4 --tuning Cargo.toml", 1, "cannot use the tuning file"),
         ("merge -o merged.json Cargo.toml", 1, "not an allhands timeline"),
+        ("explain src", 1, "found no flight record"),
+        ("explain /dev/zero", 1, "too large"),
         ("tune --ranks 1", 1, "needs two ranks"),
         ("tune -o no/such/folder", 1, "cannot write"),
         ("tune -o src", 1, "not a regular file"),
