@@ -22,6 +22,7 @@ class Options:
     name: str | None = None
     timeout: float | timedelta | str | None = None
     connect_timeout: float | timedelta | str | None = None
+    silence_timeout: float | timedelta | str | None = None
     transport: str | None = None
     algorithm: str | None = None
     reproducible: bool | None = None

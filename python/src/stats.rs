@@ -45,6 +45,12 @@ impl Stats {
         self.0.waiting_for.clone()
     }
 
+    /// The ranks whose hosts are silent now, and have not been taken for dead.
+    #[getter]
+    fn suspected(&self) -> Vec<usize> {
+        self.0.suspected.clone()
+    }
+
     /// The algorithm cache's hits, misses, evictions, entries, bytes_held and pinned_bytes.
     #[getter]
     fn cache(&self) -> BTreeMap<&'static str, u64> {

@@ -31,6 +31,11 @@ pub(crate) fn raised(kind: ErrorKind, ranks: Vec<usize>, text: String) -> Fault 
     Fault::Raised { code, ranks, text: plain_text(&text) }
 }
 
+/// Whether `fault` was [`raised`] with [`ErrorKind::Timeout`].
+pub(super) fn is_raised_timeout(fault: &Fault) -> bool {
+    matches!(*fault, Fault::Raised { code, .. } if RAISED_KINDS.get(usize::from(code)) == Some(&ErrorKind::Timeout))
+}
+
 /// What a group and its ranks are called.
 #[derive(Clone)]
 pub(crate) struct Names {
@@ -83,14 +88,24 @@ impl Names {
         }
     }
 
+    /// Whether this rank is in the call of this number.
     fn is_current(&self, number: u64) -> bool {
-        number.checked_add(1) == Some(self.membership.journal().begun())
+        let journal = self.membership.journal();
+        number.checked_add(1) == Some(journal.begun()) && journal.finished() == number
     }
 
     fn cause(&self, fault: &Fault) -> (ErrorKind, Vec<usize>, String) {
         match *fault {
             Fault::Died { rank } => {
                 (ErrorKind::Died, vec![rank], format!("{} closed its connection without a goodbye", self.rank(rank)))
+            }
+            Fault::Refused { rank } => {
+                let text = format!("{} is gone without a goodbye: its host refuses connections to it", self.rank(rank));
+                (ErrorKind::Died, vec![rank], text)
+            }
+            Fault::Split { rank } => {
+                let text = format!("{} could not reach this side of the network, and has given it up", self.rank(rank));
+                (ErrorKind::Died, vec![rank], text)
             }
             Fault::Silent { rank } => {
                 let text = format!("{} has gone silent: its host is down or off the network", self.rank(rank));
@@ -101,6 +116,18 @@ impl Names {
                 let text =
                     format!("{one_name} and {other_name} cannot reach each other; check the network between them");
                 (ErrorKind::Unreachable, vec![one, other], text)
+            }
+            Fault::BlackHole { from, to } => {
+                let (sender, receiver) = (self.rank(from), self.rank(to));
+                let text = format!(
+                    "data from {sender} does not reach {receiver}, although its host answers; check the MTU and the \
+                     firewalls between them"
+                );
+                (ErrorKind::Unreachable, vec![from, to], text)
+            }
+            Fault::WatchPanicked { rank, ref text } => {
+                let text = format!("{} met a panic on its watch thread: {}", self.rank(rank), plain_text(text));
+                (ErrorKind::Panicked, vec![rank], text)
             }
             Fault::Unreachable { from, to, ref reason } => {
                 let text = format!("rank {from} cannot reach {}: {}", self.rank(to), plain_text(reason));

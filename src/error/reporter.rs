@@ -7,7 +7,7 @@ use allhands_transport::Fault;
 use allhands_transport::watch::Report;
 
 use super::ErrorKind;
-use super::explain::{Names, raised};
+use super::explain::{Names, is_raised_timeout, raised};
 
 /// How often a stalled call asks the ranks that it waits for whether they are in the same call, and still there.
 pub(crate) const STALL_INTERVAL: Duration = Duration::from_millis(200);
@@ -27,9 +27,11 @@ impl Reporter {
         self.fail(raised(kind, vec![rank], format!("{} {did}", self.names.rank(rank))))
     }
 
-    /// Fails the group on all ranks, and returns the fault that then stands.
+    /// Fails the group on all ranks, and returns the fault that then stands. A timeout gives way to trouble that the
+    /// watch knows of in the network, such as a silent host.
     pub fn fail(&self, fault: Fault) -> Fault {
-        (self.report)(Report::Failed(fault.clone()));
+        let report = if is_raised_timeout(&fault) { Report::GaveUp } else { Report::Failed };
+        (self.report)(report(fault.clone()));
         self.names.membership.fault().unwrap_or(fault)
     }
 }

@@ -110,6 +110,13 @@ impl Builder {
         self.set(|settings| settings.connect_timeout = timeout)
     }
 
+    /// How long a host may be silent, or a link between two live ranks dead, before that is an error: a minute by
+    /// default, at least two seconds, and [`Duration::MAX`] for ever. Shorter outages are waited out, with a warning on
+    /// standard error. A process that is killed is noticed at once, whatever this is.
+    pub fn silence_timeout(self, timeout: Duration) -> Self {
+        self.set(|settings| settings.silence_timeout = timeout)
+    }
+
     /// Whether ranks of one host share memory. It must be the same on all ranks.
     pub fn transport(self, transport: Transport) -> Self {
         self.set(|settings| settings.transport = transport)

@@ -172,7 +172,7 @@ impl Meter {
         waiting_for.sort_unstable();
         waiting_for.dedup();
         let [collectives @ .., sends, receives] = kinds;
-        Stats { collectives, sends, receives, waited_for, waiting_for, cache: Default::default() }
+        Stats { collectives, sends, receives, waited_for, waiting_for, ..Stats::default() }
     }
 
     /// The times of the collective of this number, which the journal still has.

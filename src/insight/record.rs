@@ -47,6 +47,7 @@ impl Record<'_> {
             "pid": member.pid,
             "error": self.error.as_ref().map(error),
             "waiting_for": self.stats.waiting_for,
+            "suspected": self.stats.suspected,
             "collectives": stamps.map(|stamp| self.collective(stamp)).collect::<Value>(),
             "queued_collectives": self.queued,
             "messages": ended.chain(unfinished.map(|pending| message(pending, "running"))).collect::<Value>(),

@@ -23,6 +23,9 @@ pub struct Stats {
     pub waited_for: Vec<Duration>,
     /// The ranks that it is waiting for now, or was when a collective failed.
     pub waiting_for: Vec<usize>,
+    /// The ranks whose hosts are silent now, and have not been taken for dead. See
+    /// [`Builder::silence_timeout`](crate::Builder::silence_timeout).
+    pub suspected: Vec<usize>,
     /// The algorithm cache.
     pub cache: CacheStats,
 }
@@ -99,6 +102,9 @@ impl fmt::Display for Stats {
         if !self.waiting_for.is_empty() {
             writeln!(formatter, "waiting for {}", list(&self.waiting_for))?;
         }
+        if !self.suspected.is_empty() {
+            writeln!(formatter, "suspected to be down or cut off: {}", list(&self.suspected))?;
+        }
         let CacheStats { hits, misses, evictions, entries, bytes_held, .. } = self.cache;
         let held = size(bytes_held);
         write!(formatter, "cache: hits {hits}, misses {misses}, evictions {evictions}, entries {entries}, held {held}")
@@ -131,12 +137,14 @@ mod tests {
             CallStats { calls: 12, bytes: 3 << 19, waited: milliseconds(1203), time: None };
         stats.sends = CallStats { calls: 1, bytes: 5, waited: Duration::ZERO, time: Some(Duration::from_micros(7)) };
         stats.waiting_for = vec![2];
+        stats.suspected = vec![2];
         let expected = [
             "                    calls       bytes     waited       time",
             "reduce_scatter         12     1.5 MiB       1.2s          -",
             "send                    1         5 B      0.0ns      7.0µs",
             "waited 1.2s for rank 2, 3.0ms for rank 1",
             "waiting for rank 2",
+            "suspected to be down or cut off: rank 2",
             "cache: hits 0, misses 0, evictions 0, entries 0, held 0 B",
         ];
         assert_eq!(stats.to_string(), expected.join("\n"));

@@ -8,7 +8,7 @@ use allhands_transport::watch::Report;
 use allhands_transport::{Fault, Membership, Mesh};
 
 use crate::collective::Engine;
-use crate::error::{Reporter, STALL_INTERVAL, list, raised, seconds};
+use crate::error::{Reporter, STALL_INTERVAL, raised, seconds};
 use crate::{Error, ErrorKind, Result};
 
 /// Nothing signals that a socket's bytes have been acknowledged, so that is polled, less and less often.
@@ -89,7 +89,11 @@ impl Closing {
         if behind.is_empty() || group.obstacle(calls - 1).is_some() {
             return Some(behind.is_empty());
         }
-        is_late.then(|| self.time_out(behind, &format!("to finish call #{}", calls - 1))).map(|()| false)
+        if is_late {
+            // They may only be waiting for a third rank. The watch asks around, and then fails the call.
+            (self.reporter.report)(Report::TimedOut(self.timeout, behind));
+        }
+        None
     }
 
     /// Whether the peers' hosts have all that was sent over `mesh`, or `None` while that is worth waiting for.
@@ -100,13 +104,15 @@ impl Closing {
         }
         let Some(peer) = mesh.drain() else { return Some(true) };
         (self.reporter.report)(Report::Expecting(vec![peer]));
-        is_late.then(|| self.time_out(vec![peer], "to take what it was sent")).map(|()| false)
+        is_late.then(|| self.time_out(peer)).map(|()| false)
     }
 
-    fn time_out(&self, ranks: Vec<usize>, to: &str) {
-        let (rank, waited, awaited) = (self.group().rank(), seconds(self.timeout), list(&ranks));
-        let text = format!("rank {rank} timed out after {waited} while closing, waiting for {awaited} {to}");
-        self.reporter.fail(raised(ErrorKind::Timeout, ranks, text));
+    fn time_out(&self, peer: usize) {
+        let (rank, waited) = (self.group().rank(), seconds(self.timeout));
+        let text = format!(
+            "rank {rank} timed out after {waited} while closing, waiting for rank {peer} to take what it was sent"
+        );
+        self.reporter.fail(raised(ErrorKind::Timeout, vec![peer], text));
     }
 
     /// The error that no call has returned, if it concerns something that this rank took for done.

@@ -72,6 +72,7 @@ impl Inspector<'_> {
     fn stats_with(&self, unfinished: &[Message]) -> Stats {
         let mut stats = self.context.meter.read(unfinished);
         stats.cache = self.cache_counters.read();
+        stats.suspected = self.context.runtime.endpoint.suspected(self.context.membership());
         stats
     }
 }

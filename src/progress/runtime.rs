@@ -61,7 +61,9 @@ impl Runtime {
         let core_shares = Vec::from_iter(roster.cores().into_iter().map(Cores::share));
         let crowded = core_shares[rank] == 0;
         let worker = Worker::start(crowded).map_err(failed)?;
-        let (endpoint, world) = Endpoint::start(roster.clone(), rank, connector, waker(&worker)).map_err(failed)?;
+        let (endpoint, world) =
+            Endpoint::start(roster.clone(), rank, connector, settings.silence_timeout, waker(&worker))
+                .map_err(failed)?;
         let runtime = Self {
             endpoint: Arc::new(endpoint),
             roster,

@@ -63,6 +63,8 @@ settings! {
     name: Option<String> = None, Text, Rank;
     timeout: Duration = Duration::from_secs(30 * 60), Timeout(Duration::ZERO), Rank;
     connect_timeout: Duration = Duration::from_secs(5 * 60), Timeout(Duration::ZERO), Rank;
+    /// Only the first group's counts, since all groups share one watch.
+    silence_timeout: Duration = Duration::from_secs(60), Timeout(Duration::from_secs(2)), Rank;
     transport: Transport = Transport::Auto, Transport, AllRanks;
     /// `None` leaves the choice to the cost model.
     algorithm: Option<Algorithm> = None, Algorithm, AllRanks;

@@ -6,12 +6,15 @@
 //!
 //! `ALLHANDS_TEST_SEED` is the first seed and `ALLHANDS_TEST_SEEDS` their number, which is one if only the first is set.
 
+mod faults;
 mod handover;
 mod network;
 mod order;
 mod random;
 mod rank;
 mod scenario;
+mod socket;
+mod trouble;
 mod verdict;
 mod watcher;
 mod world;
@@ -28,8 +31,6 @@ use self::world::History;
 use crate::{Algorithm, Error, ErrorKind};
 
 const DEFAULT_SEEDS: u64 = 1000;
-/// Seeds that once gave a wrong error.
-const PINNED_SEEDS: [u64; 4] = [19354, 25100, 38303, 75950];
 const SHOWN_FAILURES: usize = 20;
 
 #[test]
@@ -60,14 +61,6 @@ fn every_run_ends_in_the_reference_result_or_a_just_error() {
     if seeds.end - seeds.start >= DEFAULT_SEEDS {
         assert_eq!(endings.len(), 7, "some kind of ending never came up");
         assert_eq!(algorithms.len(), Algorithm::ALL.len(), "some algorithm never ran");
-    }
-}
-
-#[test]
-fn lost_goodbyes_and_early_silence_are_blamed_rightly() {
-    for seed in PINNED_SEEDS {
-        let (scenario, history) = simulate(seed);
-        assert_eq!(judge(&scenario, &history), Ok(()), "ALLHANDS_TEST_SEED={seed}");
     }
 }
 

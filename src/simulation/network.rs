@@ -1,15 +1,18 @@
 //! Virtual time, and connections in memory that behave as TCP does at its least helpful.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
+use std::io::ErrorKind;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use allhands_transport::Pipe;
-use allhands_transport::watch::SILENCE;
+use allhands_transport::watch::{DIAL_TIMEOUT, StuckLink};
 use parking_lot::Mutex;
 
+use super::faults::{Blockage, Faults, KEEP_ALIVE, NEVER};
 use super::random::Random;
+
+/// A data link counts as stuck once its oldest packet has been under way for this long, which is three tries.
+const STUCK_AFTER: Duration = Duration::from_millis(1400);
 
 /// One of a rank's two threads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -34,31 +37,42 @@ pub struct Network {
     pub now: Duration,
     pub random: Random,
     latency: Duration,
+    faults: Faults,
     agenda: BTreeSet<(Duration, Cause, Thread)>,
     /// For each rank, the alarms of its two threads.
     alarms: Vec<[Duration; 2]>,
-    /// The two ends of a connection are neighbours.
-    ends: Vec<End>,
+    /// The two ends of a connection are neighbours: the peer of `end` is `end ^ 1`.
+    pub ends: Vec<End>,
     /// For each rank that still listens, the connections that it has yet to accept.
     backlogs: Vec<Option<Vec<usize>>>,
-    severed: BTreeSet<(usize, usize)>,
+    /// The ends of data links to which a packet has been seriously delayed.
+    delayed: BTreeSet<usize>,
 }
 
 /// One end of a connection, with all that has been sent to it and not read.
-struct End {
-    owner: Thread,
-    capacity_bytes: usize,
-    unread: VecDeque<u8>,
-    arrived_bytes: usize,
-    under_way: VecDeque<(Duration, Packet)>,
+pub struct End {
+    pub owner: Thread,
+    /// The group of a data link.
+    group: u128,
+    pub capacity_bytes: usize,
+    pub unread: VecDeque<u8>,
+    pub arrived_bytes: usize,
+    under_way: VecDeque<Packet>,
     /// What reading gives once the bytes that have arrived are read.
-    ending: Option<ErrorKind>,
+    pub ending: Option<ErrorKind>,
+    /// When TCP's own handshake is done.
+    made: Duration,
+    /// After how much silence the kernel ends it, and when that will be.
+    timeout: Option<Duration>,
+    times_out: Option<Duration>,
+    is_closed: bool,
 }
 
-#[derive(Clone, Copy)]
-enum Packet {
-    Bytes(usize),
-    Ending(ErrorKind),
+struct Packet {
+    sent: Duration,
+    due: Duration,
+    /// So many bytes, or the end of the stream.
+    content: Result<usize, ErrorKind>,
 }
 
 impl Thread {
@@ -74,18 +88,18 @@ impl Thread {
 
 impl End {
     /// Half of the capacity is the reader's kernel's. The rest is the writer's, though a read may go on into it.
-    fn delivered_bytes(&self) -> usize {
+    pub fn delivered_bytes(&self) -> usize {
         self.arrived_bytes.min(self.capacity_bytes / 2)
     }
 }
 
 /// Time.
 impl Network {
-    /// A network of `size` ranks, on which a packet takes up to `latency`.
-    pub fn new(size: usize, latency: Duration, random: Random) -> SharedNetwork {
-        let (now, agenda, ends, severed) = Default::default();
+    /// A network on which a packet takes up to `latency`, unless `faults` hold it up.
+    pub fn new(latency: Duration, faults: Faults, random: Random) -> SharedNetwork {
+        let ((now, agenda, ends, delayed), size) = (Default::default(), faults.hosts.len());
         let (alarms, backlogs) = (vec![[now; 2]; size], vec![Some(Vec::new()); size]);
-        Arc::new(Mutex::new(Self { now, random, latency, agenda, alarms, ends, backlogs, severed }))
+        Arc::new(Mutex::new(Self { now, random, latency, faults, agenda, alarms, ends, backlogs, delayed }))
     }
 
     /// Moves the clock to the next waking.
@@ -108,195 +122,201 @@ impl Network {
     }
 }
 
-/// Connections.
+/// Trouble.
 impl Network {
-    /// From now on drops every packet between two ranks. Only the watch's sockets ever notice.
-    pub fn sever(&mut self, one: usize, other: usize) {
-        self.severed.extend([(one, other), (other, one)]);
-        for end in 0..self.ends.len() {
-            if [(one, other), (other, one)].contains(&self.path(end)) {
-                self.settle(end).under_way.clear();
-                self.time_out(end);
-            }
+    /// Adds blockages, which begin now or later, and from now on loses one packet in `loss_odds`.
+    pub fn damage(&mut self, blockages: Vec<Blockage>, loss_odds: Option<usize>) {
+        self.faults.loss_odds = loss_odds;
+        self.faults.blockages.extend(blockages);
+        (0..self.ends.len()).for_each(|end| self.plan_timeout(end));
+    }
+
+    /// Resets one of the watch's links between `rank` and another host, as a firewall may. One end may hear of it later.
+    pub fn reset_a_watch_link(&mut self, rank: usize) {
+        let is_candidate = |&end: &usize| {
+            let (End { owner, is_closed, made, .. }, (from, to)) = (&self.ends[end], self.path(end));
+            *owner == Thread::Watcher(rank)
+                && !is_closed
+                && *made <= self.now
+                && self.faults.hosts[from] != self.faults.hosts[to]
+        };
+        let candidates: Vec<_> = (0..self.ends.len()).filter(is_candidate).collect();
+        if !candidates.is_empty() {
+            let end = self.random.pick(&candidates);
+            self.end_at(end, self.now, ErrorKind::ConnectionReset);
+            self.reset(end);
         }
     }
 
-    /// Refuses the connections to `rank` that it has not accepted, and all later ones.
-    pub fn stop_listening(&mut self, rank: usize) {
-        self.backlogs[rank].take().into_iter().flatten().for_each(|end| self.close(end));
+    /// The data links on which the packets of `rank` are stuck, with times that count from `origin`.
+    pub fn stuck_links(&mut self, rank: usize, origin: Instant) -> Vec<StuckLink> {
+        let mut stuck = Vec::new();
+        for end in self.delayed.clone() {
+            let (now, (from, peer), is_closed) = (self.now, self.path(end), self.ends[end ^ 1].is_closed);
+            let &mut End { group, ref under_way, .. } = self.settle(end);
+            let oldest = under_way.front().map(|packet| packet.sent);
+            if let Some(sent) = oldest.filter(|&sent| from == rank && !is_closed && sent + STUCK_AFTER <= now) {
+                let last_try = origin + self.faults.last_try(sent, now - self.latency);
+                stuck.push(StuckLink { group, peer, since: origin + sent, last_try });
+            }
+        }
+        stuck
     }
 
-    fn connect(&mut self, owners: [Thread; 2], capacity_bytes: usize) -> [usize; 2] {
+    /// For how long `end` has heard nothing.
+    pub fn silence(&self, end: usize) -> Duration {
+        let since = self.faults.blocked_since(self.path(end), self.ends[end].made, self.now);
+        since.map_or(Duration::ZERO, |since| self.now.saturating_sub(since))
+    }
+
+    fn plan_timeout(&mut self, end: usize) {
+        if let End { timeout: Some(timeout), times_out: None, is_closed: false, made, owner, .. } = self.ends[end] {
+            self.ends[end].times_out = self.faults.silence(self.path(end), made, timeout, &mut self.random);
+            self.ends[end].times_out.inspect(|&due| self.signal(owner, due));
+        }
+    }
+}
+
+/// Connections.
+impl Network {
+    /// Refuses the connections to `rank` that it has not accepted, and all later ones.
+    pub fn stop_listening(&mut self, rank: usize) {
+        self.backlogs[rank].take().into_iter().flatten().for_each(|end| self.reset(end));
+    }
+
+    pub fn connect(&mut self, owners: [Thread; 2], group: u128, capacity_bytes: usize) -> [usize; 2] {
         self.ends.extend(owners.map(|owner| {
-            let (unread, under_way) = Default::default();
-            End { owner, capacity_bytes, unread, arrived_bytes: 0, under_way, ending: None }
+            let (unread, under_way, ending, timeout, times_out) = Default::default();
+            let (arrived_bytes, made, is_closed) = (0, self.now, false);
+            End {
+                owner,
+                group,
+                capacity_bytes,
+                unread,
+                arrived_bytes,
+                under_way,
+                ending,
+                made,
+                timeout,
+                times_out,
+                is_closed,
+            }
         }));
         [self.ends.len() - 2, self.ends.len() - 1]
     }
 
-    fn path(&self, end: usize) -> (usize, usize) {
-        (self.ends[end ^ 1].owner.rank(), self.ends[end].owner.rank())
-    }
-
-    /// The kernel counts from the last answer or from the first unanswered byte, so its verdict may be early or late.
-    fn time_out(&mut self, end: usize) {
-        if self.ends[end].owner.is_watcher() {
-            let due = self.now + SILENCE * 2 / 3 + self.random.time(SILENCE * 2 / 3);
-            self.ends[end].under_way.push_back((due, Packet::Ending(ErrorKind::TimedOut)));
-            self.signal(self.ends[end].owner, due);
-        }
-    }
-
-    fn transmit(&mut self, to: usize, packet: Packet) {
-        if !self.severed.contains(&self.path(to)) {
-            let End { owner, ref mut under_way, .. } = self.ends[to];
-            let due = self.now + self.random.time(self.latency);
-            let due = under_way.back().map_or(due, |&(previous, _)| due.max(previous));
-            under_way.push_back((due, packet));
-            self.signal(owner, due);
-        }
-    }
-
-    /// Takes in the packets that have reached `end`.
-    fn settle(&mut self, end: usize) -> &mut End {
-        let end = &mut self.ends[end];
-        while let Some(&(_, packet)) = end.under_way.front().filter(|&&(due, _)| due <= self.now) {
-            end.under_way.pop_front();
-            match packet {
-                Packet::Bytes(bytes) => end.arrived_bytes += bytes,
-                Packet::Ending(kind) => _ = end.ending.get_or_insert(kind),
+    /// After `pause`, connects one rank's watcher to another's, or fails to. Returns the dialler's end.
+    pub fn dial(&mut self, from: usize, to: usize, pause: Duration) -> usize {
+        let [end, far_end] = self.connect([from, to].map(Thread::Watcher), 0, usize::MAX);
+        let start = self.now + pause;
+        let passes = |&time: &Duration| {
+            [(from, to), (to, from)].into_iter().all(|path| !self.faults.drops(path, true, time, &mut self.random))
+        };
+        let made = [start, start + KEEP_ALIVE].into_iter().find(passes);
+        let answered = made.map(|made| made + self.random.time(self.latency));
+        [end, far_end].into_iter().for_each(|end| self.ends[end].made = answered.unwrap_or(NEVER));
+        match (answered, &mut self.backlogs[to]) {
+            (None, _) => self.end_at(end, start + DIAL_TIMEOUT, ErrorKind::TimedOut),
+            (Some(answered), None) => self.end_at(end, answered, ErrorKind::ConnectionRefused),
+            (Some(answered), Some(backlog)) => {
+                backlog.push(far_end);
+                self.signal(Thread::Watcher(from), answered);
+                self.set_timeout(end, 2 * DIAL_TIMEOUT);
             }
         }
         end
     }
 
-    /// A close that finds unread bytes is a reset, and loses what is still queued. The watch never queues anything.
-    fn close(&mut self, end: usize) {
-        let is_reset = !self.ends[end].unread.is_empty();
-        if is_reset && !self.ends[end].owner.is_watcher() {
-            let peer = self.settle(end ^ 1);
+    /// Whether the dial of this `end` has been accepted by the peer's host.
+    pub fn is_answered(&self, end: usize) -> bool {
+        self.ends[end].made <= self.now && self.backlogs[self.path(end).0].is_some()
+    }
+
+    /// The end of a connection that was dialled to `rank` and has sent something.
+    pub fn accept(&mut self, rank: usize) -> Option<usize> {
+        let backlog = self.backlogs[rank].clone()?;
+        let place = backlog.iter().position(|&end| self.settle(end).arrived_bytes > 0)?;
+        Some(self.backlogs[rank].as_mut()?.remove(place))
+    }
+
+    /// Has `end` fail once it has heard nothing for `timeout`.
+    pub fn set_timeout(&mut self, end: usize, timeout: Duration) {
+        (self.ends[end].timeout, self.ends[end].times_out) = (Some(timeout), None);
+        self.plan_timeout(end);
+    }
+
+    /// The ranks that send to `end` and that own it.
+    pub fn path(&self, end: usize) -> (usize, usize) {
+        (self.ends[end ^ 1].owner.rank(), self.ends[end].owner.rank())
+    }
+
+    pub fn transmit(&mut self, to: usize, content: Result<usize, ErrorKind>) {
+        let (End { owner, made, .. }, path) = (&self.ends[to], self.path(to));
+        let (owner, sent) = (*owner, self.now.max(*made));
+        let passed = self.faults.passage(path, owner.is_watcher(), sent, &mut self.random);
+        let due = passed + self.random.time(self.latency);
+        let due = self.ends[to].under_way.back().map_or(due, |previous| due.max(previous.due));
+        self.ends[to].under_way.push_back(Packet { sent, due, content });
+        self.signal(owner, due);
+        if !owner.is_watcher() && due >= sent + STUCK_AFTER {
+            self.delayed.insert(to);
+            self.signal(Thread::Watcher(path.0), sent + STUCK_AFTER);
+        }
+    }
+
+    /// Takes in the packets that have reached `end`.
+    pub fn settle(&mut self, end: usize) -> &mut End {
+        let end = &mut self.ends[end];
+        let until = end.times_out.map_or(self.now, |due| due.min(self.now));
+        while end.ending.is_none() && end.under_way.front().is_some_and(|packet| packet.due <= until) {
+            match end.under_way.pop_front().map_or(Ok(0), |packet| packet.content) {
+                Ok(bytes) => end.arrived_bytes += bytes,
+                Err(kind) => end.ending = Some(kind),
+            }
+        }
+        if end.times_out.is_some_and(|due| due <= self.now) {
+            end.ending.get_or_insert(ErrorKind::TimedOut);
+        }
+        end
+    }
+
+    /// A close that finds unread bytes is a reset.
+    pub fn close(&mut self, end: usize) {
+        if self.settle(end).arrived_bytes > 0 || !self.ends[end].owner.is_watcher() && !self.ends[end].unread.is_empty()
+        {
+            self.reset(end);
+        } else if !std::mem::replace(&mut self.ends[end].is_closed, true) {
+            self.transmit(end ^ 1, Err(ErrorKind::UnexpectedEof));
+        }
+    }
+
+    /// Ends a connection at once. What is still queued is lost, and so is all that would have had to be repeated.
+    pub fn reset(&mut self, end: usize) {
+        if std::mem::replace(&mut self.ends[end].is_closed, true) {
+            return;
+        }
+        let (path, is_watch) = (self.path(end ^ 1), self.ends[end].owner.is_watcher());
+        let mut sent = self.now.max(self.ends[end].made);
+        // A reset is sent once. If it is lost, the peer gets another when its kernel next asks.
+        while sent < self.now + 200 * KEEP_ALIVE && self.faults.drops(path, is_watch, sent, &mut self.random) {
+            sent += KEEP_ALIVE;
+        }
+        let (latency, peer) = (self.latency, self.settle(end ^ 1));
+        if is_watch {
+            let in_flight = peer.under_way.iter().take_while(|packet| packet.due <= packet.sent + 2 * latency).count();
+            peer.under_way.truncate(in_flight);
+        } else {
             peer.arrived_bytes = peer.delivered_bytes();
             peer.under_way.clear();
         }
-        let kind = if is_reset { ErrorKind::ConnectionReset } else { ErrorKind::UnexpectedEof };
-        self.transmit(end ^ 1, Packet::Ending(kind));
+        let due = sent + self.random.time(latency);
+        self.end_at(end ^ 1, due, ErrorKind::ConnectionReset);
     }
 
-    /// All of `bytes`, or now and then only some.
-    fn shorten(&mut self, bytes: usize) -> usize {
-        if bytes > 1 && self.random.one_in(4) { 1 + self.random.below(bytes) } else { bytes }
-    }
-}
-
-/// One end of a connection. Dropping it closes it.
-pub struct Socket {
-    network: SharedNetwork,
-    end: usize,
-}
-
-impl Socket {
-    /// A connection between two ranks' callers, which holds `capacity_bytes` each way.
-    pub fn pair(network: &SharedNetwork, ranks: [usize; 2], capacity_bytes: usize) -> [Self; 2] {
-        let ends = network.lock().connect(ranks.map(Thread::Caller), capacity_bytes);
-        ends.map(|end| Self { network: network.clone(), end })
-    }
-
-    /// A connection from one rank's watcher to another's, which may turn out to be refused or to lead nowhere.
-    pub fn dial(shared: &SharedNetwork, from: usize, to: usize) -> Self {
-        let mut network = shared.lock();
-        let [end, far_end] = network.connect([from, to].map(Thread::Watcher), usize::MAX);
-        if network.severed.contains(&(from, to)) {
-            let due = network.now + SILENCE;
-            network.ends[end].under_way.push_back((due, Packet::Ending(ErrorKind::TimedOut)));
-            network.signal(Thread::Watcher(from), due);
-        } else if let Some(backlog) = &mut network.backlogs[to] {
-            backlog.push(far_end);
-        } else {
-            network.close(far_end);
-        }
-        Self { network: shared.clone(), end }
-    }
-
-    /// A connection that was dialled to `rank` and has sent something, with the rank that dialled it.
-    pub fn accept(shared: &SharedNetwork, rank: usize) -> Option<(usize, Self)> {
-        let mut network = shared.lock();
-        let backlog = network.backlogs[rank].clone()?;
-        let place = backlog.iter().position(|&end| network.settle(end).arrived_bytes > 0)?;
-        let end = network.backlogs[rank].as_mut()?.remove(place);
-        Some((network.path(end).0, Self { network: shared.clone(), end }))
-    }
-}
-
-impl Read for Socket {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.read_vectored(&mut [IoSliceMut::new(buffer)])
-    }
-
-    fn read_vectored(&mut self, buffers: &mut [IoSliceMut]) -> io::Result<usize> {
-        let mut network = self.network.lock();
-        let &mut End { arrived_bytes, ending, .. } = network.settle(self.end);
-        match (arrived_bytes, ending) {
-            (0, Some(ErrorKind::UnexpectedEof)) => return Ok(0),
-            (0, ending) => return Err(ending.unwrap_or(ErrorKind::WouldBlock).into()),
-            _ => {}
-        }
-        let bytes = network.shorten(arrived_bytes.min(buffers.iter().map(|buffer| buffer.len()).sum()));
-        let end = &mut network.ends[self.end];
-        let (was_full, mut left) = (end.unread.len() == end.capacity_bytes, bytes);
-        for buffer in buffers {
-            let part = left.min(buffer.len());
-            end.unread.read_exact(&mut buffer[..part])?;
-            left -= part;
-        }
-        end.arrived_bytes -= bytes;
-        if was_full {
-            let (writer, now) = (network.ends[self.end ^ 1].owner, network.now);
-            network.signal(writer, now);
-        }
-        Ok(bytes)
-    }
-}
-
-impl Write for Socket {
-    fn write(&mut self, buffer: &[u8]) -> io::Result<usize> {
-        self.write_vectored(&[IoSlice::new(buffer)])
-    }
-
-    fn write_vectored(&mut self, buffers: &[IoSlice]) -> io::Result<usize> {
-        let (mut network, peer) = (self.network.lock(), self.end ^ 1);
-        if network.settle(self.end).ending.is_some() {
-            return Err(ErrorKind::BrokenPipe.into());
-        }
-        let room = network.ends[peer].capacity_bytes - network.ends[peer].unread.len();
-        if room == 0 {
-            return Err(ErrorKind::WouldBlock.into());
-        }
-        let bytes = network.shorten(room.min(buffers.iter().map(|buffer| buffer.len()).sum()));
-        let mut left = bytes;
-        for buffer in buffers {
-            let part = left.min(buffer.len());
-            network.ends[peer].unread.extend(&buffer[..part]);
-            left -= part;
-        }
-        network.transmit(peer, Packet::Bytes(bytes));
-        Ok(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-impl Pipe for Socket {
-    fn is_delivered(&self) -> bool {
-        let mut network = self.network.lock();
-        let peer = network.settle(self.end ^ 1);
-        peer.delivered_bytes() == peer.unread.len()
-    }
-}
-
-impl Drop for Socket {
-    fn drop(&mut self) {
-        self.network.lock().close(self.end);
+    fn end_at(&mut self, end: usize, due: Duration, kind: ErrorKind) {
+        let End { owner, ref mut under_way, .. } = self.ends[end];
+        let due = under_way.back().map_or(due, |previous| due.max(previous.due));
+        under_way.push_back(Packet { sent: due, due, content: Err(kind) });
+        self.signal(owner, due);
     }
 }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use allhands_algorithms::{CostModel, Topology};
 use allhands_transport::roster::Roster;
+use allhands_transport::watch::{Warning, Watch};
 use allhands_transport::{Membership, Mesh, Pipe};
 use parking_lot::Mutex;
 
@@ -15,7 +16,7 @@ use super::random::Random;
 use super::scenario::{Mishap, Scenario};
 use super::watcher::Watcher;
 use crate::collective::{Engine, Planner, Status, Task};
-use crate::error::{Names, Reporter};
+use crate::error::{Names, Reporter, STALL_INTERVAL};
 use crate::progress::{Closing, Step};
 use crate::settings::Settings;
 use crate::{Algorithm, Error};
@@ -38,6 +39,8 @@ enum Phase {
     Computing(Duration),
     Calling(Box<Calling>),
     Closing(Closing),
+    /// It has said goodbye, at this time.
+    Leaving(Duration),
 }
 
 struct Calling {
@@ -58,6 +61,10 @@ pub struct Log {
     pub failure: Option<(Duration, Error)>,
     /// The fault that stood at the close, if no call had met it.
     pub late_failure: Option<Error>,
+    /// When it had closed its group, and which ranks it then took for gone.
+    pub closed: Option<Duration>,
+    pub departed: Vec<usize>,
+    pub warnings: Vec<(Duration, Warning)>,
     /// When the process ended.
     pub ended: Option<Duration>,
 }
@@ -74,11 +81,14 @@ impl<'a> Rank<'a> {
         let membership = Membership::new(0, (0..scenario.size()).collect(), 0, rank, notify);
         let membership = Arc::new(membership.expect("the rank is a member"));
         let mesh = Mesh::over_pipes(membership.clone(), pipes).expect("descriptors are to be had");
-        let watcher = Arc::new(Mutex::new(Watcher::new(membership.clone(), network.clone())));
+        let watcher = Arc::new(Mutex::new(Watcher::new(membership.clone(), scenario, network.clone())));
 
         let names = Names { roster: Arc::new(Roster { job: 0, members: Vec::new() }), membership, group: None };
-        let told = watcher.clone();
-        let reporter = Reporter { names, report: Arc::new(move |report| told.lock().report(report)) };
+        let (told, group) = (watcher.clone(), names.membership.clone());
+        let reporter = Reporter {
+            names,
+            report: Arc::new(move |report| told.lock().with(|watch, now| watch.report(&group, report, now))),
+        };
         let planner = Planner {
             caller: scenario.caller(rank),
             topology: Topology::new(&scenario.hosts, true, false),
@@ -102,10 +112,10 @@ impl<'a> Rank<'a> {
     /// How far it has got, as the number of a call and the steps taken in it. Its close counts as one more call.
     pub fn position(&self, log: &Log) -> (usize, usize) {
         match &self.phase {
-            Phase::Computing(_) if log.results.len() == 1 && !self.watcher.lock().watch.is_established() => (0, 0),
+            Phase::Computing(_) if log.results.len() == 1 && !self.watcher.lock().watch().is_established() => (0, 0),
             Phase::Computing(_) => (log.results.len(), 0),
             Phase::Calling(calling) => (log.results.len(), calling.steps),
-            Phase::Closing(_) => (log.results.len(), usize::MAX),
+            Phase::Closing(_) | Phase::Leaving(_) => (log.results.len(), usize::MAX),
         }
     }
 
@@ -118,6 +128,8 @@ impl<'a> Rank<'a> {
             Phase::Computing(_) => self.begin(now, log),
             Phase::Calling(_) => self.step(now, cause, log),
             Phase::Closing(_) => self.close(now, log),
+            Phase::Leaving(_) if self.watcher.lock().may_exit() => *log.ended.insert(now),
+            Phase::Leaving(since) => now + ((now - since) / 4).clamp(self.scenario.latency, STALL_INTERVAL),
         };
         self.network.lock().set_alarm(Thread::Caller(self.group().rank()), due);
     }
@@ -174,8 +186,11 @@ impl<'a> Rank<'a> {
         }
         let fault = self.group().fault().filter(|_| log.failure.is_none());
         log.late_failure = fault.map(|fault| self.reporter.names.explain("close", &fault));
-        self.watcher.lock().say_goodbye();
-        log.ended = Some(now);
+        let mut watcher = self.watcher.lock();
+        log.departed = (0..self.scenario.size()).filter(|&rank| watcher.watch().has_departed(rank)).collect();
+        (log.closed, log.warnings) = (Some(now), watcher.warnings.clone());
+        watcher.with(Watch::say_goodbye);
+        self.phase = Phase::Leaving(now);
         now
     }
 }

@@ -3,8 +3,10 @@
 use std::iter;
 use std::time::Duration;
 
+use super::faults::{Faults, NEVER};
 use super::order::Order;
 use super::random::Random;
+use super::trouble::{Damage, Trouble};
 use crate::Algorithm;
 use crate::collective::Caller;
 
@@ -18,7 +20,16 @@ pub struct Scenario {
     /// How many steps the victim takes in that call first, if the mishap is sudden and the call lasts that long.
     pub steps: usize,
     pub timeout: Duration,
-    /// Each rank's host, which only sways the choice of algorithms.
+    pub silence_limit: Duration,
+    /// What the network does, if that is the mishap.
+    pub trouble: Trouble,
+    /// One packet in so many is lost between hosts, if any is.
+    pub loss_odds: Option<usize>,
+    /// Whether the kernel can cap TCP's back-off.
+    pub caps_back_off: bool,
+    /// The ranks of which a watch link is reset, and how long after the mishap.
+    pub resets: Vec<(Duration, usize)>,
+    /// Each rank's host.
     pub hosts: Vec<usize>,
     pub forced: Option<Algorithm>,
     pub reproducible: bool,
@@ -41,10 +52,8 @@ pub enum Mishap {
     None,
     /// It is killed, together with this rank, which may be itself.
     Death(usize),
-    /// Its host falls off the network.
-    Silence,
-    /// Packets between it and this rank are lost.
-    Cut(usize),
+    /// The network drops some of its packets for a while, or for good.
+    Network(Damage),
     /// It aborts the group.
     Abort,
     /// Its process is stopped for this long, which is well within the timeout.
@@ -69,8 +78,12 @@ impl Scenario {
             Mishap::None,
             Mishap::Death(victim),
             Mishap::Death(other),
-            Mishap::Silence,
-            Mishap::Cut(other),
+            Mishap::Network(Damage::Outage),
+            Mishap::Network(Damage::Outage),
+            Mishap::Network(Damage::TwoOutages),
+            Mishap::Network(Damage::Partition),
+            Mishap::Network(Damage::Cut(other)),
+            Mishap::Network(Damage::BlackHole(other)),
             Mishap::Abort,
             Mishap::Pause(random.time(timeout * 2 / 3)),
             Mishap::Freeze,
@@ -91,6 +104,11 @@ impl Scenario {
             steps: random.skewed(60),
             // Where only the timeout can end the wait, a short one saves many probes.
             timeout: if matches!(mishap, Mishap::Freeze | Mishap::Absence) { timeout / 4 } else { timeout },
+            silence_limit: Duration::from_secs(2) + random.time(Duration::from_secs(18)) / random.pick(&[1, 3, 20]),
+            trouble: Trouble::default(),
+            loss_odds: None,
+            caps_back_off: !random.one_in(4),
+            resets: Vec::new(),
             hosts: (0..size).map(|_| random.below(host_count)).collect(),
             forced: (!random.one_in(4)).then(|| random.pick(Algorithm::ALL)),
             reproducible: random.one_in(10),
@@ -109,9 +127,62 @@ impl Scenario {
                 scenario.victims_orders[call] = scenario.orders[call].distorted(scenario.caller(victim), random);
             }
             Mishap::Absence | Mishap::Leave => scenario.victims_orders.truncate(call),
+            Mishap::Network(damage) => scenario.plan_trouble(damage, other, random),
             _ => {}
         }
+        if matches!(mishap, Mishap::None | Mishap::Death(_) | Mishap::Leave) || scenario.must_be_survived() {
+            scenario.plan_noise(random);
+        }
         scenario
+    }
+
+    fn plan_trouble(&mut self, damage: Damage, other: usize, random: &mut Random) {
+        if random.one_in(2) {
+            self.hosts = (0..self.size()).collect();
+        } else if self.hosts[other] == self.hosts[self.victim] {
+            self.hosts[other] = self.size();
+        }
+        if damage != Damage::TwoOutages && random.one_in(4) {
+            // The calls' timeout decides, as when Gloo is replaced.
+            self.silence_limit = Duration::MAX;
+        } else {
+            self.timeout = self.silence_limit * 6 + Duration::from_secs(30);
+        }
+        self.trouble = Trouble::new(damage, self.victim, &self.hosts, self.limit(), random);
+        // Without the cap, a data link may stay silent after a heal that the watch knows nothing of.
+        self.caps_back_off |= matches!(damage, Damage::BlackHole(_));
+    }
+
+    /// Loss and resets, which must never cause an error.
+    fn plan_noise(&mut self, random: &mut Random) {
+        // Loss draws an outage out, and can make one of its own if the limit is short.
+        if self.silence_limit > self.trouble.length + Duration::from_secs(8) && random.one_in(2) {
+            self.loss_odds = Some(random.pick(&[10, 20]));
+            self.timeout = self.timeout.max(Duration::from_secs(120));
+            self.caps_back_off = true;
+        }
+        if random.one_in(3) {
+            let span = self.trouble.length + self.computing_time + self.latency * 20;
+            self.resets = (0..=random.below(6)).map(|_| (random.time(span), random.below(self.size()))).collect();
+        }
+    }
+
+    /// How long silence may last: the silence limit, or the calls' timeout if that is less.
+    pub fn limit(&self) -> Duration {
+        self.silence_limit.min(self.timeout)
+    }
+
+    /// Whether the mishap is a failure of the network that is too short to cause any error.
+    pub fn must_be_survived(&self) -> bool {
+        // A call's timeout also counts what TCP's back-off adds.
+        let limit = self.silence_limit.min((self.timeout / 2).saturating_sub(Duration::from_secs(2)));
+        matches!(self.mishap, Mishap::Network(_)) && self.trouble.length < limit
+    }
+
+    /// The network's faults until the mishap strikes.
+    pub fn faults(&self) -> Faults {
+        let back_off_cap = if self.caps_back_off { Duration::from_secs(1) } else { NEVER };
+        Faults { blockages: Vec::new(), loss_odds: None, back_off_cap, hosts: self.hosts.clone() }
     }
 
     pub fn size(&self) -> usize {

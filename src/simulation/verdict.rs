@@ -2,22 +2,31 @@
 
 use std::time::Duration;
 
+use allhands_transport::watch::Warning;
+
 use super::rank::Log;
 use super::scenario::{Mishap, Scenario};
+use super::trouble::Damage;
 use super::world::History;
 use crate::{Collective, Error, ErrorKind};
+
+/// How soon a silent host must be warned of.
+const WARNING_TIME: Duration = Duration::from_secs(10);
 
 /// Says which promise was broken, if any was.
 pub fn judge(scenario: &Scenario, history: &History) -> Result<(), String> {
     let case = Case { scenario, history };
     for (rank, log) in history.logs.iter().enumerate() {
-        case.judge_rank(rank, log).map_err(|complaint| format!("rank {rank} {complaint}"))?;
+        let outcome = case.judge_results(rank, log).and_then(|()| case.judge_errors(rank, log));
+        outcome
+            .and_then(|()| case.judge_survivors(rank, log))
+            .map_err(|complaint| format!("rank {rank} {complaint}"))?;
     }
     let is_told = |log: &Log| log.failure.is_some() || log.late_failure.is_some();
     if scenario.mishap == Mishap::Mismatch && !history.logs.iter().any(is_told) {
         return Err("no rank noticed the mismatch".into());
     }
-    Ok(())
+    case.judge_warnings()
 }
 
 struct Case<'a> {
@@ -26,8 +35,7 @@ struct Case<'a> {
 }
 
 impl Case<'_> {
-    fn judge_rank(&self, rank: usize, log: &Log) -> Result<(), String> {
-        let Scenario { mishap, victim, call, .. } = *self.scenario;
+    fn judge_results(&self, rank: usize, log: &Log) -> Result<(), String> {
         if log.ended.is_none() {
             return Err(format!("hung after {} calls", log.results.len()));
         }
@@ -41,8 +49,13 @@ impl Case<'_> {
                 return Err(format!("passed barrier #{number}, which another rank never reached"));
             }
         }
-        // A rank that is alone with its trouble cannot tell it from trouble of all the others.
-        if rank == victim && matches!(mishap, Mishap::Silence | Mishap::Freeze) {
+        Ok(())
+    }
+
+    fn judge_errors(&self, rank: usize, log: &Log) -> Result<(), String> {
+        let Scenario { mishap, victim, call, .. } = *self.scenario;
+        // A rank that wakes to find the others gone cannot tell what became of them.
+        if rank == victim && mishap == Mishap::Freeze {
             return Ok(());
         }
         let mut errors = log.failure.iter().map(|(_, error)| error).chain(&log.late_failure);
@@ -57,24 +70,64 @@ impl Case<'_> {
         let begun = self.history.logs.iter().flat_map(|log| &log.begun).map(|&(time, _)| time);
         let since = begun.filter(|time| time <= failed).chain(self.history.struck).max().unwrap_or_default();
         let was_waiting = log.begun.len() > log.results.len();
-        if was_waiting && *failed > since + self.patience() {
+        if was_waiting && *failed > since + self.patience(rank) {
             return Err(format!("took {:?} to fail: {error:?}", *failed - since));
         }
         Ok(())
+    }
+
+    /// No healthy rank is taken for dead.
+    fn judge_survivors(&self, rank: usize, log: &Log) -> Result<(), String> {
+        let Some(closed) = log.closed else { return Ok(()) };
+        let was_there =
+            |other: usize| self.history.logs[other].closed.or(self.history.logs[other].ended) > Some(closed);
+        match log.departed.iter().find(|&&other| was_there(other) && !self.may_give_up(rank, other)) {
+            Some(other) => Err(format!("took rank {other} for dead")),
+            None => Ok(()),
+        }
+    }
+
+    /// One rank warns of a silent host, in time, and none of any other trouble.
+    fn judge_warnings(&self) -> Result<(), String> {
+        let Scenario { mishap, victim, ref hosts, ref trouble, .. } = *self.scenario;
+        // Whoever takes over from a rank that has left may repeat its warning.
+        let first_end = self.history.logs.iter().filter_map(|log| log.closed.or(log.ended)).min().unwrap_or_default();
+        let ranks = (0..hosts.len()).filter(|rank| !trouble.side.contains(rank));
+        let warnings = ranks.flat_map(|rank| &self.history.logs[rank].warnings).filter(|(time, _)| *time < first_end);
+        let warnings: Vec<_> = warnings.collect();
+        let is_right = match (mishap, self.history.struck) {
+            _ if self.scenario.loss_odds.is_some() => true,
+            (Mishap::Network(Damage::Outage), Some(struck)) => {
+                let host = hosts.iter().position(|&host| host == hosts[victim]).unwrap_or(victim);
+                match warnings[..] {
+                    [] => first_end.min(struck + trouble.length.min(self.scenario.limit())) < struck + WARNING_TIME,
+                    [&(time, warning)] => warning == Warning::Silent(host) && time < struck + WARNING_TIME,
+                    _ => false,
+                }
+            }
+            (Mishap::Network(_), _) => true,
+            _ => warnings.is_empty(),
+        };
+        if is_right { Ok(()) } else { Err(format!("the warnings were {warnings:?}")) }
     }
 
     /// Whether `error`, as seen by `rank`, is of the right kind and names the right ranks.
     fn is_just(&self, rank: usize, error: &Error) -> bool {
         let Scenario { mishap, victim, .. } = *self.scenario;
         match (mishap, error.kind(), error.ranks()) {
+            (Mishap::Network(_), ..) if self.scenario.must_be_survived() => false,
             (Mishap::Death(other), ErrorKind::Died, &[named]) => named == victim || named == other,
-            (Mishap::Silence, ErrorKind::Died, &[named])
-            | (Mishap::Abort, ErrorKind::Aborted, &[named])
-            | (Mishap::Leave, ErrorKind::Left, &[named]) => named == victim,
-            (Mishap::Cut(other), ErrorKind::Unreachable, named) => named == [victim.min(other), victim.max(other)],
-            // With no third rank to ask, a cut looks like silence.
-            (Mishap::Cut(other), ErrorKind::Died, &[named]) => {
-                [[victim, other], [other, victim]].contains(&[rank, named]) && !self.has_witness(rank, [victim, other])
+            (Mishap::Abort, ErrorKind::Aborted, &[named]) | (Mishap::Leave, ErrorKind::Left, &[named]) => {
+                named == victim
+            }
+            (Mishap::Network(Damage::Cut(other) | Damage::BlackHole(other)), ErrorKind::Unreachable, named) => {
+                named == [victim.min(other), victim.max(other)]
+            }
+            (Mishap::Network(_), ErrorKind::Died, &[named]) => self.may_give_up(rank, named),
+            // A call may run out of time between the heal and TCP's next try, when nobody is suspected any more.
+            (Mishap::Network(_), ErrorKind::Timeout, _) => {
+                let healed = self.history.struck.map(|struck| struck + self.scenario.trouble.length);
+                self.scenario.silence_limit == Duration::MAX && healed <= Some(self.first_failure())
             }
             (Mishap::Mismatch, ErrorKind::Mismatch, named) => named.len() == 2 && named.contains(&victim),
             // Ranks that the victim holds up in an earlier call have not made the one that timed out either.
@@ -87,21 +140,49 @@ impl Case<'_> {
         }
     }
 
+    /// Whether `rank` has a reason to take the live rank `other` for dead.
+    fn may_give_up(&self, rank: usize, other: usize) -> bool {
+        let Scenario { mishap, victim, ref trouble, .. } = *self.scenario;
+        match mishap {
+            Mishap::Network(_) if self.scenario.must_be_survived() => false,
+            Mishap::Network(Damage::Outage | Damage::Partition) => {
+                trouble.side.contains(&rank) != trouble.side.contains(&other)
+            }
+            // With no third rank to ask, a cut looks like silence.
+            Mishap::Network(Damage::Cut(peer)) => {
+                [[victim, peer], [peer, victim]].contains(&[rank, other]) && !self.has_witness(rank, [victim, peer])
+            }
+            _ => false,
+        }
+    }
+
     /// Whether both of a `pair` and some third rank were still there when `rank` gave up.
     fn has_witness(&self, rank: usize, pair: [usize; 2]) -> bool {
         let logs = &self.history.logs;
-        let failed = logs[rank].failure.as_ref().map(|&(time, _)| time).or(logs[rank].ended);
-        let is_there = |other: usize| logs[other].ended >= failed;
+        let failed = logs[rank].failure.as_ref().map(|&(time, _)| time).or(logs[rank].closed);
+        let is_there = |other: usize| logs[other].closed >= failed;
         pair.into_iter().all(is_there) && (0..logs.len()).any(|third| !pair.contains(&third) && is_there(third))
     }
 
-    /// How soon a waiting call must fail.
-    fn patience(&self) -> Duration {
-        match self.scenario.mishap {
-            Mishap::Silence | Mishap::Cut(_) => Duration::from_secs(10),
-            Mishap::Freeze | Mishap::Absence => self.scenario.timeout + Duration::from_secs(1),
+    fn first_failure(&self) -> Duration {
+        let failed =
+            |log: &Log| log.failure.as_ref().map(|&(time, _)| time).or(log.late_failure.as_ref().and(log.closed));
+        self.history.logs.iter().filter_map(failed).min().unwrap_or_default()
+    }
+
+    /// How soon a waiting call of `rank` must fail.
+    fn patience(&self, rank: usize) -> Duration {
+        let seconds = Duration::from_secs;
+        let prompt = match self.scenario.mishap {
+            Mishap::Network(Damage::Outage) if !self.scenario.trouble.side.contains(&rank) => {
+                self.scenario.limit() + seconds(5)
+            }
+            // A small side first makes sure that it is one, and a cut between ranks that had no link must first be met.
+            Mishap::Network(_) => self.scenario.limit() + seconds(12),
+            Mishap::Freeze | Mishap::Absence => self.scenario.timeout + seconds(1),
             Mishap::Abort => Duration::from_millis(200),
-            _ => Duration::from_secs(1),
-        }
+            _ => seconds(1),
+        };
+        prompt + if self.scenario.loss_odds.is_some() { seconds(10) } else { Duration::ZERO }
     }
 }

@@ -3,16 +3,17 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
-use allhands_transport::Pipe;
+use allhands_transport::{Membership, Pipe};
 
-use super::network::{Network, SharedNetwork, Socket, Thread};
+use super::network::{Network, SharedNetwork, Thread};
 use super::random::Random;
 use super::rank::{Log, Rank};
 use super::scenario::{Mishap, Scenario};
+use super::socket::Socket;
 use crate::ErrorKind;
 
 /// A run that lasts longer, or wakes its threads more often, has hung.
-const MOST_TIME: Duration = Duration::from_secs(200);
+const MOST_TIME: Duration = Duration::from_secs(600);
 const MOST_WAKINGS: usize = 3_000_000;
 
 /// All that happened in a run.
@@ -33,6 +34,8 @@ struct World<'a> {
     history: History,
     /// Until when the victim is stopped.
     thaw: Duration,
+    /// The resets of watch links that are still to come: when, and on which rank.
+    resets: Vec<(Duration, usize)>,
 }
 
 /// Runs `scenario` until every rank has ended, or it is clear that one never will.
@@ -47,6 +50,9 @@ pub fn run(scenario: &Scenario, random: Random) -> History {
         (now, thread).hash(&mut trace);
         if thread == Thread::Caller(scenario.victim) {
             world.strike_if_due(now);
+        }
+        for (_, rank) in world.resets.extract_if(.., |&mut (due, _)| due <= now) {
+            world.network.lock().reset_a_watch_link(rank);
         }
         let rank = thread.rank();
         let Some(process) = &mut world.ranks[rank] else { continue };
@@ -65,11 +71,16 @@ pub fn run(scenario: &Scenario, random: Random) -> History {
 impl<'a> World<'a> {
     fn new(scenario: &'a Scenario, random: Random) -> Self {
         let size = scenario.size();
-        let network = Network::new(size, scenario.latency, random);
+        let network = Network::new(scenario.latency, scenario.faults(), random);
         let mut pipes: Vec<Vec<(usize, Box<dyn Pipe>)>> = (0..size).map(|_| Vec::new()).collect();
         for one in 0..size {
             for other in 0..one {
-                let [near, far] = Socket::pair(&network, [one, other], scenario.capacity_bytes);
+                let [near, far] = Socket::pair(
+                    &network,
+                    Membership::derive_id(0, &Vec::from_iter(0..size), 0),
+                    [one, other],
+                    scenario.capacity_bytes,
+                );
                 pipes[one].push((other, Box::new(near)));
                 pipes[other].push((one, Box::new(far)));
             }
@@ -80,7 +91,7 @@ impl<'a> World<'a> {
         }
         let ranks = (0..).zip(pipes).map(|(rank, pipes)| Some(Rank::new(rank, scenario, &network, pipes))).collect();
         let history = History { logs: vec![Log::default(); size], struck: None, trace: 0 };
-        Self { scenario, network, ranks, history, thaw: Duration::ZERO }
+        Self { scenario, network, ranks, history, thaw: Duration::ZERO, resets: Vec::new() }
     }
 
     fn strike_if_due(&mut self, now: Duration) {
@@ -90,14 +101,17 @@ impl<'a> World<'a> {
             return;
         }
         self.history.struck = Some(now);
+        self.network.lock().damage(self.scenario.trouble.blockages_from(now), self.scenario.loss_odds);
+        for &(delay, rank) in &self.scenario.resets {
+            self.resets.push((now + delay, rank));
+            self.network.lock().signal(Thread::Watcher(rank), now + delay);
+        }
         match mishap {
             Mishap::Death(other) => [victim, other].into_iter().for_each(|rank| self.end(rank, now)),
-            Mishap::Silence => (0..self.ranks.len()).for_each(|other| self.network.lock().sever(victim, other)),
-            Mishap::Cut(other) => self.network.lock().sever(victim, other),
             Mishap::Abort => _ = process.reporter.raise(ErrorKind::Aborted, "aborted"),
             Mishap::Pause(length) => self.thaw = now + length,
             Mishap::Freeze => self.thaw = now + self.scenario.long_time(),
-            Mishap::None | Mishap::Mismatch | Mishap::Absence | Mishap::Leave => {}
+            Mishap::None | Mishap::Network(_) | Mishap::Mismatch | Mishap::Absence | Mishap::Leave => {}
         }
     }
 

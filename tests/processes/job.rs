@@ -219,7 +219,8 @@ impl Job {
         }
     }
 
-    fn delay(&self, reply: &Reply) -> Duration {
+    /// How long after the latest order or signal `reply` came.
+    pub fn delay(&self, reply: &Reply) -> Duration {
         reply.at.duration_since(self.since).unwrap_or_default()
     }
 }

@@ -222,3 +222,60 @@ fn a_waker_may_exit_the_process() {
         });
     }
 }
+
+/// Ranks 4 and 11 are no neighbours in the watch, and those that should pass the goodbye on are leaving too.
+pub fn leave_among_leavers(pause: Duration) {
+    let mut job = Job::new(16, "tcp");
+    job.tell(job.all_but(&[4, 11]), |rank| rank.barrier().and_then(|()| std::process::exit(0)));
+    job.tell_with([4, 11], pause.as_micros() as usize, |rank| {
+        let pair = rank.subgroup(&[11, 4])?;
+        rank.barrier()?;
+        sleep(Duration::from_micros(rank.number as u64));
+        pair.barrier()?;
+        if rank.rank() == 4 {
+            std::process::exit(0);
+        }
+        pair.barrier()
+    });
+    job.fail([11], Left, &[1], &[]);
+}
+
+#[test]
+fn a_goodbye_arrives_when_nearly_all_ranks_leave_at_once() {
+    [0, 5, 10, 20].map(Duration::from_millis).into_iter().for_each(leave_among_leavers);
+}
+
+/// A subscriber of the user's own is foreign code that runs on that thread.
+#[test]
+fn a_panic_on_the_watch_thread_fails_the_group_on_all_ranks() {
+    struct Panicker;
+    impl tracing::Subscriber for Panicker {
+        fn enabled(&self, _: &tracing::Metadata<'_>) -> bool {
+            assert!(std::thread::current().name() != Some("allhands-watch"), "on purpose");
+            false
+        }
+        fn register_callsite(&self, _: &tracing::Metadata<'_>) -> tracing::subscriber::Interest {
+            tracing::subscriber::Interest::sometimes()
+        }
+        fn new_span(&self, _: &tracing::span::Attributes<'_>) -> tracing::Id {
+            tracing::Id::from_u64(1)
+        }
+        fn record(&self, _: &tracing::Id, _: &tracing::span::Record<'_>) {}
+        fn record_follows_from(&self, _: &tracing::Id, _: &tracing::Id) {}
+        fn event(&self, _: &tracing::Event<'_>) {}
+        fn enter(&self, _: &tracing::Id) {}
+        fn exit(&self, _: &tracing::Id) {}
+    }
+
+    let mut job = Job::with_variables(3, "tcp", &[("ALLHANDS_LOG", "off")]).connected();
+    job.run([1], |_| Ok(tracing::subscriber::set_global_default(Panicker).unwrap()));
+    // The new link for this message is logged.
+    job.tell([0], |rank| rank.send(&[0u8], 1, 0).and_then(|()| rank.barrier()));
+    job.tell([1, 2], |rank| rank.barrier());
+    job.fail(job.all(), Panicked, &[1], &["on its watch thread: on purpose"]);
+    job.tell([1], |rank| rank.subgroup(&[1]).map(drop));
+    job.fail([1], Panicked, &[1], &[]);
+    job.tell_with([0, 2], 2, crate::recovery::regroup);
+    job.succeed([0, 2]);
+    job.run([1], Rank::close);
+}

@@ -11,6 +11,7 @@ mod measure;
 mod memory;
 mod mismatch;
 mod network;
+mod outages;
 mod outsiders;
 mod rank;
 mod recovery;
@@ -18,6 +19,7 @@ mod resources;
 mod silence;
 #[path = "../common/skip.rs"]
 mod skip;
+mod soak;
 #[allow(dead_code, reason = "its `main`")]
 #[path = "../../examples/survive.rs"]
 mod survive;

@@ -17,7 +17,7 @@ use crate::rank::Rank;
 use crate::workload::{KINDS, checked_call, every_call};
 use crate::{abort, fork, kills, leaving, mismatch, recovery, resources, silence};
 
-fn report(what: &str, mut delays: Vec<Duration>) {
+pub fn report(what: &str, mut delays: Vec<Duration>) {
     delays.sort_unstable();
     let (median, worst) = (delays[delays.len() / 2], delays[delays.len() - 1]);
     println!("\nmeasured: {what}: median {median:.1?}, worst {worst:.1?} of {}", delays.len());

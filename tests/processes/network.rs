@@ -45,6 +45,11 @@ impl Network {
         self.spawn(placement, |_| {}).connected()
     }
 
+    /// As [`job`](Self::job), with the same variables for all.
+    pub fn job_with(&self, placement: &[usize], variables: &[(&str, &str)]) -> Job {
+        self.spawn(placement, |command| _ = command.envs(variables.iter().copied())).connected()
+    }
+
     /// As [`job`](Self::job), for ranks that have not yet joined.
     pub fn spawn(&self, placement: &[usize], prepare: impl Fn(&mut Command)) -> Job {
         Job::spawn(placement.len(), "auto", |rank, command| {
@@ -60,6 +65,11 @@ impl Network {
 
     pub fn pull_cable(&self, host: usize) {
         assert!(self.hosts[host].run("ip", "link set eth0 down"));
+    }
+
+    /// Undoes [`pull_cable`](Self::pull_cable).
+    pub fn plug_cable(&self, host: usize) {
+        assert!(self.hosts[host].run("ip", "link set eth0 up"));
     }
 
     /// Has the switch drop all packets to and from `host`, whose link stays up.
@@ -78,14 +88,40 @@ impl Network {
         assert!(self.hosts[from].run("ip", &command));
     }
 
-    /// Has a firewall on `to` answer all TCP from `from` with a reset. It says why if it cannot.
+    /// Undoes [`drop_packets`](Self::drop_packets).
+    pub fn pass_packets(&self, from: usize, to: usize) {
+        assert!(self.hosts[from].run("ip", &format!("neighbour delete {} dev eth0", address(to))));
+    }
+
+    /// Has a firewall on `to` drop the packets from `from` that are over 1,000 bytes, as a wrong MTU on the way would.
+    pub fn drop_large_packets(&self, from: usize, to: usize) -> bool {
+        self.filter(to, &format!("ip saddr {} meta length > 1000 drop", address(from)))
+    }
+
+    /// Has a firewall on `host` drop this share of the packets that arrive, at random.
+    pub fn lose_packets(&self, host: usize, percent: usize) -> bool {
+        self.filter(host, &format!("iifname eth0 numgen random mod 100 < {percent} drop"))
+    }
+
+    pub fn clear_firewall(&self, host: usize) {
+        assert!(self.hosts[host].run("nft", "flush ruleset"));
+    }
+
+    /// Has a firewall on `to` answer all TCP from `from` with a reset.
     pub fn reject_packets(&self, from: usize, to: usize) -> bool {
-        let rule = format!("ip saddr {} tcp flags & rst == 0 reject with tcp reset", address(from));
+        self.filter(to, &format!("ip saddr {} tcp flags & rst == 0 reject with tcp reset", address(from)))
+    }
+
+    /// Adds a rule for the packets that arrive at `host`. It says why if it cannot.
+    fn filter(&self, host: usize, rule: &str) -> bool {
+        if !skip::is_installed("nft") {
+            return false;
+        }
         let table = format!("table ip test {{ chain in {{ type filter hook input priority 0 ; {rule} ; }} ; }}");
         if !skip::is_installed("nft") {
             return false;
         }
-        let works = self.hosts[to].run("nft", &table);
+        let works = self.hosts[host].run("nft", &table);
         if !works {
             skip::because("this kernel has no nftables");
         }

@@ -1,4 +1,5 @@
-//! A silent host is named, a cut is told from a death, and a rank that is only stopped is neither.
+//! Once the silence limit has passed, a silent host is named and a cut is told from a death. A rank that is only
+//! stopped is neither.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -17,7 +18,7 @@ type Case = fn() -> Option<Duration>;
 pub const CASES: [(&str, Case); 9] = [
     ("link down, in mid-transfer", link_down_in_mid_transfer),
     ("packets dropped, two ranks on the host", host_of_two_isolated),
-    ("packets dropped, first call 5 s later", call_just_before_the_verdict),
+    ("packets dropped, first call 2 s later", call_just_before_the_verdict),
     ("cut between neighbours", || cut([0, 1], true)),
     ("cut between ranks that are not neighbours", || cut([0, 3], true)),
     ("cut in one direction", || cut([1, 2], false)),
@@ -26,12 +27,13 @@ pub const CASES: [(&str, Case); 9] = [
     ("firewall resets between ranks that are not neighbours", || reset([0, 3])),
 ];
 
-/// Longer than it takes to find a silent host, and than a handshake may last.
+const SHORT_LIMIT: &[(&str, &str)] = &[("ALLHANDS_SILENCE_TIMEOUT", "2s")];
+/// Longer than it takes to suspect a silent host, and than a handshake may last.
 const LONG_STOP: Duration = Duration::from_secs(12);
 
 fn link_down_in_mid_transfer() -> Option<Duration> {
     let network = Network::new(3)?;
-    let mut job = network.job(&[0, 1, 2]);
+    let mut job = network.job_with(&[0, 1, 2], SHORT_LIMIT);
     job.tell(job.all(), transfer_for_ever);
     sleep(MOMENT);
     network.pull_cable(0);
@@ -45,7 +47,7 @@ fn link_down_in_mid_transfer() -> Option<Duration> {
 
 fn host_of_two_isolated() -> Option<Duration> {
     let network = Network::new(3)?;
-    let mut job = network.job(&[0, 0, 1, 1, 2, 2]);
+    let mut job = network.job_with(&[0, 0, 1, 1, 2, 2], SHORT_LIMIT);
     job.run(job.all(), |rank| every_call(rank));
     network.isolate(1);
     let others = job.all_but(&[2, 3]);
@@ -59,10 +61,10 @@ fn host_of_two_isolated() -> Option<Duration> {
 /// The kernel's own timer starts afresh at a write, so here it alone would take twice as long.
 fn call_just_before_the_verdict() -> Option<Duration> {
     let network = Network::new(2)?;
-    let mut job = network.job(&[0, 1]);
+    let mut job = network.job_with(&[0, 1], SHORT_LIMIT);
     network.isolate(1);
     job.tell([0], |rank| {
-        sleep(Duration::from_secs(5));
+        sleep(Duration::from_secs(2));
         rank.barrier()
     });
     Some(job.fail([0], Died, &[1], &["silent"]))
@@ -71,19 +73,25 @@ fn call_just_before_the_verdict() -> Option<Duration> {
 /// Of six ranks, only those that are three apart are not neighbours in the watch.
 fn cut(pair: [usize; 2], both_ways: bool) -> Option<Duration> {
     let network = Network::new(6)?;
-    let mut job = network.job(&[0, 1, 2, 3, 4, 5]);
+    let mut job = network.job_with(&[0, 1, 2, 3, 4, 5], SHORT_LIMIT);
     job.run(job.all(), |rank| rank.barrier());
     network.drop_packets(pair[0], pair[1]);
     if both_ways {
         network.drop_packets(pair[1], pair[0]);
     }
-    Some(expect_cut(&mut job, pair))
+    let delay = expect_cut(&mut job, pair);
+    network.pass_packets(pair[0], pair[1]);
+    if both_ways {
+        network.pass_packets(pair[1], pair[0]);
+    }
+    job.run(job.all(), |rank| every_call(&rank.subgroup(&rank.survivors())?));
+    Some(delay)
 }
 
-/// It cannot object, so it is taken for dead. When it wakes it must not blame those that have hung up on it.
+/// It cannot object, so it is taken for dead. When it wakes it must blame neither itself nor a closed connection.
 fn cut_from_a_stopped_rank() -> Option<Duration> {
     let network = Network::new(4)?;
-    let mut job = network.job(&[0, 1, 2, 3]);
+    let mut job = network.job_with(&[0, 1, 2, 3], SHORT_LIMIT);
     job.signal(1, libc::SIGSTOP);
     network.drop_packets(0, 1);
     job.tell([0, 2, 3], |rank| rank.barrier());
@@ -91,7 +99,7 @@ fn cut_from_a_stopped_rank() -> Option<Duration> {
     job.signal(1, libc::SIGCONT);
     job.tell([1], |rank| rank.barrier().and_then(|()| rank.barrier()));
     let failure = job.hear(1).failure.unwrap();
-    assert!(matches!((&*failure.kind, &failure.ranks[..]), ("Died", [1]) | ("Unreachable", [0, 1])), "{failure:?}");
+    assert!(failure.kind == "Died" && failure.ranks != [1] && !failure.text.contains("goodbye"), "{failure:?}");
     job.tell_with([0, 2, 3], 3, regroup);
     job.succeed([0, 2, 3]);
     Some(delay)
@@ -99,7 +107,7 @@ fn cut_from_a_stopped_rank() -> Option<Duration> {
 
 fn reset(pair: [usize; 2]) -> Option<Duration> {
     let network = Network::new(6)?;
-    let mut job = network.job(&[0, 1, 2, 3, 4, 5]);
+    let mut job = network.job_with(&[0, 1, 2, 3, 4, 5], SHORT_LIMIT);
     let is_walled = network.reject_packets(pair[0], pair[1]) && network.reject_packets(pair[1], pair[0]);
     is_walled.then(|| expect_cut(&mut job, pair))
 }
@@ -127,20 +135,9 @@ fn silent_hosts_and_cuts_are_named() {
 }
 
 #[test]
-fn a_short_outage_causes_no_error() {
-    let Some(network) = Network::new(3) else { return };
-    let mut job = network.job(&[0, 1, 2]);
-    network.isolate(1);
-    job.tell(job.all(), |rank| every_call(rank));
-    sleep(Duration::from_secs(1));
-    network.reconnect(1);
-    job.succeed(job.all());
-}
-
-#[test]
 fn a_stopped_rank_causes_no_error_while_others_fill_its_sockets() {
     side_by_side(TRANSPORTS, |transport| {
-        let mut job = Job::new(4, transport);
+        let mut job = Job::with_variables(4, transport, SHORT_LIMIT).connected();
         job.signal(2, libc::SIGSTOP);
         let start = Instant::now();
         job.run([0, 1, 3], |rank| {

@@ -17,15 +17,32 @@ pub enum Fault {
         /// The rank that it held.
         rank: usize,
     },
+    /// A rank said no goodbye, and its host refuses connections to it.
+    Refused {
+        /// The rank.
+        rank: usize,
+    },
     /// A rank's host answers nobody.
     Silent {
         /// The rank on that host.
+        rank: usize,
+    },
+    /// A rank is alive, but it or its side of the network has taken this side for dead.
+    Split {
+        /// The rank.
         rank: usize,
     },
     /// Two ranks lost each other, though both are alive.
     Cut {
         /// The two.
         ranks: [usize; 2],
+    },
+    /// A data link carries nothing, though its two ranks reach each other in the watch.
+    BlackHole {
+        /// The rank whose data is not acknowledged.
+        from: usize,
+        /// The other end.
+        to: usize,
     },
     /// A link could not be made or broke, and the watch found no other cause.
     Unreachable {
@@ -76,6 +93,13 @@ pub enum Fault {
         /// The ranks whose frames it was waiting for.
         awaited: Vec<usize>,
     },
+    /// A rank's watch met a panic, and has stopped.
+    WatchPanicked {
+        /// The rank.
+        rank: usize,
+        /// The panic's message.
+        text: String,
+    },
     /// A failure of the layer above, such as an abort.
     Raised {
         /// Its kind, in that layer's numbering.
@@ -105,6 +129,16 @@ impl Fault {
     pub fn exhausted(rank: usize, attempt: &str, error: &io::Error) -> Self {
         let advice = if error.raw_os_error() == Some(libc::EMFILE) { SHORTAGE_ADVICE } else { "" };
         Self::Exhausted { rank, reason: format!("{attempt} failed ({}){advice}", describe(error)) }
+    }
+
+    /// The fault of two ranks that lost each other.
+    pub fn cut(one: usize, other: usize) -> Self {
+        Self::Cut { ranks: [one.min(other), one.max(other)] }
+    }
+
+    /// Whether it is that a link between live ranks could not be made or kept.
+    pub(crate) fn is_of_a_link(&self) -> bool {
+        matches!(self, Self::Exhausted { .. } | Self::Unreachable { .. } | Self::Cut { .. } | Self::BlackHole { .. })
     }
 
     /// The number of the first call that this fault fails. Earlier calls may still finish on slower ranks.

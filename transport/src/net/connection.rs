@@ -4,6 +4,7 @@ use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
@@ -15,7 +16,7 @@ use rustix::net::{
 };
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 
-use super::tls;
+use super::{BackOff, Monitor, tls};
 use crate::fork::Guarded;
 use crate::os;
 
@@ -50,7 +51,7 @@ impl Connection {
 
     /// Wraps a socket that is already close-on-exec.
     pub(super) fn new(socket: Socket, local: bool) -> io::Result<Self> {
-        let socket = RawSocket(Guarded::new(socket));
+        let socket = RawSocket(Arc::new(Guarded::new(socket)));
         socket.0.set_nonblocking(true)?;
         if !local {
             socket.0.set_tcp_nodelay(true)?;
@@ -108,13 +109,26 @@ impl Connection {
         os::silent_for(self.socket())
     }
 
-    /// Undoes [`watch_for_silence`](Self::watch_for_silence).
+    /// After [`watch_for_silence`](Self::watch_for_silence): makes the connection outlast an outage instead, and go on
+    /// soon after it. Keep-alive stays on, to learn whether the peer has dropped the connection meanwhile.
+    pub(super) fn outlast_silence(&self) {
+        // A kernel that has no cap on the back-off refuses only that part.
+        let _ = BackOff::Shortest.apply(self.socket());
+    }
+
+    /// Undoes [`watch_for_silence`](Self::watch_for_silence), and what follows it.
     pub fn tolerate_silence(&self) -> io::Result<()> {
         if self.local {
             return Ok(());
         }
         self.socket().set_keepalive(false)?;
+        let _ = BackOff::Default.apply(self.socket());
         os::set_user_timeout(self.socket(), None)
+    }
+
+    /// A view of a TCP connection for another thread.
+    pub fn monitor(&self) -> Option<Monitor> {
+        (!self.local).then(|| Monitor(Arc::downgrade(&self.socket.0)))
     }
 
     /// Blocks until the socket is ready for `interest` or has failed. Returns `TimedOut` at `deadline`.
@@ -255,7 +269,7 @@ impl mio::event::Source for Connection {
 
 /// The socket beneath any encryption.
 #[derive(Debug)]
-struct RawSocket(Guarded<Socket>);
+struct RawSocket(Arc<Guarded<Socket>>);
 
 /// A vectored call with more slices than this, `IOV_MAX`, is refused.
 const MAX_SLICES: usize = 1024;

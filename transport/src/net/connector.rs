@@ -11,7 +11,7 @@ use super::acceptor::{Acceptor, Proven};
 use super::dial::{Dial, Target};
 use super::handshake::{Identity, Request};
 use super::poller::Poller;
-use super::{Connection, Credentials, DialError, Listeners, Route};
+use super::{Connection, Credentials, DialError, Lane, Listeners, Route};
 use crate::roster::Roster;
 
 /// A rank's listeners and every handshake in progress. It never blocks.
@@ -83,6 +83,19 @@ impl Connector {
         self.up.remove(&route);
     }
 
+    /// Whether `route` has been connected and not hung up.
+    pub fn is_up(&self, route: Route) -> bool {
+        self.up.contains(&route)
+    }
+
+    /// The peers whose hosts have accepted a dial in `lane` that is still under way.
+    pub fn answered(&self, lane: Lane) -> impl Iterator<Item = usize> {
+        self.dials
+            .iter()
+            .filter(move |(route, dial)| route.lane == lane && dial.is_answered())
+            .map(|(route, _)| route.peer)
+    }
+
     /// Why a caller cannot be accepted, if one is waiting and accepting has failed for `patience`.
     pub fn accept_failure(&self, patience: Duration, now: Instant) -> Option<&io::Error> {
         self.acceptor.accept_failure(patience, now)
@@ -135,7 +148,17 @@ impl Connector {
         tracing::debug!(?route, "admitted");
         self.dials.remove(&route);
         self.up.insert(route);
-        Some(Outcome::Connected(route, negotiation.finish()))
+        let connection = negotiation.finish();
+        if let Some(address) = self.address_of(route.peer, &connection).filter(|_| route.lane.stripe() == 0) {
+            self.worked.entry(route.peer).or_insert(address);
+        }
+        Some(Outcome::Connected(route, connection))
+    }
+
+    /// Where `peer` listens on the address from which it made `connection`, if it offers that one.
+    fn address_of(&self, peer: usize, connection: &Connection) -> Option<SocketAddr> {
+        let source = connection.socket().peer_addr().ok()?.as_socket()?.ip().to_canonical();
+        self.roster.members.get(peer)?.addresses.iter().copied().find(|address| address.ip() == source)
     }
 }
 

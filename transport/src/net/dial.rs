@@ -14,7 +14,7 @@ use super::dial_error::{SHORTAGE_ADVICE, describe, interface_advice};
 use super::handshake::{Request, Step};
 use super::negotiation::{Negotiation, is_exhaustion, was_dropped};
 use super::poller::Poller;
-use super::{Connection, Credentials, DialError, DialFailure};
+use super::{Connection, Credentials, DialError, DialFailure, Lane};
 use crate::roster::Member;
 
 /// The head start of each address over the next.
@@ -86,6 +86,15 @@ impl Dial {
         self.attempts.iter().any(|attempt| matches!(attempt.state, State::Running { greeted: true, .. }))
     }
 
+    /// Whether the peer's host has accepted a connection, on which the handshake is not yet done.
+    pub fn is_answered(&self) -> bool {
+        self.attempts.iter().any(|attempt| match (&attempt.target, &attempt.state) {
+            (Target::Ambiguous(_), _) => false,
+            (_, State::Running { negotiation, .. }) => negotiation.is_connected(),
+            _ => false,
+        })
+    }
+
     pub fn next_deadline(&self) -> Option<Instant> {
         if self.attempts.is_empty() {
             return Some(self.started);
@@ -118,7 +127,7 @@ impl Dial {
                     Err(error) => attempt.after(error, self.patience, now),
                 };
             }
-            match attempt.advance(poller, self.patience, now) {
+            match attempt.advance(poller, self.request.lane, self.patience, now) {
                 Ok(Some(connection)) => return Some(Ok((connection, attempt.target.address()))),
                 Ok(None) => {}
                 Err(error) => attempt.state = attempt.after(error, self.patience, now),
@@ -142,10 +151,16 @@ impl Dial {
             State::Failed(error) => Some((&attempt.target, error)),
             _ => None,
         });
-        let weighed = failures
-            .clone()
-            .map(|(target, error)| (matches!(target, Target::Ambiguous(_) | Target::Unix(_)), DialFailure::of(error)));
-        let kind = weighed.min().map_or(DialFailure::Silent, |(_, kind)| kind);
+        // Where the peer is known to be, silence counts for more than a refusal from some other address.
+        let doubt = |target: &Target| match target {
+            Target::Known(_) => 0,
+            Target::Offered(_) => 1,
+            Target::Ambiguous(_) | Target::Unix(_) => 2,
+        };
+        let weightiest = failures.clone().min_by_key(|(target, error)| (doubt(target), DialFailure::of(error)));
+        let kind = weightiest.map_or(DialFailure::Silent, |(_, error)| DialFailure::of(error));
+        let was_turned_away =
+            weightiest.is_some_and(|(_, error)| was_dropped(error) || error.kind() == io::ErrorKind::ResourceBusy);
         let places: Vec<_> = failures.map(|(target, error)| format!("at {target} ({})", describe(error))).collect();
         let places = if places.is_empty() { "as it offers no address".into() } else { places.join(" or ") };
         let only_loopback = |attempt: &Attempt| attempt.target.address().is_some_and(|to| to.ip().is_loopback());
@@ -161,18 +176,30 @@ impl Dial {
             _ => interface_advice(),
         };
         let Request { from, to, .. } = self.request;
-        DialError { kind, from, to, detail: places + &advice }
+        DialError { kind, was_turned_away, from, to, detail: places + &advice }
     }
 }
 
 impl Attempt {
-    fn advance(&mut self, poller: &Poller, patience: Duration, now: Instant) -> io::Result<Option<Connection>> {
+    fn advance(
+        &mut self,
+        poller: &Poller,
+        lane: Option<Lane>,
+        patience: Duration,
+        now: Instant,
+    ) -> io::Result<Option<Connection>> {
         let State::Running { negotiation, connect_by, greeted } = &mut self.state else { return Ok(None) };
         loop {
             match negotiation.advance()? {
                 Some(Step::Greeted) => {
                     *greeted = true;
                     self.target.confirm();
+                    // The peer may admit this connection and start to use it. A data link cannot then be made again.
+                    if lane.is_some_and(|lane| lane != Lane::Watch) && !negotiation.connection.is_local() {
+                        *connect_by = None;
+                        negotiation.connection.watch_for_silence(patience)?;
+                        negotiation.connection.outlast_silence();
+                    }
                 }
                 Some(Step::Admitted) => break,
                 Some(_) => {
@@ -182,7 +209,7 @@ impl Attempt {
                 None if negotiation.is_connected() => {
                     // From here on the peer may take any time, so long as its host is there.
                     if connect_by.take().is_some() {
-                        negotiation.connection.watch_for_silence(patience)?;
+                        negotiation.connection.watch_for_silence(2 * patience)?;
                     }
                     return Ok(None);
                 }

@@ -14,6 +14,8 @@ pub const SHORTAGE_ADVICE: &str = "; raise the limit on open files with `ulimit 
 pub struct DialError {
     /// What the failure says about the peer.
     pub kind: DialFailure,
+    /// Whether something accepted the connection and then declined or dropped it, as a live peer may for a while.
+    pub was_turned_away: bool,
     pub(super) from: u32,
     pub(super) to: u32,
     pub(super) detail: String,

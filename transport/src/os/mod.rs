@@ -10,11 +10,26 @@ mod system;
 
 pub(crate) use send_queue::unacknowledged_bytes;
 pub(crate) use system::{
-    RECEIVE_CLOSE_ON_EXEC, abstract_address, boot_id, create_sealed_memory, discard_pages, is_sealed,
+    RECEIVE_CLOSE_ON_EXEC, abstract_address, boot_id, cap_back_off, create_sealed_memory, discard_pages, is_sealed,
     limit_unsent_bytes, network_namespace, peer_process, read_process_memory, rename_unless_present, resize_mapping,
-    set_user_timeout, silent_for, use_reno,
+    send_state, set_user_timeout, silent_for, tcp_retries, use_reno,
 };
 pub use system::{
     adopt_orphans, allowed_cpus, available_memory_bytes, bind_to_cpus, children, end_with_parent, first_sibling,
     is_main_thread, keep_from_children, open_descriptors, prefer_huge_pages, tcp_buffer_limit_bytes,
 };
+
+/// What a TCP connection is sending.
+#[derive(Clone, Copy, Debug)]
+pub struct SendState {
+    /// How much the peer's host has acknowledged in all.
+    pub acknowledged_bytes: u64,
+    /// How many repeats of data, or probes of a closed window, have had no answer since the last that had one.
+    pub unanswered_tries: u8,
+    /// Whether some data has been sent and not acknowledged.
+    pub has_data_in_flight: bool,
+    /// Whether some has been written and not sent.
+    pub has_unsent_data: bool,
+    /// Whether the peer's host last said that it has room. Kernels before 5.4 never tell.
+    pub is_window_open: bool,
+}

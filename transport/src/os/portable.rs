@@ -14,6 +14,7 @@ use rustix::process::Pid;
 use socket2::{SockAddr, Socket};
 
 use crate::frame::Run;
+use crate::os::SendState;
 
 /// Without shared memory, no descriptor is ever sent.
 pub const RECEIVE_CLOSE_ON_EXEC: RecvFlags = RecvFlags::empty();
@@ -27,6 +28,7 @@ macro_rules! answer {
 
 answer! { Err(io::ErrorKind::Unsupported.into());
     fn abstract_address(&str) -> io::Result<SockAddr>;
+    fn cap_back_off(&Socket, Duration) -> io::Result<()>;
     fn create_sealed_memory(u64) -> io::Result<OwnedFd>;
     fn discard_pages(&OwnedFd, Range<usize>) -> io::Result<()>;
     fn is_sealed(&OwnedFd) -> io::Result<bool>;
@@ -34,6 +36,7 @@ answer! { Err(io::ErrorKind::Unsupported.into());
     fn limit_unsent_bytes(&Socket, u32) -> io::Result<()>;
     fn prefer_huge_pages(&MmapMut) -> io::Result<()>;
     fn rename_unless_present(&Path, &Path) -> io::Result<()>;
+    fn send_state(&Socket) -> io::Result<SendState>;
     fn silent_for(&Socket) -> io::Result<Duration>;
     fn use_reno(&Socket) -> io::Result<()>;
 }
@@ -49,6 +52,7 @@ answer! { Default::default();
     fn network_namespace() -> Option<u64>;
     fn peer_process(BorrowedFd<'_>) -> Option<Pid>;
     fn tcp_buffer_limit_bytes() -> Option<u64>;
+    fn tcp_retries() -> Option<u32>;
 }
 
 // These only back up something else: the launcher's process group, and keep-alive's own count of probes.

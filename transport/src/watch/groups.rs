@@ -5,8 +5,10 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::departures::Blame;
 use super::origins::{Origin, Origins};
-use super::{Action, Departure, Message, RESET_GRACE, Timer, Watch};
+use super::outages::REFUSAL_GRACE;
+use super::{Action, Departure, Message, Timer, Watch};
 use crate::fault::Fault;
 use crate::frame::Stamp;
 use crate::membership::Membership;
@@ -15,6 +17,10 @@ use crate::membership::Membership;
 const BROKEN_LINK_GRACE: Duration = Duration::from_secs(2);
 /// How many ended groups are remembered for members that come late, beyond those that this rank is in.
 const KEPT_RECORDS: usize = 4096;
+/// How many of the groups that this rank has closed are repeated to new neighbours.
+const KEPT_CLOSED: usize = 64;
+/// A group with no more members left than this may be too few to carry a flood, if the rest of the job is leaving.
+const FEW_MEMBERS: usize = 16;
 
 /// What a group's callers tell the watch. Ranks are numbered within the group.
 #[derive(Clone, Debug)]
@@ -25,11 +31,16 @@ pub enum Report {
     Expecting(Vec<usize>),
     /// The link to this rank broke or could not be made, for this reason.
     Broken(usize, String),
-    /// The latest call has waited this long, lately for these ranks, and gives up.
+    /// The latest call has waited this long, lately for these ranks, and gives up. Or it has finished here, and a close
+    /// gives up waiting for these ranks to finish it.
     TimedOut(Duration, Vec<usize>),
+    /// Something other than a collective has timed out. The group must fail on all ranks: with this fault, unless the
+    /// network is to blame.
+    GaveUp(Fault),
     /// The group must fail on all ranks.
     Failed(Fault),
-    /// The same, because of what the given rank sent. That may take its call for done, so it is probed until it knows.
+    /// The same, because of a frame that the given rank sent. That rank may believe that its call succeeded, so it is
+    /// probed until it answers that it knows of the fault.
     Differs(usize, Fault),
     /// This rank is done with the group.
     Closed,
@@ -47,6 +58,9 @@ pub(super) struct Groups {
     entered: BTreeMap<u128, Arc<Membership>>,
     records: BTreeMap<u128, Record>,
     oldest_first: VecDeque<u128>,
+    /// The groups that this rank closed last, each with the members that were still in it, if those were few.
+    closed_here: VecDeque<(u128, Vec<usize>)>,
+    has_closed_a_failed_group: bool,
     origins: Origins,
 }
 
@@ -77,6 +91,17 @@ impl Groups {
         self.records.get(&group)?.closed.get(&member).copied()
     }
 
+    /// The ranks that may still be in a group that this rank has closed, for each group in which few are left.
+    pub fn remaining_members(&self) -> impl Iterator<Item = usize> {
+        self.closed_here.iter().flat_map(move |(id, members)| {
+            members.iter().copied().filter(move |&member| self.last_call(*id, member).is_none())
+        })
+    }
+
+    pub fn has_closed_a_failed_group(&self) -> bool {
+        self.has_closed_a_failed_group
+    }
+
     fn record(&mut self, group: u128) -> &mut Record {
         if !self.records.contains_key(&group) {
             if self.oldest_first.len() >= KEPT_RECORDS + self.entered.len() {
@@ -100,18 +125,16 @@ pub(super) fn is_forming(group: &Membership) -> bool {
 
 impl Watch {
     /// Starts following `group`, and applies what is already known about it and its members.
-    pub fn enter(&mut self, group: Arc<Membership>) {
+    pub fn enter(&mut self, group: Arc<Membership>, now: Instant) {
         self.groups.entered.insert(group.id, group.clone());
         for (member, how) in self.departed.clone() {
             match (how, group.rank_of(member)) {
                 // It cannot have finished the first call, since this rank had not begun it.
                 (Departure::Left, Some(rank)) => self.fail(&group, Fault::Left { rank, calls: 0 }),
-                _ => self.mourn_in(&group, member, how),
+                _ => self.fail_group_of_departed(&group, member, how),
             }
         }
-        for cut in self.cuts.clone() {
-            self.split_group(&group, cut);
-        }
+        self.recheck_lasting_cuts(|member| group.rank_of(member).is_some(), now);
         let Some(record) = self.groups.records.get(&group.id) else { return };
         let closed = record.closed.keys().filter_map(|&member| group.rank_of(member));
         let faults: Vec<_> =
@@ -124,81 +147,100 @@ impl Watch {
         self.groups.entered.get(&id)
     }
 
+    /// The groups between [`enter`](Self::enter) and [`Report::Closed`].
+    pub fn groups(&self) -> impl Iterator<Item = &Arc<Membership>> {
+        self.groups.entered()
+    }
+
     /// Whether some member is known to have failed or closed the group of this identity.
     pub fn has_ended(&self, id: u128) -> bool {
         self.groups.records.contains_key(&id)
     }
 
-    /// Whether the group of this identity has ended in a way that a member who comes late need not hear of.
+    /// Enters a child of `parent` with these `members`, unless this rank is not among them. See [`Membership::new`].
     ///
-    /// After a timeout or an abort, that member's call is taken for the others' next try. But a link that could not be
-    /// made would have failed it too had it come in time, and the others may never try again.
-    pub fn was_given_up(&self, id: u128) -> bool {
-        let lacked_a_link = |fault: &Fault| matches!(fault, Fault::Exhausted { .. } | Fault::Unreachable { .. });
-        self.groups.records.get(&id).is_some_and(|record| !record.fault.as_ref().is_some_and(lacked_a_link))
+    /// `attempts` counts the children of `parent` that had the same members. An attempt that the others are known to
+    /// have given up, by a timeout or an abort, is skipped, so that a rank that comes late meets them in their next. One
+    /// that failed for want of a link is not: it would have failed this rank too, and the others may never try again.
+    pub fn enter_child(
+        &mut self,
+        parent: &Membership,
+        members: Vec<usize>,
+        attempts: &mut u64,
+        notify: Box<dyn Fn() + Send + Sync>,
+        now: Instant,
+    ) -> Option<Arc<Membership>> {
+        let was_given_up = |record: &Record| !record.fault.as_ref().is_some_and(Fault::is_of_a_link);
+        while self.groups.records.get(&Membership::derive_id(parent.id, &members, *attempts)).is_some_and(was_given_up)
+        {
+            *attempts += 1;
+        }
+        let group = Arc::new(Membership::new(parent.id, members, *attempts, self.rank, notify)?);
+        *attempts += 1;
+        self.enter(group.clone(), now);
+        Some(group)
     }
 
     /// Takes a report about `group`.
     pub fn report(&mut self, group: &Arc<Membership>, report: Report, now: Instant) {
         match report {
             Report::Stalled(ranks) => ranks.into_iter().for_each(|rank| self.probe(group, rank, now)),
-            Report::Expecting(ranks) => ranks.into_iter().for_each(|rank| self.expect(group.members()[rank], now)),
+            Report::Expecting(ranks) => {
+                for rank in ranks {
+                    self.expect(group.members()[rank], now);
+                    if self.has_left(group.members()[rank]) {
+                        self.set_timer(now + REFUSAL_GRACE, Timer::AssumeClosed { group: group.id, rank });
+                    }
+                }
+            }
             Report::Broken(rank, reason) => {
                 let peer = group.members()[rank];
                 self.expect(peer, now);
-                self.set_timer(now + BROKEN_LINK_GRACE, Timer::Unreachable { group: group.id, peer, reason });
+                self.set_timer(now + BROKEN_LINK_GRACE, Timer::GiveUpLink { group: group.id, peer, reason });
             }
             Report::TimedOut(after, awaited) => self.start_census(group, after, awaited, now),
-            Report::Failed(fault) => self.fail_groups(vec![group.id], fault),
+            Report::GaveUp(_) if self.blame_network(group, now) == Blame::Network => {}
+            Report::GaveUp(fault) | Report::Failed(fault) => self.fail_groups(vec![group.id], fault),
             Report::Differs(rank, fault) => {
                 self.fail_groups(vec![group.id], fault);
                 self.ask(group, group.members()[rank]);
             }
-            Report::Closed => {
-                let last = group.journal().finished().checked_sub(1).and_then(|number| group.journal().call(number));
-                self.note_closed(group.id, self.rank, last);
-                self.groups.entered.remove(&group.id);
-                self.inquiries.forget_group(group.id);
-            }
+            Report::Closed => self.close_group(group),
         }
+    }
+
+    fn close_group(&mut self, group: &Membership) {
+        let last = group.journal().finished().checked_sub(1).and_then(|number| group.journal().call(number));
+        self.note_closed(group.id, self.rank, last);
+        self.groups.entered.remove(&group.id);
+        self.inquiries.forget_group(group.id);
+
+        let remains = |&member: &usize| !self.has_departed(member) && self.groups.last_call(group.id, member).is_none();
+        let remaining: Vec<_> = group.members().iter().copied().filter(remains).take(FEW_MEMBERS + 1).collect();
+        if !remaining.is_empty() {
+            if self.groups.closed_here.len() == KEPT_CLOSED {
+                self.groups.closed_here.pop_front();
+            }
+            let few = if remaining.len() <= FEW_MEMBERS { remaining } else { Vec::new() };
+            self.groups.closed_here.push_back((group.id, few));
+        }
+        self.groups.has_closed_a_failed_group |= group.fault().is_some();
     }
 
     /// Makes sure that the loss of `peer`, or of the way to it, will be noticed.
     pub(super) fn expect(&mut self, peer: usize, now: Instant) {
-        if self.vanished.contains(&peer) && !self.has_departed(peer) {
-            self.suspect(peer, Departure::Died, now + RESET_GRACE);
+        if self.links.has_vanished(peer) && !self.has_departed(peer) && !self.outages.has(peer) {
+            self.take_refusal_for_death(peer, now);
         } else {
             self.dial(peer);
         }
     }
 
-    /// Blames the link to `peer`, unless a better cause has turned up or is about to.
-    pub(super) fn give_up_link(&mut self, id: u128, peer: usize, reason: String, now: Instant) {
-        let Some(group) = self.group(id) else { return };
-        let Some(to) = group.rank_of(peer) else { return };
-        let (begun, finished) = (group.journal().begun(), group.journal().finished());
-        let left_first = group.left(to).is_some_and(|calls| calls <= finished || begun == finished);
-        // A fault of a later call does not end this one, which would wait for ever.
-        if group.fault().is_some() && group.obstacle(finished).is_some() || left_first {
-            return;
+    /// Counts a `rank` that has left the job as having closed the group, if the news of that close was lost.
+    pub(super) fn assume_closed(&mut self, id: u128, rank: usize) {
+        if let Some(group) = self.group(id).filter(|group| group.left(rank).is_none()).cloned() {
+            self.fail(&group, Fault::Left { rank, calls: group.journal().finished() });
         }
-        if self
-            .timers
-            .iter()
-            .any(|(_, timer)| matches!(timer, Timer::Convict(rank, _) | Timer::Doubt(rank) if *rank == peer))
-        {
-            return self.set_timer(now + RESET_GRACE, Timer::Unreachable { group: id, peer, reason });
-        }
-        self.fail_groups(vec![id], Fault::Unreachable { from: group.rank(), to, reason });
-    }
-
-    /// While the job is starting, a link that cannot be made is a matter of settings, and its reason must be shown.
-    /// Until `due`, ranks whose links to `peer` did work may come with a better cause.
-    pub(super) fn fail_start(&mut self, peer: usize, reason: &str, due: Instant) -> bool {
-        let world = self.groups.entered.values().find(|group| group.parent == 0 && is_forming(group));
-        let Some(group) = world.map(|group| group.id) else { return false };
-        self.set_timer(due, Timer::Unreachable { group, peer, reason: reason.to_owned() });
-        true
     }
 
     pub(super) fn note_closed(&mut self, id: u128, member: usize, last: Option<Stamp>) {
@@ -218,7 +260,7 @@ impl Watch {
         last: Option<Stamp>,
     ) {
         let is_wanted = self.is_fresh(origin) || self.group(id).is_some();
-        if !is_wanted || member >= self.size || self.groups.record(id).closed.insert(member, last).is_some() {
+        if !is_wanted || member >= self.size() || self.groups.record(id).closed.insert(member, last).is_some() {
             return;
         }
         self.flood_about(&[id], source, Message::Closed { origin, group: id, rank: member, last });
@@ -259,8 +301,8 @@ impl Watch {
         }
     }
 
-    /// Floods news of these groups. A neighbour that is not known to be in one is only offered it, as all are if there
-    /// are none, so that a stopped rank's backlog does not grow with all that the rest of the job does.
+    /// Floods news of the groups `ids`. Neighbours that are known to be members must get it. The others are only
+    /// offered it, so that a stopped rank's backlog does not grow with all that the rest of the job does.
     pub(super) fn flood_about(&mut self, ids: &[u128], source: Option<usize>, message: Message) {
         let is_member =
             |&peer: &usize| ids.iter().any(|&id| self.group(id).and_then(|group| group.rank_of(peer)).is_some());
@@ -270,14 +312,17 @@ impl Watch {
 
     /// Whether a flood is passing for the first time. Anything else matters only to the members of its group.
     fn is_fresh(&mut self, origin: Option<Origin>) -> bool {
-        origin.is_some_and(|origin| origin.rank < self.size && self.groups.origins.admit(origin))
+        origin.is_some_and(|origin| origin.rank < self.size() && self.groups.origins.admit(origin))
     }
 
-    /// Tells a new neighbour what it may have missed, if all its earlier ones left at once.
+    /// Tells a new neighbour what it may have missed in an outage, or if all its earlier neighbours left at once.
     pub(super) fn repeat_records(&mut self, peer: usize) {
         let shared = self.groups.entered.values().filter(|group| group.rank_of(peer).is_some());
         for id in shared.map(|group| group.id).collect::<Vec<_>>() {
-            self.repeat_record(peer, id, 0..=self.size);
+            self.repeat_record(peer, id, 0..=self.size());
+        }
+        for id in self.groups.closed_here.iter().map(|&(id, _)| id).collect::<Vec<_>>() {
+            self.repeat_record(peer, id, self.rank..=self.rank);
         }
     }
 
@@ -297,34 +342,36 @@ impl Watch {
         self.fail_groups(vec![group.id], Fault::Mismatch { number: ours.number, sides });
     }
 
-    /// Ends the groups that held `member`.
-    pub(super) fn mourn(&mut self, member: usize, how: Departure) {
+    /// Ends the groups that held `member`. Every rank does so for itself, as it hears of the departure.
+    pub(super) fn fail_groups_of_departed(&mut self, member: usize, how: Departure) {
         if how != Departure::Left {
-            self.groups.entered.clone().values().for_each(|group| self.mourn_in(group, member, how));
+            self.groups.entered.clone().values().for_each(|group| self.fail_group_of_departed(group, member, how));
         }
     }
 
-    fn mourn_in(&mut self, group: &Arc<Membership>, member: usize, how: Departure) {
-        // A group has nothing more to get from a rank that closed it.
-        let Some(rank) = group.rank_of(member).filter(|_| self.groups.last_call(group.id, member).is_none()) else {
-            return;
-        };
+    fn fail_group_of_departed(&mut self, group: &Arc<Membership>, member: usize, how: Departure) {
+        let Some(rank) = self.active_rank(group, member) else { return };
         match how {
             Departure::Died => self.fail(group, Fault::Died { rank }),
+            Departure::Refused => self.fail(group, Fault::Refused { rank }),
             Departure::Silent => self.fail(group, Fault::Silent { rank }),
+            Departure::Split => self.fail(group, Fault::Split { rank }),
             Departure::Left => {}
         }
     }
 
-    /// Ends the groups that hold both `members`.
-    pub(super) fn split_groups(&mut self, members: [usize; 2]) {
-        self.groups.entered.clone().values().for_each(|group| self.split_group(group, members));
+    /// Ends, on all their ranks, the groups that hold both this rank and `peer`.
+    pub(super) fn fail_groups_cut_from(&mut self, peer: usize) {
+        for group in self.groups.entered.clone().values() {
+            if let Some(rank) = self.active_rank(group, peer) {
+                self.fail_groups(vec![group.id], Fault::cut(group.rank(), rank));
+            }
+        }
     }
 
-    fn split_group(&mut self, group: &Arc<Membership>, members: [usize; 2]) {
-        if let [Some(one), Some(other)] = members.map(|member| group.rank_of(member)) {
-            self.fail(group, Fault::Cut { ranks: [one, other] });
-        }
+    /// The rank of `member` in `group`, unless it has closed the group, which then has nothing more to get from it.
+    pub(super) fn active_rank(&self, group: &Membership, member: usize) -> Option<usize> {
+        group.rank_of(member).filter(|_| self.groups.last_call(group.id, member).is_none())
     }
 
     fn fail(&mut self, group: &Arc<Membership>, fault: Fault) {

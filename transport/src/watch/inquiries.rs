@@ -3,8 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
+use super::departures::Blame;
 use super::groups::is_forming;
-use super::{Answer, Departure, Message, RESET_GRACE, Timer, Watch};
+use super::outages::REFUSAL_GRACE;
+use super::{Answer, Message, Timer, Watch};
 use crate::fault::{Fault, Whereabouts};
 use crate::frame::Stamp;
 use crate::membership::Membership;
@@ -12,7 +14,9 @@ use crate::membership::Membership;
 /// How long a rank that timed out waits for the others to say where they are.
 pub(super) const CENSUS_PATIENCE: Duration = Duration::from_millis(500);
 /// How many of the ranks that have not answered halfway through a census are dialled.
-const CANVASSED_RANKS: usize = 64;
+const MOST_ASKED_DIRECTLY: usize = 64;
+/// How long a census may be held open to learn whether a suspected member is dead.
+const LONGEST_CENSUS: Duration = Duration::from_secs(6);
 
 #[derive(Default)]
 pub(super) struct Inquiries {
@@ -26,7 +30,11 @@ pub(super) struct Inquiries {
 }
 
 struct Census {
+    began: Instant,
+    /// The call that timed out.
     number: u64,
+    /// Whether that had finished here, so that it is a close that waits for the others to finish it.
+    is_of_a_close: bool,
     after: Duration,
     awaited: Vec<usize>,
     answers: BTreeMap<usize, Whereabouts>,
@@ -52,7 +60,7 @@ impl Watch {
     /// Looks into a `rank` that is waited for, in the latest call or in order to confirm it.
     pub(super) fn probe(&mut self, group: &Membership, rank: usize, now: Instant) {
         let (peer, Some(stamp)) = (group.members()[rank], group.journal().latest()) else { return };
-        let has_left = self.departed.get(&peer) == Some(&Departure::Left);
+        let has_left = self.has_left(peer);
         if let Some(last) = self.groups.last_call(group.id, peer) {
             if let Some(last) = last.filter(|last| last.number == stamp.number && *last != stamp) {
                 self.fail_mismatch(group, stamp, rank, last);
@@ -60,8 +68,8 @@ impl Watch {
         } else if is_forming(group) && has_left {
             // It never entered the group, so nobody else will say that it has left it.
             self.note_closed(group.id, peer, None);
-        } else if stamp.number < group.journal().finished() && (has_left || self.vanished.contains(&peer)) {
-            self.set_timer(now + RESET_GRACE, Timer::Excuse { group: group.id, rank });
+        } else if stamp.number < group.journal().finished() && (has_left || self.links.has_vanished(peer)) {
+            self.set_timer(now + REFUSAL_GRACE, Timer::AssumeFinished { group: group.id, rank });
         } else {
             self.expect(peer, now);
             self.ask(group, peer);
@@ -70,7 +78,7 @@ impl Watch {
 
     /// Stops waiting for a rank that is gone to confirm a call that has finished here. Nobody saw it die, so its
     /// goodbye was lost among neighbours that were leaving too.
-    pub(super) fn excuse(&self, id: u128, rank: usize) {
+    pub(super) fn assume_finished(&self, id: u128, rank: usize) {
         if let Some(group) = self.group(id).filter(|group| !self.has_died(group.members()[rank])) {
             group.note_progress(rank, group.journal().finished());
         }
@@ -79,7 +87,10 @@ impl Watch {
     /// Sends `peer` a probe, now or once it has been dialled, unless one is unanswered or it cannot be reached.
     pub(super) fn ask(&mut self, group: &Membership, peer: usize) {
         self.dial(peer);
-        if self.links.contains_key(&peer) && self.inquiries.probes.insert((peer, group.id)) && self.is_open(peer) {
+        if self.links.state(peer).is_some()
+            && self.inquiries.probes.insert((peer, group.id))
+            && self.links.is_open(peer)
+        {
             self.send_probe(peer, group.id);
         }
     }
@@ -127,7 +138,7 @@ impl Watch {
         Answer { from: self.rank, to, hops_left: 64, group, whereabouts, is_sound, forming: None }
     }
 
-    pub(super) fn take_answer(&mut self, mut answer: Answer) {
+    pub(super) fn take_answer(&mut self, mut answer: Answer, now: Instant) {
         if answer.to != self.rank {
             if let (Some(&(_, via)), Some(hops_left)) =
                 (self.inquiries.routes.get(&answer.to), answer.hops_left.checked_sub(1))
@@ -146,7 +157,8 @@ impl Watch {
             self.ask(&group, answer.from);
         }
 
-        // The peer may just be slow to finish a group that this rank is already in, or is about to give up on a dead one.
+        // The peer is forming a sibling with other members. That is no mismatch if this rank is in that group too, or
+        // if either group holds a rank that is gone, since that group is about to fail.
         if let Some((other, members)) = answer.forming
             && is_forming(&group)
             && members != group.members()
@@ -160,29 +172,37 @@ impl Watch {
         if let Some(census) = self.inquiries.censuses.get_mut(&group.id) {
             census.answers.insert(rank, answer.whereabouts);
             if census.answers.len() + 1 == group.members().len() {
-                self.end_census(group.id);
+                self.end_census(group.id, now);
             }
         }
     }
 
     pub(super) fn start_census(&mut self, group: &Membership, after: Duration, awaited: Vec<usize>, now: Instant) {
         let number = group.journal().begun().saturating_sub(1);
-        if self.inquiries.censuses.get(&group.id).is_some_and(|census| census.number == number) {
+        let is_of_a_close = group.journal().finished() > number;
+        if self
+            .inquiries
+            .censuses
+            .get(&group.id)
+            .is_some_and(|census| (census.number, census.is_of_a_close) == (number, is_of_a_close))
+        {
             return;
         }
         // One that is still open is about a call that has since finished.
-        self.end_census(group.id);
-        self.inquiries.censuses.insert(group.id, Census { number, after, awaited, answers: BTreeMap::new() });
+        self.end_census(group.id, now);
+        self.inquiries
+            .censuses
+            .insert(group.id, Census { began: now, number, is_of_a_close, after, awaited, answers: BTreeMap::new() });
         self.inquiries.census_serial += 1;
         let serial = self.inquiries.census_serial;
         self.flood_about(&[], None, Message::Census { group: group.id, asker: self.rank, serial });
-        self.set_timer(now + CENSUS_PATIENCE / 2, Timer::Canvass(group.id));
+        self.set_timer(now + CENSUS_PATIENCE / 2, Timer::AskDirectly(group.id));
         self.set_timer(now + CENSUS_PATIENCE, Timer::EndCensus(group.id));
     }
 
     pub(super) fn answer_census(&mut self, peer: usize, group: u128, asker: usize, serial: u64) {
         let is_new = self.inquiries.routes.get(&asker).is_none_or(|&(latest, _)| latest < serial);
-        if is_new && asker != self.rank && asker < self.size {
+        if is_new && asker != self.rank && asker < self.size() {
             self.inquiries.routes.insert(asker, (serial, peer));
             self.flood_about(&[], Some(peer), Message::Census { group, asker, serial });
             self.send(peer, Message::Answer(self.answer(asker, group)));
@@ -191,10 +211,10 @@ impl Watch {
 
     /// Asks directly the ranks that a census has not heard from. The flood misses a rank whose neighbours are stopped
     /// or gone, and only a refusal tells one that has left from one that is stopped.
-    pub(super) fn canvass(&mut self, id: u128) {
+    pub(super) fn ask_directly(&mut self, id: u128) {
         let (Some(census), Some(group)) = (self.inquiries.censuses.get(&id), self.group(id).cloned()) else { return };
         let unheard = self.laggards(&group, census.number).filter(|rank| !census.answers.contains_key(rank));
-        for rank in unheard.take(CANVASSED_RANKS).collect::<Vec<_>>() {
+        for rank in unheard.take(MOST_ASKED_DIRECTLY).collect::<Vec<_>>() {
             self.ask(&group, group.members()[rank]);
         }
     }
@@ -202,19 +222,37 @@ impl Watch {
     /// The other ranks that are not known to have finished the call of this number, nor to be gone without a word.
     fn laggards(&self, group: &Membership, number: u64) -> impl Iterator<Item = usize> {
         (0..group.members().len()).filter(move |&rank| {
-            rank != group.rank() && group.progress(rank) <= number && !self.vanished.contains(&group.members()[rank])
+            rank != group.rank() && group.progress(rank) <= number && !self.links.has_vanished(group.members()[rank])
         })
     }
 
-    pub(super) fn end_census(&mut self, id: u128) {
-        self.timers.retain(|(_, timer)| ![Timer::Canvass(id), Timer::EndCensus(id)].contains(timer));
-        let (Some(census), Some(group)) = (self.inquiries.censuses.remove(&id), self.group(id)) else { return };
-        let Census { number, after, awaited, answers } = census;
-        if group.journal().finished() > number {
+    /// Fails the group of a call that timed out, naming the ranks that held it up.
+    pub(super) fn end_census(&mut self, id: u128, now: Instant) {
+        self.cancel_timers(|timer| [Timer::AskDirectly(id), Timer::EndCensus(id)].contains(timer));
+        let (Some(census), Some(group)) = (self.inquiries.censuses.remove(&id), self.group(id).cloned()) else {
+            return;
+        };
+        let has_ended = match census.is_of_a_close {
+            true => census.awaited.iter().all(|&rank| group.progress(rank) > census.number),
+            false => group.journal().finished() > census.number,
+        };
+        if has_ended {
             return;
         }
+        // A call that has failed for another reason meanwhile is no ground for taking anyone for dead.
+        if group.obstacle(census.number).is_none() {
+            match self.blame_network(&group, now) {
+                Blame::Network => return,
+                Blame::Undecided if now < census.began + LONGEST_CENSUS => {
+                    self.inquiries.censuses.insert(id, census);
+                    return self.set_timer(now + CENSUS_PATIENCE / 2, Timer::EndCensus(id));
+                }
+                Blame::Undecided | Blame::NotNetwork => {}
+            }
+        }
+        let Census { number, after, awaited, answers, .. } = census;
         let absent = self
-            .laggards(group, number)
+            .laggards(&group, number)
             .map(|rank| (rank, answers.get(&rank).copied().unwrap_or(Whereabouts::Unknown)))
             .filter(|(_, whereabouts)| !whereabouts.has_begun(number))
             .collect();

@@ -1,251 +1,178 @@
-//! The watch's sockets.
-//!
-//! They have a user timeout, which is how a silent host is found. That timeout also ends a connection whose peer is
-//! alive but not reading, as a stopped process is. So no more is written than the peer's kernel will surely take, and
-//! the rest waits here until the peer sends credit.
-//!
-//! The kernel counts that timeout afresh from a write, which could double it. So links that have been written to are
-//! audited here until the peer's host has acknowledged everything.
+//! This rank's links: whom it dials, and what it says first on each.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::io::{self, ErrorKind, Read, Write};
-use std::os::fd::AsRawFd;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use bytes::{Buf, Bytes, BytesMut};
-use mio::unix::SourceFd;
-use mio::{Interest, Registry, Token};
+use super::{Action, Message, Timer, Watch};
 
-use super::{Loss, Message, SILENCE};
-use crate::net::Connection;
-use crate::net::Pipe;
+/// The wait before dialling around a rank that went. When a job ends, the others are about to go too.
+const DIAL_AROUND_DELAY: Duration = Duration::from_millis(100);
+/// With no more links than this, there is no such wait.
+const FEW_LINKS: usize = 4;
+/// A rank that is cut off would go on to dial the whole roster. It stops once it is redialling this many.
+const MOST_OUTAGES: usize = 64;
 
-/// No new message is begun while this much is unread.
-const WINDOW_BYTES: u64 = 16 << 10;
-const CREDIT_EVERY_BYTES: u64 = WINDOW_BYTES / 4;
-/// A peer with this much waiting for it gets only the messages that it must have.
-const BACKLOG_BYTES: usize = 1 << 20;
-const AUDIT_INTERVAL: Duration = Duration::from_millis(250);
-
-/// The open links, by peer. A link's token is its peer.
 #[derive(Default)]
-pub struct Links {
-    open: BTreeMap<usize, Link>,
-    next_audit: Option<Instant>,
+pub(super) struct Links {
+    states: BTreeMap<usize, LinkState>,
+    /// The peers that have ever sent a message. Each knows this rank, and would not leave without a goodbye to it.
+    acquainted: BTreeSet<usize>,
+    /// Other peers, whose hosts refused a link. Whether they left or died is not known here.
+    vanished: BTreeSet<usize>,
 }
 
-struct Link {
-    connection: Connection,
-    /// Messages that the window holds back.
-    waiting: VecDeque<Bytes>,
-    waiting_bytes: usize,
-    outgoing: BytesMut,
-    incoming: BytesMut,
-    admitted_bytes: u64,
-    credited_bytes: u64,
-    read_bytes: u64,
-    acknowledged_bytes: u64,
-    /// A failed write takes the socket's error with it, but what was received before must still be read.
-    write_error: Option<io::Error>,
+/// How far a link has got.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum LinkState {
+    Dialled,
+    /// The peer's host has accepted the connection. The peer has not, and may be stopped.
+    Answered,
+    /// The handshake is done, but the peer may not know that yet.
+    Open,
+    /// The peer has sent a message on it.
+    Greeted,
 }
 
 impl Links {
-    pub fn open(&mut self, peer: usize, connection: Connection, registry: &Registry) -> io::Result<()> {
-        connection.watch_for_silence(SILENCE)?;
-        let interest = Interest::READABLE | Interest::WRITABLE;
-        registry.register(&mut SourceFd(&connection.as_raw_fd()), Token(peer), interest)?;
-        let link = Link {
-            connection,
-            waiting: VecDeque::new(),
-            waiting_bytes: 0,
-            outgoing: BytesMut::new(),
-            incoming: BytesMut::new(),
-            admitted_bytes: 0,
-            credited_bytes: 0,
-            read_bytes: 0,
-            acknowledged_bytes: 0,
-            write_error: None,
-        };
-        self.open.insert(peer, link);
-        Ok(())
+    pub fn state(&self, peer: usize) -> Option<LinkState> {
+        self.states.get(&peer).copied()
     }
 
-    pub fn close(&mut self, peer: usize) {
-        if let Some(mut link) = self.open.remove(&peer) {
-            link.flush(u64::MAX);
+    pub fn is_open(&self, peer: usize) -> bool {
+        self.state(peer) >= Some(LinkState::Open)
+    }
+
+    /// Whether the host of `peer` answers this rank, as far as is known.
+    pub fn reaches(&self, peer: usize) -> bool {
+        self.state(peer) >= Some(LinkState::Answered)
+    }
+
+    pub fn is_acquainted_with(&self, peer: usize) -> bool {
+        self.acquainted.contains(&peer)
+    }
+
+    pub fn has_vanished(&self, peer: usize) -> bool {
+        self.vanished.contains(&peer)
+    }
+
+    pub fn note_vanished(&mut self, peer: usize) {
+        self.vanished.insert(peer);
+    }
+
+    /// Counts `peer` as having spoken, and says whether it has a link at all.
+    pub fn note_message_from(&mut self, peer: usize) -> bool {
+        let Some(state) = self.states.get_mut(&peer) else { return false };
+        if std::mem::replace(state, LinkState::Greeted) != LinkState::Greeted {
+            self.acquainted.insert(peer);
         }
-    }
-
-    /// Queues a message for [`flush`](Self::flush).
-    pub fn send(&mut self, peers: &[usize], message: &Message) {
-        if peers.is_empty() {
-            return;
-        }
-        let encoded = message.encode().freeze();
-        for peer in peers {
-            if let Some(link) = self.open.get_mut(peer) {
-                link.waiting.push_back(encoded.clone());
-                link.waiting_bytes += encoded.len();
-                if !link.connection.is_local() {
-                    self.next_audit.get_or_insert_with(|| Instant::now() + AUDIT_INTERVAL);
-                }
-            }
-        }
-    }
-
-    /// As [`send`](Self::send), to those of `peers` that are not far behind.
-    pub fn offer(&mut self, mut peers: Vec<usize>, message: &Message) {
-        peers.retain(|peer| self.open.get(peer).is_some_and(|link| link.waiting_bytes < BACKLOG_BYTES));
-        self.send(&peers, message);
-    }
-
-    pub fn flush(&mut self) {
-        self.open.values_mut().for_each(|link| link.flush(WINDOW_BYTES));
-    }
-
-    /// When [`audit`](Self::audit) next has work.
-    pub fn next_deadline(&self) -> Option<Instant> {
-        self.next_audit
-    }
-
-    /// The peers whose hosts owe an acknowledgement and have been silent for too long. Their links must be closed.
-    pub fn audit(&mut self, now: Instant) -> Vec<usize> {
-        let mut silent = Vec::new();
-        if self.next_audit.take_if(|due| *due <= now).is_none() {
-            return silent;
-        }
-        for (&peer, link) in self.open.iter().filter(|(_, link)| !link.connection.is_delivered()) {
-            self.next_audit = Some(now + AUDIT_INTERVAL);
-            if link.connection.silent_for().is_ok_and(|silence| silence >= SILENCE) {
-                // An orderly close that got through would say that this rank had died.
-                let _ = rustix::net::sockopt::set_socket_linger(&link.connection, Some(Duration::ZERO));
-                silent.push(peer);
-            }
-        }
-        silent
-    }
-
-    /// Writes everything whatever the window, and says whether the links can now be closed without loss.
-    pub fn finish(&mut self) -> bool {
-        self.open.retain(|_, link| {
-            link.flush(u64::MAX);
-            let open = link.read(&mut Vec::new()).is_ok();
-            open && !(link.outgoing.is_empty() && link.connection.is_delivered())
-        });
-        self.open.is_empty()
-    }
-
-    /// Adds the messages that have come from `peer`. An error says how the link ended after those.
-    pub fn receive(&mut self, peer: usize, messages: &mut Vec<Message>) -> Result<(), (Loss, String)> {
-        let Some(link) = self.open.get_mut(&peer) else { return Ok(()) };
-        link.read(messages).map_err(|error| {
-            let error = link.write_error.take().filter(|error| error.kind() != ErrorKind::BrokenPipe).unwrap_or(error);
-            let loss = match error.kind() {
-                _ if link.connection.is_local() => Loss::Closed,
-                ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe => Loss::Closed,
-                ErrorKind::ConnectionReset | ErrorKind::ConnectionAborted | ErrorKind::InvalidData => Loss::Reset,
-                _ => Loss::Silent,
-            };
-            (loss, error.to_string())
-        })
+        true
     }
 }
 
-impl Link {
-    fn flush(&mut self, window_bytes: u64) {
-        while self.admitted_bytes.saturating_sub(self.credited_bytes) < window_bytes {
-            let Some(message) = self.waiting.pop_front() else { break };
-            self.waiting_bytes -= message.len();
-            self.admit(&message);
-        }
-        while !self.outgoing.is_empty() {
-            match self.connection.write(&self.outgoing) {
-                Ok(bytes) => self.outgoing.advance(bytes),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return,
-                Err(error) => {
-                    self.write_error.get_or_insert(error);
-                    self.outgoing.clear();
-                }
-            }
-        }
-        // What TLS could not pass on goes out at the next event; any other error shows on reading.
-        let _ = self.connection.flush();
+impl Watch {
+    /// Whether every neighbour would now notice this rank's death.
+    pub fn is_established(&self) -> bool {
+        self.strides()
+            .flat_map(|stride| [self.rank + stride, self.rank + self.size() - stride])
+            .map(|rank| rank % self.size())
+            .all(|rank| self.links.state(rank) == Some(LinkState::Greeted) || !self.is_usable(rank))
     }
 
-    fn admit(&mut self, encoded: &[u8]) {
-        self.outgoing.extend_from_slice(encoded);
-        self.admitted_bytes += encoded.len() as u64;
+    /// The host of `peer` has accepted this rank's dial. That shows it alive even if the process is stopped.
+    pub fn host_answered(&mut self, peer: usize, now: Instant) {
+        // A process that is ending closes its listener a moment after its links.
+        if self.links.state(peer) == Some(LinkState::Dialled) && !self.outages.began_with_a_close(peer) {
+            self.reach(peer, LinkState::Answered, now);
+        }
     }
 
-    fn read(&mut self, messages: &mut Vec<Message>) -> io::Result<()> {
-        let mut chunk = [0; 4096];
-        loop {
-            match self.connection.read(&mut chunk) {
-                Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
-                Ok(bytes) => {
-                    self.incoming.extend_from_slice(&chunk[..bytes]);
-                    self.read_bytes += bytes as u64;
-                }
-                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
-                Err(error) => return Err(error),
-            }
-            let invalid = |error| io::Error::new(ErrorKind::InvalidData, error);
-            while let Some(message) = Message::decode(&mut self.incoming).map_err(invalid)? {
-                match message {
-                    Message::Credit(bytes) => self.credited_bytes = bytes,
-                    message => messages.push(message),
-                }
-            }
+    /// A link to `peer` is up, whichever end dialled it. It is told all that it may have missed.
+    pub fn link_opened(&mut self, peer: usize, now: Instant) {
+        self.send(peer, self.all_departed());
+        if self.has_departed(peer) {
+            return self.hang_up(peer);
         }
-        if self.read_bytes - self.acknowledged_bytes >= CREDIT_EVERY_BYTES {
-            self.acknowledged_bytes = self.read_bytes;
-            self.admit(&Message::Credit(self.read_bytes).encode());
-        }
-        Ok(())
+        self.reach(peer, LinkState::Open, now);
+        self.repeat_suspicions(peer);
+        self.repeat_records(peer);
+        self.send_probes(peer);
+        self.repeat_goodbye(peer);
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use std::sync::Arc;
+    fn reach(&mut self, peer: usize, state: LinkState, now: Instant) {
+        self.note_contact(peer, now);
+        self.links.vanished.remove(&peer);
+        self.links.states.insert(peer, state);
+        self.end_outage(peer, now);
+    }
 
-    use super::*;
-    use crate::membership::Membership;
-    use crate::watch::{Action, Report, Watch};
+    /// This rank's host, and those that answer it.
+    pub(super) fn reached_hosts(&self) -> BTreeSet<usize> {
+        let peers = self.links.states.keys().copied().filter(|&peer| self.links.reaches(peer));
+        peers.chain([self.rank]).map(|rank| self.hosts[rank]).collect()
+    }
 
-    #[test]
-    fn a_stopped_peer_has_a_bounded_backlog_that_holds_the_news_of_its_own_groups() {
-        let (poll, now) = (mio::Poll::new().unwrap(), Instant::now());
-        let (ours, theirs) = Connection::local_pair().unwrap();
-        let (mut watch, mut links, mut stopped) = (Watch::new(0, 2), Links::default(), Links::default());
-        links.open(1, ours, poll.registry()).unwrap();
-        stopped.open(0, theirs, poll.registry()).unwrap();
-        watch.link_opened(1);
-
-        let mut use_group = |members, attempt| {
-            let group = Arc::new(Membership::new(0, members, attempt, 0, Box::new(|| {})).unwrap());
-            watch.enter(group.clone());
-            watch.report(&group, Report::Closed, now);
-            while let Some(action) = watch.next_action() {
-                match action {
-                    Action::Send(peers, message) => links.send(&peers, &message),
-                    Action::Offer(peers, message) => links.offer(peers, &message),
-                    _ => {}
-                }
-            }
-            group.id
-        };
-        (0..50_000).for_each(|attempt| _ = use_group(vec![0], attempt));
-        let shared = use_group(vec![0, 1], 0);
-        assert!((BACKLOG_BYTES..BACKLOG_BYTES + 200).contains(&links.open[&1].waiting_bytes));
-
-        let mut messages = Vec::new();
-        while links.open[&1].waiting_bytes > 0 {
-            links.receive(1, &mut Vec::new()).unwrap();
-            links.flush();
-            stopped.receive(0, &mut messages).unwrap();
-            stopped.flush();
+    /// Replaces a neighbour that is gone or cannot be reached, so that news still gets everywhere.
+    pub(super) fn dial_around(&mut self, now: Instant) {
+        // A rank that is still at work when its neighbours leave must not miss the goodbyes of the rest.
+        if self.groups.is_any_entered() && self.links.states.len() <= FEW_LINKS {
+            self.dial_neighbours();
         }
-        assert!(matches!(messages.last(), Some(&Message::Closed { group, .. }) if group == shared));
+        self.set_timer(now + DIAL_AROUND_DELAY, Timer::DialNeighbours);
+    }
+
+    /// Dials, for each power of two, the first usable rank at least that far ahead.
+    pub(super) fn dial_neighbours(&mut self) {
+        for stride in self.strides() {
+            let mut ahead = (stride..self.size()).map(|distance| (self.rank + distance) % self.size());
+            if let Some(rank) = ahead.find(|&rank| self.is_usable(rank))
+                && self.outages.count() < MOST_OUTAGES
+            {
+                self.dial(rank);
+            }
+        }
+    }
+
+    fn strides(&self) -> impl Iterator<Item = usize> + use<> {
+        let size = self.size();
+        (0..usize::BITS).map(|power| 1 << power).take_while(move |&stride| stride < size)
+    }
+
+    fn is_usable(&self, rank: usize) -> bool {
+        !(self.links.has_vanished(rank) || self.outages.has(rank) || self.has_departed(rank))
+    }
+
+    /// Dials `peer`, unless it is known to be out of reach. An outage has its own timer for that.
+    pub(super) fn dial(&mut self, peer: usize) {
+        if self.is_usable(peer) {
+            self.redial(peer);
+        }
+    }
+
+    pub(super) fn redial(&mut self, peer: usize) {
+        if self.links.state(peer).is_none() && !self.has_departed(peer) {
+            self.links.states.insert(peer, LinkState::Dialled);
+            self.actions.push_back(Action::Dial(peer));
+        }
+    }
+
+    pub(super) fn hang_up(&mut self, peer: usize) {
+        self.links.states.remove(&peer);
+        self.inquiries.forget_peer(peer);
+        self.actions.push_back(Action::HangUp(peer));
+    }
+
+    pub(super) fn send(&mut self, peer: usize, message: Message) {
+        self.actions.push_back(Action::Send(vec![peer], message));
+    }
+
+    /// Sends `message` to every neighbour but the one that it came from.
+    pub(super) fn flood(&mut self, source: Option<usize>, message: Message) {
+        self.actions.push_back(Action::Send(self.neighbours(source).collect(), message));
+    }
+
+    /// The ranks with an open link, except `source`.
+    pub(super) fn neighbours(&self, source: Option<usize>) -> impl Iterator<Item = usize> {
+        self.links.states.keys().copied().filter(move |&peer| Some(peer) != source && self.links.is_open(peer))
     }
 }

@@ -16,10 +16,8 @@ pub const MAX_MESSAGE_BYTES: usize = 4 << 20;
 pub enum Message {
     /// Flooded: these ranks are gone. Every link starts with one that lists all known so far.
     Departed(Vec<(usize, Departure)>),
-    /// Flooded: `witness` has lost its link to `rank`, which is taken for dead unless it objects with a `Cut`.
-    Suspect { rank: usize, witness: usize },
-    /// Flooded: these two are alive but cannot reach each other. The lower comes first.
-    Cut([usize; 2]),
+    /// Flooded: new versions of these entries in the table of suspicions. Every link starts with the whole table.
+    Suspicions(Vec<Suspicion>),
     /// Flooded: `rank` closed `group` after finishing the call `last`. A repetition for one peer has no `origin`.
     Closed { origin: Option<Origin>, group: u128, rank: usize, last: Option<Stamp> },
     /// Flooded: `fault` has ended these groups. A repetition for one peer has no `origin`.
@@ -30,7 +28,7 @@ pub enum Message {
     Census { group: u128, asker: usize, serial: u64 },
     /// Answers a probe, or a census along the path by which that came.
     Answer(Answer),
-    /// The sender has read this many bytes from the link in all. See `links`.
+    /// The sender has read this many bytes from the link in all. It is for the link's flow control, not for the watch.
     Credit(u64),
 }
 
@@ -54,10 +52,45 @@ pub struct Answer {
 pub enum Departure {
     /// With a goodbye.
     Left,
-    /// Its connections closed without one.
+    /// It closed its connections without one.
     Died,
+    /// Its connections were reset or lost, and its host refuses new ones.
+    Refused,
     /// Its host stopped answering.
     Silent,
+    /// It lives, but is on the other side of a split, which has taken this side for dead.
+    Split,
+}
+
+/// That `witness` has, or had, trouble in reaching `rank`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Suspicion {
+    pub(super) rank: usize,
+    pub(super) witness: usize,
+    pub(super) subject: Subject,
+    /// Counts the witness's earlier suspicions of the same rank and subject.
+    pub(super) serial: u64,
+    pub(super) stage: Stage,
+}
+
+/// What a witness cannot reach.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) enum Subject {
+    /// The rank's host, by any connection.
+    Host,
+    /// The far end of a data link, while the watch's link works.
+    DataLink,
+}
+
+/// How far a suspicion has got. It never goes back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) enum Stage {
+    /// Nothing has been heard of the rank.
+    Silent,
+    /// The rank is known to live, but the trouble lasts.
+    Alive,
+    /// The trouble is over.
+    Ended,
 }
 
 /// The bytes on a watch link are not a message.

@@ -1,125 +1,130 @@
 //! Finds out who is gone and why a call is stuck, and tells everyone the first cause.
 //!
 //! Each rank keeps links to ranks r ± 2^k, and to any other that it has had to wait for. [`Watch`] is the protocol
-//! alone: events and the time come in as arguments, and [`Action`]s go out. This file follows ranks; `groups` follows
-//! groups and `inquiries` their calls; `links` is the sockets.
+//! alone: events and the time come in as arguments, and [`Action`]s go out. The endpoint has the sockets.
+//!
+//! | file | follows |
+//! |---|---|
+//! | `links` | this rank's links, and whom it dials |
+//! | `outages` | the peers whose links it has lost, from the first redial to the silence limit |
+//! | `suspicions` | the outages of all ranks, as a table that they share |
+//! | `departures` | the ranks that are gone for good, and how ranks come to agree on them |
+//! | `broken_links` | links that broke or cannot be made, with no other cause in sight |
+//! | `black_holes` | data links that carry nothing while the watch's links work |
+//! | `warnings` | what the user is told meanwhile |
+//! | `groups`, `inquiries` | groups, and their calls |
+//! | `leaving` | this rank's goodbye |
 
+mod black_holes;
+mod broken_links;
+mod departures;
 mod groups;
 mod inquiries;
-pub(crate) mod links;
+mod leaving;
+mod links;
 mod message;
 mod origins;
+mod outages;
+mod suspicions;
 #[cfg(test)]
 mod tests;
+mod warnings;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub use self::black_holes::StuckLink;
 use self::groups::Groups;
 pub use self::groups::Report;
 use self::inquiries::Inquiries;
-pub use self::message::{Answer, Departure, MAX_MESSAGE_BYTES, Malformed, Message};
+use self::leaving::Leaving;
+use self::links::Links;
+pub use self::message::{Answer, Departure, MAX_MESSAGE_BYTES, Malformed, Message, Suspicion};
 pub use self::origins::Origin;
+use self::outages::Outages;
+pub use self::outages::{DIAL_TIMEOUT, Loss};
+use self::suspicions::Suspicions;
+pub use self::warnings::Warning;
 use crate::fault::Fault;
 use crate::membership::Membership;
-
-/// How long a host may answer nothing before its link is given up.
-pub const SILENCE: Duration = Duration::from_secs(6);
-/// How long a silent rank has to object, through others, before it is taken for dead.
-const SILENT_GRACE: Duration = Duration::from_millis(1500);
-/// The same for a rank that reset or refused a connection. That is nearly always a death, which must be told quickly.
-const RESET_GRACE: Duration = Duration::from_millis(300);
-/// The wait before dialling around a rank that went. When a job ends, the others are about to go too.
-const REDIAL_DELAY: Duration = Duration::from_millis(100);
-/// With no more links than this, there is no such wait.
-const FEW_LINKS: usize = 4;
 
 /// One rank's part in the watch. Ranks are numbered as in the roster.
 pub struct Watch {
     rank: usize,
-    size: usize,
-    links: BTreeMap<usize, LinkState>,
+    /// Each rank's host, named by the lowest rank on it.
+    hosts: Vec<usize>,
+    /// How long a host may be silent before it is taken for dead.
+    silence_limit: Duration,
+    links: Links,
+    outages: Outages,
+    suspicions: Suspicions,
     departed: BTreeMap<usize, Departure>,
-    /// Ranks that refused a link. Whether they left or died is not known here.
-    vanished: BTreeSet<usize>,
-    /// Each suspect, with its witness.
-    suspicions: BTreeSet<(usize, usize)>,
-    cuts: BTreeSet<[usize; 2]>,
+    /// The warnings that this rank has given and not yet withdrawn.
+    warnings: BTreeSet<Warning>,
     groups: Groups,
     inquiries: Inquiries,
+    leaving: Option<Leaving>,
     timers: Vec<(Instant, Timer)>,
     actions: VecDeque<Action>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum LinkState {
-    Dialled,
-    /// The peer may not know of the link yet, and so may leave without a goodbye on it.
-    Open,
-    Greeted,
-}
-
+/// Something to do later. Each is named after the method that it calls.
 #[derive(PartialEq)]
 enum Timer {
-    Redial,
-    Convict(usize, Departure),
-    /// Runs while another rank may be about to convict this one.
-    Doubt(usize),
-    Unreachable {
-        group: u128,
-        peer: usize,
-        reason: String,
-    },
-    Excuse {
-        group: u128,
-        rank: usize,
-    },
-    Canvass(u128),
+    DialNeighbours,
+    Redial(usize),
+    Suspect(usize),
+    DeclareDead(usize, Departure),
+    PassLimit(usize),
+    GiveUpPeer(usize),
+    GiveUpStart { peer: usize, reason: String },
+    GiveUpLink { group: u128, peer: usize, reason: String },
+    AssumeClosed { group: u128, rank: usize },
+    AssumeFinished { group: u128, rank: usize },
+    AskDirectly(u128),
     EndCensus(u128),
+    ReviewWarnings,
 }
 
 /// What the watch wants done.
 pub enum Action {
-    /// Make a link to this rank, then call [`Watch::link_opened`] or [`Watch::link_lost`].
+    /// Make a link to this rank, then call [`Watch::link_opened`] or [`Watch::link_lost`]. Wait for its host for
+    /// [`DIAL_TIMEOUT`], and call [`Watch::host_answered`] if that answers before the link is up.
     Dial(usize),
     /// Send a message on the links to these ranks.
     Send(Vec<usize>, Message),
     /// The same, but leave out any rank that is far behind with its reading.
     Offer(Vec<usize>, Message),
-    /// Drop the link to this rank, after one try at sending what is queued for it.
+    /// Drop the link or the dial to this rank, after one try at sending what is queued for it.
     HangUp(usize),
     /// Call [`Membership::fail`], but only after the messages so far are out. A process may exit as soon as its call
     /// fails, and its neighbours must hear the cause first or they would blame it.
     Fail(Arc<Membership>, Fault),
-}
-
-/// How a link ended, or why it could not be made.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Loss {
-    /// The peer closed it.
-    Closed,
-    /// The peer, or something on the way, reset it.
-    Reset,
-    /// Nothing answered.
-    Silent,
-    /// This rank lacked the means.
-    Local,
+    /// Tell the user of this trouble. No other rank that this one can reach will.
+    Warn(Warning),
+    /// Tell the user that it is over.
+    Withdraw(Warning),
 }
 
 impl Watch {
-    /// Starts dialling the neighbours of `rank` in a roster of `size`.
-    pub fn new(rank: usize, size: usize) -> Self {
+    /// Starts dialling the neighbours of `rank`. `hosts` has a key for each rank of the roster, which is equal for the
+    /// ranks of one host. With a `silence_limit` of [`Duration::MAX`], silence alone never ends anything.
+    pub fn new(rank: usize, hosts: impl IntoIterator<Item = impl Ord>, silence_limit: Duration) -> Self {
+        let mut lowest_ranks = BTreeMap::new();
+        let hosts = hosts.into_iter().zip(0..).map(|(key, rank)| *lowest_ranks.entry(key).or_insert(rank)).collect();
         let mut watch = Self {
             rank,
-            size,
-            links: BTreeMap::new(),
+            hosts,
+            silence_limit,
+            links: Links::default(),
+            outages: Outages::default(),
+            suspicions: Suspicions::default(),
             departed: BTreeMap::new(),
-            vanished: BTreeSet::new(),
-            suspicions: BTreeSet::new(),
-            cuts: BTreeSet::new(),
+            warnings: BTreeSet::new(),
             groups: Groups::default(),
             inquiries: Inquiries::default(),
+            leaving: None,
             timers: Vec::new(),
             actions: VecDeque::new(),
         };
@@ -137,202 +142,49 @@ impl Watch {
         self.timers.iter().map(|(due, _)| *due).min()
     }
 
-    /// Whether every neighbour would now notice this rank's death.
-    pub fn is_established(&self) -> bool {
-        self.strides()
-            .flat_map(|stride| [self.rank + stride, self.rank + self.size - stride])
-            .map(|rank| rank % self.size)
-            .all(|rank| self.links.get(&rank) == Some(&LinkState::Greeted) || !self.is_usable(rank))
-    }
-
-    /// Whether `rank` is known to be gone.
-    pub fn has_departed(&self, rank: usize) -> bool {
-        self.departed.contains_key(&rank)
-    }
-
-    /// A link to `peer` is up, whichever end dialled it.
-    pub fn link_opened(&mut self, peer: usize) {
-        if self.has_departed(peer) {
-            return self.hang_up(peer);
-        }
-        self.vanished.remove(&peer);
-        self.links.insert(peer, LinkState::Open);
-        self.send(peer, Message::Departed(self.departed.iter().map(|(&rank, &how)| (rank, how)).collect()));
-        for cut in self.cuts.clone() {
-            self.send(peer, Message::Cut(cut));
-        }
-        self.repeat_records(peer);
-        self.send_probes(peer);
-    }
-
-    /// The link to `peer` has ended, after all its messages were passed on, or could not be made.
-    pub fn link_lost(&mut self, peer: usize, loss: Loss, reason: &str, now: Instant) {
-        let state = self.links.get(&peer).copied();
-        self.hang_up(peer);
-        if state.is_none() || !self.is_usable(peer) {
-            return;
-        }
-        let greeted = state == Some(LinkState::Greeted);
-        // Silence on a link that was made is no matter of settings.
-        let has_worked = greeted || state == Some(LinkState::Open) && loss == Loss::Silent;
-        let grace = if loss == Loss::Silent { SILENT_GRACE } else { RESET_GRACE };
-        if !has_worked && self.fail_start(peer, reason, now + grace) {
-            return;
-        }
-        match loss {
-            Loss::Closed if greeted => self.depart(None, vec![(peer, Departure::Died)], now),
-            Loss::Reset if greeted => self.suspect(peer, Departure::Died, now + RESET_GRACE),
-            Loss::Silent => self.suspect(peer, Departure::Silent, now + SILENT_GRACE),
-            Loss::Closed | Loss::Reset => {
-                self.vanished.insert(peer);
-                self.set_timer(now + REDIAL_DELAY, Timer::Redial);
-            }
-            Loss::Local => self.set_timer(now + REDIAL_DELAY, Timer::Redial),
-        }
-    }
-
     /// Takes a message that came on the link to `peer`.
     pub fn receive(&mut self, peer: usize, message: Message, now: Instant) {
-        let Some(state) = self.links.get_mut(&peer) else { return };
-        *state = LinkState::Greeted;
+        if !self.links.note_message_from(peer) {
+            return;
+        }
         match message {
-            Message::Departed(ranks) => self.depart(Some(peer), ranks, now),
-            Message::Suspect { rank, witness } if rank.max(witness) >= self.size => {}
-            Message::Suspect { rank, witness } if rank == self.rank => self.cut(None, [rank, witness], now),
-            Message::Suspect { rank, witness } => {
-                if self.suspicions.insert((rank, witness)) {
-                    self.flood(Some(peer), message);
-                    self.set_timer(now + SILENT_GRACE + RESET_GRACE, Timer::Doubt(rank));
-                }
-            }
-            Message::Cut(ranks) => self.cut(Some(peer), ranks, now),
+            Message::Departed(ranks) => self.take_departed(peer, ranks, now),
+            Message::Suspicions(suspicions) => self.merge_suspicions(Some(peer), suspicions, now),
             Message::Closed { origin, group, rank, last } => self.take_closed(Some(peer), origin, group, rank, last),
             Message::Failed { origin, groups, fault } => self.take_failed(Some(peer), origin, groups, fault),
             Message::Probe { group, parent, stamp } => self.answer_probe(peer, group, parent, stamp),
             Message::Census { group, asker, serial } => self.answer_census(peer, group, asker, serial),
-            Message::Answer(answer) => self.take_answer(answer),
+            Message::Answer(answer) => self.take_answer(answer, now),
             Message::Credit(_) => {}
         }
     }
 
-    /// Does what has fallen due.
+    /// Does what has fallen due. Pass on all that has arrived first, since timers blame ranks for want of news.
     pub fn tick(&mut self, now: Instant) {
         while let Some(index) = self.timers.iter().position(|(due, _)| *due <= now) {
             match self.timers.remove(index).1 {
-                Timer::Redial => self.dial_neighbours(),
-                Timer::Convict(rank, how) if !self.is_cut_from(rank) => self.depart(None, vec![(rank, how)], now),
-                Timer::Convict(..) | Timer::Doubt(_) => {}
-                Timer::Unreachable { group, peer, reason } => self.give_up_link(group, peer, reason, now),
-                Timer::Excuse { group, rank } => self.excuse(group, rank),
-                Timer::Canvass(group) => self.canvass(group),
-                Timer::EndCensus(group) => self.end_census(group),
+                Timer::Redial(peer) => self.redial(peer),
+                // A rank that has said goodbye has no groups, and passes no judgement on others.
+                _ if self.leaving.is_some() => {}
+                Timer::DialNeighbours => self.dial_neighbours(),
+                Timer::Suspect(peer) => self.suspect(peer, now),
+                Timer::DeclareDead(peer, how) => self.declare_dead(peer, how, now),
+                Timer::PassLimit(peer) => self.pass_limit(peer, now),
+                Timer::GiveUpPeer(peer) => self.give_up_peer(peer, now),
+                Timer::GiveUpStart { peer, reason } => self.give_up_start(peer, reason, now),
+                Timer::GiveUpLink { group, peer, reason } => self.give_up_link(group, peer, reason, now),
+                Timer::AssumeClosed { group, rank } => self.assume_closed(group, rank),
+                Timer::AssumeFinished { group, rank } => self.assume_finished(group, rank),
+                Timer::AskDirectly(group) => self.ask_directly(group),
+                Timer::EndCensus(group) => self.end_census(group, now),
+                Timer::ReviewWarnings => self.review_warnings(now),
             }
         }
     }
 
-    /// Tells everyone that this rank is leaving.
-    pub fn say_goodbye(&mut self) {
-        self.flood(None, Message::Departed(vec![(self.rank, Departure::Left)]));
-    }
-
-    fn depart(&mut self, source: Option<usize>, mut ranks: Vec<(usize, Departure)>, now: Instant) {
-        ranks.retain(|&(rank, how)| {
-            rank < self.size && !self.has_departed(rank) && self.departed.insert(rank, how).is_none()
-        });
-        if ranks.is_empty() {
-            return;
-        }
-        for &(rank, how) in &ranks {
-            if how != Departure::Left {
-                tracing::warn!(rank, ?how, "a rank is gone");
-                // If it lives after all, it must not take the ranks that hang up on it for dead.
-                self.send(rank, Message::Departed(vec![(rank, how)]));
-            }
-            self.hang_up(rank);
-        }
-        self.flood(source, Message::Departed(ranks.clone()));
-        for (rank, how) in ranks {
-            self.mourn(rank, how);
-        }
-        // A rank that is still at work when its neighbours leave must not miss the goodbyes of the rest.
-        if self.groups.is_any_entered() && self.links.len() <= FEW_LINKS {
-            self.dial_neighbours();
-        }
-        self.set_timer(now + REDIAL_DELAY, Timer::Redial);
-    }
-
-    fn suspect(&mut self, rank: usize, how: Departure, verdict_due: Instant) {
-        if self.suspicions.insert((rank, self.rank)) {
-            self.flood(None, Message::Suspect { rank, witness: self.rank });
-            self.set_timer(verdict_due, Timer::Convict(rank, how));
-        }
-    }
-
-    fn cut(&mut self, source: Option<usize>, mut ranks: [usize; 2], now: Instant) {
-        ranks.sort_unstable();
-        if ranks[0] < ranks[1] && ranks[1] < self.size && self.cuts.insert(ranks) {
-            self.flood(source, Message::Cut(ranks));
-            self.split_groups(ranks);
-            self.set_timer(now + REDIAL_DELAY, Timer::Redial);
-        }
-    }
-
-    /// Dials, for each power of two, the first usable rank at least that far ahead.
-    fn dial_neighbours(&mut self) {
-        for stride in self.strides() {
-            let mut ahead = (stride..self.size).map(|distance| (self.rank + distance) % self.size);
-            if let Some(rank) = ahead.find(|&rank| self.is_usable(rank)) {
-                self.dial(rank);
-            }
-        }
-    }
-
-    fn strides(&self) -> impl Iterator<Item = usize> + use<> {
-        let size = self.size;
-        (0..usize::BITS).map(|power| 1 << power).take_while(move |&stride| stride < size)
-    }
-
-    fn is_usable(&self, rank: usize) -> bool {
-        let lost = self.vanished.contains(&rank) || self.suspicions.contains(&(rank, self.rank));
-        !(lost || self.has_departed(rank) || self.is_cut_from(rank))
-    }
-
-    fn has_died(&self, rank: usize) -> bool {
-        self.departed.get(&rank).is_some_and(|&how| how != Departure::Left)
-    }
-
-    fn is_cut_from(&self, rank: usize) -> bool {
-        self.cuts.contains(&[rank.min(self.rank), rank.max(self.rank)])
-    }
-
-    fn is_open(&self, peer: usize) -> bool {
-        self.links.get(&peer).is_some_and(|&state| state != LinkState::Dialled)
-    }
-
-    fn dial(&mut self, peer: usize) {
-        if self.is_usable(peer) && !self.links.contains_key(&peer) {
-            self.links.insert(peer, LinkState::Dialled);
-            self.actions.push_back(Action::Dial(peer));
-        }
-    }
-
-    fn hang_up(&mut self, peer: usize) {
-        self.links.remove(&peer);
-        self.inquiries.forget_peer(peer);
-        self.actions.push_back(Action::HangUp(peer));
-    }
-
-    fn send(&mut self, peer: usize, message: Message) {
-        self.actions.push_back(Action::Send(vec![peer], message));
-    }
-
-    fn flood(&mut self, source: Option<usize>, message: Message) {
-        self.actions.push_back(Action::Send(self.neighbours(source).collect(), message));
-    }
-
-    /// The ranks with an open link, except `source`.
-    fn neighbours(&self, source: Option<usize>) -> impl Iterator<Item = usize> {
-        self.links.keys().copied().filter(move |&peer| Some(peer) != source && self.is_open(peer))
+    /// How many ranks the roster has.
+    fn size(&self) -> usize {
+        self.hosts.len()
     }
 
     /// Sets a timer, unless an equal one is already running.
@@ -340,5 +192,9 @@ impl Watch {
         if self.timers.iter().all(|(_, running)| *running != timer) {
             self.timers.push((due, timer));
         }
+    }
+
+    fn cancel_timers(&mut self, is_cancelled: impl Fn(&Timer) -> bool) {
+        self.timers.retain(|(_, timer)| !is_cancelled(timer));
     }
 }

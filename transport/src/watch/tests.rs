@@ -1,7 +1,10 @@
 //! One rank's watch, with its peers played by the test.
 
 use super::inquiries::CENSUS_PATIENCE;
+use super::outages::REFUSAL_GRACE;
 use super::*;
+
+const LIMIT: Duration = Duration::from_secs(20);
 
 /// Rank 0 of six, in the barrier that forms the group. Rank 3 is not its neighbour.
 struct Rank {
@@ -13,8 +16,8 @@ struct Rank {
 impl Rank {
     fn forming() -> Self {
         let group = Arc::new(Membership::new(0, (0..6).collect(), 0, 0, Box::new(|| {})).unwrap());
-        let mut watch = Watch::new(0, 6);
-        watch.enter(group.clone());
+        let mut watch = Watch::new(0, 0..6, LIMIT);
+        watch.enter(group.clone(), Instant::now());
         group.journal().begin([0; 2]);
         Self { watch, group, now: Instant::now() }
     }
@@ -41,7 +44,7 @@ impl Rank {
         self.watch.tick(self.now);
         while let Some(action) = self.watch.next_action() {
             match action {
-                Action::Dial(3) => self.watch.link_lost(3, Loss::Reset, "refused", self.now),
+                Action::Dial(3) => self.watch.link_lost(3, Loss::Refused, "refused", self.now),
                 Action::Fail(group, fault) => group.fail(fault),
                 _ => {}
             }
@@ -70,44 +73,13 @@ fn a_timeout_does_not_list_a_rank_whose_goodbye_was_lost() {
 
 #[test]
 fn a_rank_that_is_gone_without_a_word_fails_only_a_call_that_needs_it() {
-    for (has_finished, fault) in [(false, Some(Fault::Died { rank: 3 })), (true, None)] {
+    for (has_finished, fault) in [(false, Some(Fault::Refused { rank: 3 })), (true, None)] {
         let mut rank = Rank::in_first_call();
         if has_finished {
             rank.group.journal().finish();
         }
         (0..2).for_each(|_| rank.report(Report::Stalled(vec![3])));
-        rank.wait(RESET_GRACE);
+        rank.wait(REFUSAL_GRACE);
         assert_eq!((rank.group.fault(), rank.group.progress(3) == 2), (fault, has_finished));
-    }
-}
-
-#[test]
-fn silence_at_the_start_is_a_matter_of_settings_only_if_no_link_was_made() {
-    let unreachable = Fault::Unreachable { from: 0, to: 1, reason: "timed out".into() };
-    for (was_made, fault) in [(false, unreachable), (true, Fault::Silent { rank: 1 })] {
-        let mut rank = Rank::forming();
-        if was_made {
-            rank.watch.link_opened(1);
-        }
-        rank.watch.link_lost(1, Loss::Silent, "timed out", rank.now);
-        rank.wait(SILENT_GRACE);
-        assert_eq!(rank.group.fault(), Some(fault));
-    }
-}
-
-#[test]
-fn a_link_that_cannot_be_made_waits_for_the_verdict_of_a_rank_that_had_one() {
-    for is_convicted in [true, false] {
-        let mut rank = Rank::forming();
-        rank.watch.link_opened(2);
-        rank.watch.link_lost(1, Loss::Silent, "timed out", rank.now);
-        rank.watch.receive(2, Message::Suspect { rank: 1, witness: 2 }, rank.now);
-        rank.wait(SILENT_GRACE);
-        if is_convicted {
-            rank.watch.receive(2, Message::Departed(vec![(1, Departure::Silent)]), rank.now);
-        }
-        rank.wait(RESET_GRACE);
-        let unreachable = Fault::Unreachable { from: 0, to: 1, reason: "timed out".into() };
-        assert_eq!(rank.group.fault(), Some(if is_convicted { Fault::Silent { rank: 1 } } else { unreachable }));
     }
 }
