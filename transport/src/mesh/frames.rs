@@ -136,7 +136,7 @@ impl Mesh {
     /// Spins for a frame in shared memory, and returns its payload if that came in its cell.
     #[inline(always)]
     fn peek_in_cell(&mut self, peer: usize, expected: Header) -> Option<*const u8> {
-        self.links[peer].shared()?.peek_in_cell(expected, &mut self.spins)
+        self.links[peer].shared()?.incoming.peek_in_cell(expected, &mut self.spins)
     }
 
     #[inline(never)]
@@ -166,7 +166,7 @@ impl Mesh {
     #[inline]
     pub fn expect(&self, peer: usize) {
         if let Some(link) = self.links[peer].shared() {
-            link.prefetch();
+            link.incoming.prefetch();
         }
     }
 

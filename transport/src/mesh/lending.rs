@@ -74,7 +74,7 @@ impl Lending<'_> {
 
     /// The staging memory of `peer`, if it can be mapped here.
     pub fn peer_windows(self, peer: usize) -> Option<Windows> {
-        self.links[peer].shared_mut()?.peer_windows()
+        self.links[peer].shared_mut()?.incoming.outbox.windows().ok()?.cloned()
     }
 
     /// How many frames have ever been lent.
@@ -110,7 +110,7 @@ impl Lending<'_> {
     /// until then the peer sees no later frame as released either.
     pub fn hold(self, peer: usize) {
         if let Some(link) = self.links[peer].shared_mut() {
-            link.hold();
+            link.incoming.hold();
             self.context.moved = true;
         }
     }
@@ -118,7 +118,7 @@ impl Lending<'_> {
     /// Ends the oldest [`hold`](Self::hold) on a frame from `peer`.
     pub fn give_back(self, peer: usize) {
         if let Some(link) = self.links[peer].shared_mut() {
-            link.give_back();
+            link.incoming.queue.give_back();
             self.context.to_wake.push(peer);
         }
     }

@@ -44,6 +44,6 @@ impl Mesh {
 
     /// Behaves from now on as if the kernel no longer let this rank read the memory of `peer`.
     pub fn lose_access_to(&mut self, peer: usize) {
-        self.links[peer].shared_mut().expect("memory is shared").lose_access();
+        self.links[peer].shared_mut().expect("memory is shared").incoming.process = None;
     }
 }

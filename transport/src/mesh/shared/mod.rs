@@ -1,12 +1,13 @@
 //! Links between ranks of one host, through shared memory.
 //!
-//! Each rank writes frames into its own [outbox](outbox), which its peers map. A frame is a cell in the [queue] of its
+//! Each rank writes frames into its own [outbox], which its peers map. A frame is a cell in the [queue] of its
 //! reader. A small payload is in the cell, and a large one is wherever the cell says.
 
 mod arena;
 mod atomic;
 mod cell;
 mod host;
+mod incoming;
 mod link;
 mod mapping;
 mod outbox;

@@ -5,7 +5,8 @@ use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::host::Host;
-use super::link::{Ends, SharedLink};
+use super::incoming::Incoming;
+use super::link::SharedLink;
 use super::outbox::Outbox;
 use super::peer_process::PeerProcess;
 use crate::net::Connection;
@@ -53,8 +54,9 @@ impl Pairing {
         let Self { socket, theirs, process, .. } = *self;
         Ok(match (answer & MAPPED != 0, host.outbox(), theirs, host.index_of(peer)) {
             (true, Some(own), Some(theirs), Some(peer_index)) => {
-                let ends = Ends { own: own.control.clone(), own_index: host.own_index, theirs, peer_index };
-                Paired::Shared(Box::new(SharedLink::new(peer, ends, socket, process, answer & READABLE != 0)))
+                let incoming = Incoming::new(peer, theirs, host.own_index, process);
+                let link = SharedLink::new(incoming, own.control.clone(), peer_index, answer & READABLE != 0, socket);
+                Paired::Shared(Box::new(link))
             }
             _ => Paired::SocketOnly(socket),
         })
