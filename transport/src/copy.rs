@@ -18,13 +18,13 @@ static PREFERS_VECTORS: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| 
     vendor.ebx.to_le_bytes() == *b"Auth" && is_x86_feature_detected!("avx")
 });
 
-/// Where a copy leaves its result.
+/// Whether a copy leaves its result in the processor's cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CachePolicy {
-    /// In the cache, for whoever reads it next.
+    /// It does, for whoever reads it next.
     Keep,
-    /// In memory. The lines that it overwrites are not fetched first, which saves a third of the traffic when the
-    /// destination is too large to stay in cache anyway.
+    /// It writes straight to memory. The lines that it overwrites are not fetched first, which saves a third of the
+    /// traffic when the destination is too large to stay in cache anyway.
     Bypass,
 }
 
@@ -88,7 +88,7 @@ unsafe fn by_lines<Vector>(source: *const u8, destination: *mut u8, bytes: usize
     }
 }
 
-/// How far `destination` lies beyond `source` within a page, if that makes the kernel's copy crawl. On AMD processors,
+/// How far `destination` lies beyond `source` within a page, if that makes the kernel's copy slow. On AMD processors,
 /// 1 to 31 bytes slow it to a sixth, and two buffers that were allocated one after the other are often 16 apart.
 pub(crate) fn slow_distance(source: usize, destination: *const u8) -> Option<usize> {
     let distance = destination.addr().wrapping_sub(source) % 4096;

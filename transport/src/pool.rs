@@ -1,9 +1,9 @@
 //! Puts spare cores to work on one large copy, reduction or frame.
 //!
-//! A part takes tens of microseconds, so the hand-over must take less than one: that rules out a general pool. Helper
-//! n is always offered part n, which keeps a steady exchange's data in the same core's cache, and the caller takes
-//! back any part that has not been picked up by the time its own is done. A helper that sleeps, or has no core, thus
-//! delays nobody.
+//! A part takes tens of microseconds, so handing it over must take less than one, which general-purpose pools do not.
+//! Helper n is always offered part n, which keeps a steady exchange's data in the same core's cache, and the caller
+//! takes back any part that has not been picked up by the time its own is done. A helper that sleeps, or has no core,
+//! thus delays nobody.
 
 use std::ops::Range;
 use std::ptr;
@@ -24,7 +24,7 @@ const MIN_PART_BYTES: usize = 32 << 10;
 /// Parts begin at multiples of this, which every number's size divides.
 const ALIGNMENT_BYTES: usize = 4096;
 /// How long a helper stays awake for the next part. It covers the waits within one call.
-const LINGER: Duration = Duration::from_micros(500);
+const SPIN_TIME: Duration = Duration::from_micros(500);
 
 type Work<'a> = &'a (dyn Fn(usize) + Sync);
 
@@ -39,6 +39,7 @@ struct Helper {
     thread: JoinHandle<()>,
 }
 
+/// What the calling thread and one helper share.
 #[derive(Default)]
 struct Handoff {
     /// Null, the address of a [`Work`] on offer, or [`TAKEN`].
@@ -190,8 +191,8 @@ impl Handoff {
             if !spins.is_multiple_of(256) {
                 continue;
             }
-            if idle_since.get_or_insert_with(Instant::now).elapsed() < LINGER {
-                // The core may not be spare after all.
+            if idle_since.get_or_insert_with(Instant::now).elapsed() < SPIN_TIME {
+                // Another thread may need this core after all.
                 thread::yield_now();
                 continue;
             }
@@ -231,7 +232,7 @@ mod tests {
             done.sort_by_key(|part| part.start);
             assert_eq!(done.iter().try_fold(0, |end, part| (part.start == end).then_some(part.end)), Some(bytes));
             match round % 100 {
-                0 => thread::sleep(2 * LINGER),
+                0 => thread::sleep(2 * SPIN_TIME),
                 50 => pool.stop(),
                 _ => {}
             }

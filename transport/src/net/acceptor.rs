@@ -1,8 +1,9 @@
-//! Where accepted connections wait until they have proved themselves.
+//! Accepts connections, and holds them until they have proved themselves.
 //!
-//! The acceptor has a fixed number of places. When it is full, newcomers stay in the kernel's backlog until a guest
-//! leaves or has overstayed. Guests who have said nothing overstay quickly, so idle strangers cannot keep ranks out,
-//! and a burst of real ranks is served in turn and not evicted. A rank that is evicted anyway dials again.
+//! At most [`MAX_PENDING`] handshakes are pending. Beyond that, new connections stay in the kernel's backlog until a
+//! pending one finishes or may be evicted. One that has sent nothing may be evicted soon, so idle connections cannot
+//! keep ranks out. One that has sent a valid hello is safe for longer, so a burst of real ranks is served in turn. A
+//! rank that is evicted anyway dials again.
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
@@ -10,17 +11,18 @@ use std::time::{Duration, Instant};
 
 use mio::Token;
 
+use super::connection::Connection;
+use super::credentials::Credentials;
 use super::handshake::{Identity, Request, Step};
 use super::listeners::Listener;
 use super::negotiation::{Negotiation, is_exhaustion, was_dropped};
 use super::poller::Poller;
-use super::{Connection, Credentials};
 
 /// The most handshakes that are pending at once.
 pub const MAX_PENDING: usize = 128;
-/// How long a handshake may take, even with places to spare.
+/// How long a handshake may take, even if no other is waiting.
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long a place is safe before a valid hello, and after one.
+/// How long a connection is safe from eviction before a valid hello, and after one.
 const SAFE_WHILE_SILENT: Duration = Duration::from_millis(50);
 const SAFE_ONCE_GREETED: Duration = Duration::from_secs(2);
 /// The pause after `accept` has failed, as it does while the descriptor table is full.
@@ -89,7 +91,7 @@ impl Acceptor {
         expiry.into_iter().chain(self.accept_at).min()
     }
 
-    /// Why a caller cannot be accepted, if one is waiting and accepting has failed for `patience`.
+    /// Why a connection cannot be accepted, if one is waiting and accepting has failed for `patience`.
     pub fn accept_failure(&self, patience: Duration, now: Instant) -> Option<&io::Error> {
         let (since, error) = self.accept_failure.as_ref()?;
         (now >= *since + patience && self.listeners.iter().any(Listener::has_backlog)).then_some(error)
@@ -128,7 +130,7 @@ impl Acceptor {
                         tracing::warn!(%error, "cannot accept a connection; will keep trying");
                         self.accept_failure = Some((now, error));
                     }
-                    // Strangers must not hold the last descriptors either.
+                    // Connections that have proved nothing must not hold the process's last descriptors.
                     match next_out {
                         Some((safe_until, token)) if safe_until <= now && is_shortage => self.pending.remove(&token),
                         _ => return Some(now + ACCEPT_PAUSE),

@@ -74,9 +74,9 @@ impl Connection {
     /// system refuses costs only speed.
     pub fn tune_for_data(&self, streams: usize) {
         match self.local_address() {
-            // BBR would pace a link that has no wire.
+            // BBR, if that is the default, would pace its packets, which on loopback only slows them.
             Ok(address) if address.ip().is_loopback() => _ = os::use_reno(self.socket()),
-            // A stream that queued far ahead would take the wire from the one whose stripe is awaited.
+            // A stream that queued much of the next frame would take bandwidth from the one that is still awaited.
             Ok(_) if streams > 1 => _ = os::limit_unsent_bytes(self.socket(), UNSENT_BYTES),
             _ => {}
         }

@@ -8,10 +8,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::acceptor::{Acceptor, Proven};
+use super::connection::Connection;
+use super::credentials::Credentials;
 use super::dial::{Dial, Target};
+use super::dial_error::DialError;
 use super::handshake::{Identity, Request};
+use super::listeners::Listeners;
 use super::poller::Poller;
-use super::{Connection, Credentials, DialError, Lane, Listeners, Route};
+use super::route::{Lane, Route};
 use crate::roster::Roster;
 
 /// A rank's listeners and every handshake in progress. It never blocks.
@@ -28,7 +32,7 @@ pub struct Connector {
     acceptor: Acceptor,
     dials: BTreeMap<Route, Dial>,
     up: HashSet<Route>,
-    /// The address that last led to each peer.
+    /// The address at which each peer was last reached, which is tried first the next time.
     worked: HashMap<usize, SocketAddr>,
 }
 
@@ -96,7 +100,7 @@ impl Connector {
             .map(|(route, _)| route.peer)
     }
 
-    /// Why a caller cannot be accepted, if one is waiting and accepting has failed for `patience`.
+    /// Why a connection cannot be accepted, if one is waiting and accepting has failed for `patience`.
     pub fn accept_failure(&self, patience: Duration, now: Instant) -> Option<&io::Error> {
         self.acceptor.accept_failure(patience, now)
     }
@@ -135,9 +139,10 @@ impl Connector {
         self.dials.values().filter_map(Dial::next_deadline).chain(self.acceptor.next_deadline()).min()
     }
 
-    /// Dials cross when both have gone too far to withdraw unnoticed. Then each rank sees the other's proof while its
-    /// own dial is committed, and the lower declines while the higher admits. A dial that is not yet committed just
-    /// gives way, so a route comes up even if only one end can reach the other.
+    /// Admits or declines a peer's dial. Both ranks may be dialling the same route. If this rank's own dial is
+    /// committed, meaning that the peer may be about to admit it, the lower rank's dial wins: the lower declines and
+    /// the higher admits. If it is not yet committed it is simply dropped, so that a route comes up even if only one
+    /// end can reach the other.
     fn answer(&mut self, (request, mut negotiation): Proven) -> Option<Outcome> {
         let route = Route { group: request.group, lane: request.lane?, peer: request.from as usize };
         let mine_wins = self.rank < route.peer && self.dials.get(&route).is_some_and(Dial::is_committed);

@@ -3,7 +3,8 @@
 use std::{fmt, io};
 
 use super::handshake::Key;
-use super::{TlsFiles, tls};
+use super::options::TlsFiles;
+use super::tls;
 
 /// What the server and the clients of a TCP store prove to each other: a secret, and certificates if TLS is used.
 /// Cheap to clone.

@@ -1,7 +1,7 @@
-//! One outgoing route: a staggered race among the places where the peer may be.
+//! One outgoing connection. The peer's addresses are tried side by side, each starting a little after the one before.
 //!
-//! Any number of attempts may send a hello, but only the first to be greeted by the right rank goes on to prove
-//! itself, so the peer never admits two connections from one dial.
+//! Any number of attempts may send a hello, but only the first that the right rank answers goes on to send its
+//! proof, so the peer never admits two connections from one dial.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::{Duration, Instant};
@@ -10,11 +10,13 @@ use std::{fmt, io, mem};
 use mio::Token;
 
 use super::addresses::MAX_ADDRESSES;
-use super::dial_error::{SHORTAGE_ADVICE, describe, interface_advice};
+use super::connection::Connection;
+use super::credentials::Credentials;
+use super::dial_error::{DialError, DialFailure, SHORTAGE_ADVICE, describe, interface_advice};
 use super::handshake::{Request, Step};
 use super::negotiation::{Negotiation, is_exhaustion, was_dropped};
 use super::poller::Poller;
-use super::{Connection, Credentials, DialError, DialFailure, Lane};
+use super::route::Lane;
 use crate::roster::Member;
 
 /// The head start of each address over the next.
@@ -22,7 +24,7 @@ const STAGGER: Duration = Duration::from_millis(100);
 /// The pause before an attempt is repeated doubles from the first of these to the second.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
-/// An attempt is repeated at least this often, since time alone also passes while this process is stopped.
+/// An attempt is repeated at least this many times, since its time may all have passed while this process was stopped.
 const FEWEST_REPEATS: u32 = 5;
 /// How long to wait for a descriptor to come free.
 const PATIENCE_WITH_EXHAUSTION: Duration = Duration::from_secs(1);

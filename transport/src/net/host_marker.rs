@@ -53,8 +53,10 @@ impl HostMarker {
             let nearest_first = (0..size).flat_map(|distance| [rank.checked_sub(distance), Some(rank + distance + 1)]);
             for other in nearest_first.flatten().filter(|&other| other < size) {
                 // Connecting a datagram socket sends nothing, and fails unless the name is bound.
-                if socket.connect(&name_of(other)?).is_ok() {
-                    return Ok(Self { representative: Some(other), _names: Vec::new() });
+                match socket.connect(&name_of(other)?) {
+                    Ok(()) => return Ok(Self { representative: Some(other), _names: Vec::new() }),
+                    Err(error) if error.kind() == ErrorKind::ConnectionRefused => {}
+                    Err(error) => return Err(error),
                 }
             }
             thread::sleep(Duration::from_micros(200).max(start.elapsed() / 4));

@@ -7,8 +7,10 @@ use std::os::fd::{AsRawFd, RawFd};
 
 use socket2::{Domain, Socket, Type};
 
+use super::addresses;
+use super::connection::Connection;
 use super::negotiation::{is_exhaustion, nonce};
-use super::{Connection, NetOptions, addresses};
+use super::options::NetOptions;
 use crate::fork::Guarded;
 use crate::os;
 use crate::roster::Member;
@@ -72,7 +74,7 @@ impl Listeners {
     }
 
     pub(super) fn into_sockets(self, loopback_only: bool) -> io::Result<Vec<Listener>> {
-        let tcp = if loopback_only { self.tcp.retreat_to_loopback()? } else { self.tcp };
+        let tcp = if loopback_only { self.tcp.move_to_loopback()? } else { self.tcp };
         Ok([tcp].into_iter().chain(self.unix).collect())
     }
 }
@@ -158,7 +160,7 @@ impl Listener {
 
     /// Moves to the same port on loopback. Peers may be dialling already and would take a refusal for a death, so the
     /// new socket listens before the old one closes. Those in the old backlog are reset, and dial again.
-    fn retreat_to_loopback(self) -> io::Result<Self> {
+    fn move_to_loopback(self) -> io::Result<Self> {
         let address = self.address()?;
         if address.ip().is_loopback() {
             return Ok(self);

@@ -5,8 +5,10 @@ use std::io::{self, ErrorKind, Read, Write};
 use rustix::io::Errno;
 use socket2::{SockAddr, Socket, Type};
 
+use super::connection::Connection;
+use super::credentials::Credentials;
 use super::handshake::{Handshake, HandshakeError, Identity, MESSAGE_BYTES, Nonce, Request, Step};
-use super::{Connection, Credentials, tls};
+use super::tls;
 
 /// A connection whose handshake is under way.
 pub struct Negotiation {

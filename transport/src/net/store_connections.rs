@@ -8,11 +8,12 @@ use std::time::Instant;
 use mio::Interest;
 
 use super::acceptor::Acceptor;
+use super::connection::Connection;
+use super::credentials::Credentials;
 use super::handshake::{HandshakeError, Identity, Request, Step};
 use super::listeners::Listener;
 use super::negotiation::{Negotiation, was_dropped};
 use super::poller::Poller;
-use super::{Connection, Credentials};
 
 /// How often [`dial_store`] tries a server that closes without answering.
 const TRIES: usize = 4;

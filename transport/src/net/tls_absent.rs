@@ -3,7 +3,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 
-use super::TlsFiles;
+use super::options::TlsFiles;
 
 #[derive(Clone)]
 pub enum Config {}

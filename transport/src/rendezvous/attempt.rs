@@ -16,7 +16,7 @@ use crate::store::{deadline_after, time_until};
 use crate::sync::lock;
 
 /// The longest that anything waits before it looks whether it should still be waiting.
-pub(super) const SLICE: Duration = Duration::from_millis(50);
+pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Clone)]
 pub(super) struct Attempt {
@@ -26,7 +26,7 @@ pub(super) struct Attempt {
     pub net: NetOptions,
     pub patience: Duration,
     pub deadline: Instant,
-    /// Alive for as long as the calling thread wants the result.
+    /// The calling thread holds the strong reference, and drops it to cancel.
     interest: Weak<()>,
     /// By the nonce of each round's leader. They are kept so that other ranks can find them, and so that a claim that
     /// is made again is the same claim.
@@ -79,15 +79,15 @@ impl Attempt {
     }
 
     /// How long the next wait may last.
-    pub fn slice(&self) -> Duration {
-        if self.is_cancelled() { Duration::ZERO } else { time_until(self.deadline).min(SLICE) }
+    pub fn next_wait(&self) -> Duration {
+        if self.is_cancelled() { Duration::ZERO } else { time_until(self.deadline).min(POLL_INTERVAL) }
     }
 
     /// Sleeps for `duration`, or until the attempt is over.
     pub fn pause(&self, duration: Duration) {
         let end = Instant::now() + duration;
         while Instant::now() < end && !self.is_over() {
-            thread::sleep(time_until(end).min(self.slice()));
+            thread::sleep(time_until(end).min(self.next_wait()));
         }
     }
 

@@ -16,7 +16,7 @@ pub(super) fn follow(attempt: &Attempt, records: &RecordStore, member: &Member) 
     let mut round = records.recent_round()?;
     loop {
         if let Entry::Record(opening) = follower.wait(Key::Opening(round))?
-            && let Some(table) = follower.attend(&opening)?
+            && let Some(table) = follower.take_part(&opening)?
         {
             return Ok(table);
         }
@@ -37,7 +37,7 @@ struct Follower<'a> {
 
 impl Follower<'_> {
     /// Returns `None` if the round turns out to be over, or to have no leader any more.
-    fn attend(&mut self, opening: &Opening) -> Result<Option<Table>, JoinError> {
+    fn take_part(&mut self, opening: &Opening) -> Result<Option<Table>, JoinError> {
         let leader = &opening.leader;
         match self.records.peek(Key::Verdict(leader))? {
             Entry::Absent if self.records.peek::<Departure>(Key::Departure(leader))?.is_absent() => {}
@@ -102,7 +102,7 @@ impl Follower<'_> {
 
     fn wait<T: DeserializeOwned>(&self, key: Key) -> Result<Entry<T>, JoinError> {
         loop {
-            let entry = self.records.get(key, self.attempt.slice())?;
+            let entry = self.records.get(key, self.attempt.next_wait())?;
             if !entry.is_absent() || self.attempt.is_over() {
                 return Ok(entry);
             }

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
-use super::attempt::{Attempt, SLICE, random};
+use super::attempt::{Attempt, POLL_INTERVAL, random};
 use super::error::JoinError;
 use super::options::MAX_RANKS;
 use super::record_store::{Entry, Key, RecordStore, tampered};
@@ -36,12 +36,12 @@ pub(super) fn lead(
         Verdict::Formed(table) => Ok(table),
         Verdict::Failed(fault) => Err(fault.into()),
         Verdict::Superseded(_) if attempt.is_cancelled() => Err(JoinError::Cancelled),
-        // The successor took this round for the remains of a crash. Only we know better.
+        // A second rank 0 took this round for that of a crashed run. Only this rank knows that there are two.
         Verdict::Superseded(successor) => Err(object_to_rival(attempt, records, &successor)?.into()),
     }
 }
 
-/// Tells the round that `rival` leads on `records` that there is a second rank 0.
+/// Objects, in the round that `rival` leads, that there is a second rank 0.
 pub(super) fn object_to_rival(
     attempt: &Attempt,
     records: &RecordStore,
@@ -107,12 +107,12 @@ impl Round<'_> {
         }
     }
 
-    /// Collects claims in rank order, for about one slice of time.
+    /// Collects claims in rank order, for about one [`POLL_INTERVAL`].
     fn gather(&mut self, expected: usize) -> Result<(), JoinError> {
         let start = Instant::now();
-        while self.claims.len() < expected && start.elapsed() < SLICE {
+        while self.claims.len() < expected && start.elapsed() < POLL_INTERVAL {
             let rank = self.claims.len();
-            match self.records.get(Key::Claim(&self.attempt.participant, rank), self.attempt.slice())? {
+            match self.records.get(Key::Claim(&self.attempt.participant, rank), self.attempt.next_wait())? {
                 Entry::Record(claim) => self.claims.push(claim),
                 Entry::Junk => return Err(tampered(&format!("the claim of rank {rank}"))),
                 Entry::Absent => break,

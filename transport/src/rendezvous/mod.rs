@@ -3,9 +3,10 @@
 //! Rank 0 opens a numbered **round**. Every other rank writes a **claim** to its place in it, and waits for the
 //! **verdict**, which rank 0 writes once: the table of all members, or what went wrong.
 //!
-//! Nothing is ever deleted, so a store may hold any remains of earlier runs. Two rules make them harmless. A rank
-//! believes only a verdict that it has seen absent, which a living rank 0 must therefore have written. And rank 0
-//! ends every round before its own, which sends ranks that wait in the remains of a crash on to the next.
+//! Nothing is ever deleted, so a store may hold rounds of earlier runs, finished or not. Two rules make them harmless.
+//! A rank believes a verdict only if the key was empty when it first looked, since a living rank 0 must then have
+//! written it. And rank 0 marks every round before its own as superseded, so a rank that is waiting in the round of a
+//! crashed run moves on to the next.
 
 mod attempt;
 mod descriptors;
@@ -25,7 +26,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 use std::{io, panic};
 
-use self::attempt::{Attempt, SLICE};
+use self::attempt::{Attempt, POLL_INTERVAL};
 pub use self::error::JoinError;
 pub use self::named_store::open_store;
 pub use self::options::{JoinOptions, Joined, MAX_RANKS, StoreLocation};
@@ -58,7 +59,7 @@ pub fn join(options: JoinOptions) -> Result<Joined, JoinError> {
     let ends_within = |duration| ended.recv_timeout(duration) == Err(RecvTimeoutError::Disconnected);
 
     let reason = loop {
-        if ends_within(SLICE) {
+        if ends_within(POLL_INTERVAL) {
             return worker.join().unwrap_or_else(|payload| panic::resume_unwind(payload));
         } else if (options.cancelled)() {
             break JoinError::Cancelled;
@@ -67,7 +68,7 @@ pub fn join(options: JoinOptions) -> Result<Joined, JoinError> {
         }
     };
     drop(interest);
-    if ends_within(2 * SLICE) {
+    if ends_within(2 * POLL_INTERVAL) {
         let _ = worker.join();
     }
     Err(reason)

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use sha2::Sha256;
 
 use super::error::JoinError;
-use super::records::{Participant, Visit};
+use super::records::{Participant, Presence};
 use crate::store::Store;
 
 const TAG_BYTES: usize = 32;
@@ -17,7 +17,7 @@ const TAG_BYTES: usize = 32;
 /// Where a record is kept. Those of a round are filed under its leader's nonce, which no other round has.
 #[derive(Clone, Copy)]
 pub(super) enum Key<'a> {
-    /// A round number that is not above the newest. It only spares newcomers the walk from 0.
+    /// A round number that is not above the newest. It only spares ranks from reading every round from 0.
     RecentRound,
     Opening(u64),
     Claim(&'a Participant, usize),
@@ -39,13 +39,13 @@ pub(super) struct RecordStore<'a> {
     run: &'a str,
     token: Option<&'a [u8]>,
     /// Part of every key, and derived from the token, so that ranks with different tokens never meet.
-    realm: String,
+    namespace: String,
 }
 
 impl<'a> RecordStore<'a> {
     pub fn new(store: &'a dyn Store, run: &'a str, token: Option<&'a [u8]>) -> Self {
         let digest = keyed(token, "realm").chain_update(run).finalize().into_bytes();
-        Self { store, run, token, realm: format!("{digest:.32x}") }
+        Self { store, run, token, namespace: format!("{digest:.32x}") }
     }
 
     pub fn has_token(&self) -> bool {
@@ -80,24 +80,29 @@ impl<'a> RecordStore<'a> {
     }
 
     /// Leaves a trace that ranks with another token can see.
-    pub fn record_visit(&self, participant: &Participant) -> Result<(), JoinError> {
-        let visit = Visit { participant: participant.clone(), realm: self.realm.clone(), has_token: self.has_token() };
-        self.store.set(&self.visit_name(participant.rank), &encode(&visit)).map_err(store_failed)
+    pub fn record_presence(&self, participant: &Participant) -> Result<(), JoinError> {
+        let presence = Presence {
+            participant: participant.clone(),
+            namespace: self.namespace.clone(),
+            has_token: self.has_token(),
+        };
+        self.store.set(&self.presence_name(participant.rank), &encode(&presence)).map_err(store_failed)
     }
 
-    /// Says so if the last visitor to claim `rank` had another token. It may belong to an earlier run, or to a
+    /// Says so if the last process to claim `rank` had another token. It may belong to an earlier run, or to a
     /// stranger, so this can explain a failure but must never cause one.
     pub fn token_hint(&self, rank: usize) -> Option<String> {
-        let visit = self.store.get(&self.visit_name(rank), Duration::ZERO).ok()??;
-        let visit = postcard::from_bytes::<Visit>(&visit).ok().filter(|visit| visit.realm != self.realm)?;
-        let difference = match (visit.has_token, self.has_token()) {
+        let presence = self.store.get(&self.presence_name(rank), Duration::ZERO).ok()??;
+        let presence =
+            postcard::from_bytes::<Presence>(&presence).ok().filter(|presence| presence.namespace != self.namespace)?;
+        let difference = match (presence.has_token, self.has_token()) {
             (true, true) => "a different token",
             (true, false) => "a token, and this one has none",
             (false, _) => "no token",
         };
         Some(format!(
             "the last process to come as rank {rank} ({}) had {difference}: give all ranks the same ALLHANDS_TOKEN",
-            visit.participant
+            presence.participant
         ))
     }
 
@@ -110,10 +115,10 @@ impl<'a> RecordStore<'a> {
             Key::Departure(leader) => format!("{:016x}/departure", leader.nonce),
             Key::Verdict(leader) => format!("{:016x}/verdict", leader.nonce),
         };
-        format!("allhands/{}/{}/{leaf}", self.run, self.realm)
+        format!("allhands/{}/{}/{leaf}", self.run, self.namespace)
     }
 
-    fn visit_name(&self, rank: usize) -> String {
+    fn presence_name(&self, rank: usize) -> String {
         format!("allhands/{}/visit/{rank}", self.run)
     }
 

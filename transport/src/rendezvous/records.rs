@@ -98,14 +98,14 @@ pub(super) enum Fault {
 
 /// The one record that can be read without the token. It serves only to explain why a rank seems to be missing.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Visit {
+pub(super) struct Presence {
     pub participant: Participant,
-    pub realm: String,
+    pub namespace: String,
     pub has_token: bool,
 }
 
 impl Opening {
-    /// The first way in which `caller`'s terms differ from rank 0's.
+    /// The first way in which `participant`'s terms differ from rank 0's.
     pub fn disagreement(&self, participant: &Participant, terms: &Terms) -> Option<Fault> {
         let sides = [&self.terms, terms];
         let fixed = [

@@ -1,11 +1,11 @@
-//! Gets a rank to the store, through its part there, and on to its connector.
+//! One rank's whole rendezvous: reaches or serves the store, leads or follows there, and makes the rank's connector.
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, UdpSocket};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::attempt::{Attempt, SLICE, random};
+use super::attempt::{Attempt, POLL_INTERVAL, random};
 use super::error::JoinError;
 use super::options::{Joined, StoreLocation, show_address};
 use super::record_store::{Key, RecordStore};
@@ -80,20 +80,21 @@ impl Session<'_> {
         })
     }
 
-    /// Repeats `visit` while it fails to connect or loses its connection. The server may not have started yet, or
+    /// Repeats `connect` while it fails to connect or loses its connection. The server may not have started yet, or
     /// may be that of the group before, about to stop.
     fn keep_trying(
         &mut self,
         host: &str,
         port: u16,
-        visit: impl Fn(&mut Self, Duration) -> io::Result<Result<Table, JoinError>>,
+        connect: impl Fn(&mut Self, Duration) -> io::Result<Result<Table, JoinError>>,
     ) -> Result<Table, JoinError> {
         let (attempt, start) = (self.attempt, Instant::now());
         let (rank, address) = (attempt.participant.rank, show_address(host, port));
         loop {
             // Dials are short at first, so that one dead address of several costs little, and longer for a busy server.
-            let patience = (Duration::from_secs(2) + start.elapsed() / 4).min(time_until(attempt.deadline) + 5 * SLICE);
-            let cause = match visit(self, patience) {
+            let patience =
+                (Duration::from_secs(2) + start.elapsed() / 4).min(time_until(attempt.deadline) + 5 * POLL_INTERVAL);
+            let cause = match connect(self, patience) {
                 Err(error) if is_refusal(error.kind()) => {
                     return Err(JoinError::Refused { rank, address, cause: error.to_string() });
                 }
@@ -114,7 +115,7 @@ impl Session<'_> {
         let outcome = self.lead_in_own_store(host, port);
         match outcome {
             Ok(_) => self.server = Some(server),
-            Err(_) => server.linger(if self.attempt.is_cancelled() { SLICE } else { LINGER }),
+            Err(_) => server.linger(if self.attempt.is_cancelled() { POLL_INTERVAL } else { LINGER }),
         }
         outcome
     }
@@ -137,7 +138,7 @@ impl Session<'_> {
                     "rank 0 cannot listen on port {port}: {error}; choose another in MASTER_PORT or ALLHANDS_ADDR"
                 )));
             }
-            // If another rank 0 has the port, attending its round tells everyone so.
+            // If another rank 0 has the port, taking part in its round tells every rank that there are two.
             if may_be_a_store {
                 match TcpStore::connect(own_store_host(host), port, self.credentials, time_until(brief.deadline)) {
                     Ok(store) => {
@@ -192,7 +193,8 @@ impl Session<'_> {
     }
 }
 
-/// Plays a rank's `part` in `store`. If ranks are missing, it looks whether they came with another token.
+/// Runs a rank's `part`, as leader or follower, in `store`. If ranks are missing, it looks whether they came with
+/// another token.
 fn with_token_hint(
     attempt: &Attempt,
     store: &dyn Store,
@@ -200,7 +202,7 @@ fn with_token_hint(
 ) -> Result<Table, JoinError> {
     const MOST_RANKS_LOOKED_UP: usize = 4;
     let records = RecordStore::new(store, &attempt.run, attempt.token());
-    records.record_visit(&attempt.participant)?;
+    records.record_presence(&attempt.participant)?;
     let mut outcome = part(&records);
     if let Err(JoinError::Missing { ranks, hint, .. }) = &mut outcome {
         *hint = ranks.iter().take(MOST_RANKS_LOOKED_UP).find_map(|&rank| records.token_hint(rank)).or(hint.take());
@@ -210,7 +212,7 @@ fn with_token_hint(
 
 /// Returns the leader of an open round at `host`, and objects there, unless that leader is this very rank.
 pub(super) fn find_rival(attempt: &Attempt, credentials: &Credentials, host: &str, port: u16) -> Option<Participant> {
-    let store = TcpStore::connect(host, port, credentials, 4 * SLICE).ok()?;
+    let store = TcpStore::connect(host, port, credentials, 4 * POLL_INTERVAL).ok()?;
     let records = RecordStore::new(&store, &attempt.run, attempt.token());
     let Opening { leader, .. } = records.peek(Key::Opening(records.recent_round().ok()?)).ok()?.record()?;
     if leader.nonce == attempt.participant.nonce || !records.peek::<Verdict>(Key::Verdict(&leader)).ok()?.is_absent() {

@@ -214,7 +214,7 @@ fn a_store_that_hangs_outlasts_neither_cancellation_nor_the_deadline() {
         }
         fn get(&self, _: &str, _: Duration) -> io::Result<Option<Vec<u8>>> {
             while self.0.load(Relaxed) {
-                thread::sleep(SLICE);
+                thread::sleep(POLL_INTERVAL);
             }
             Err(io::ErrorKind::Other.into())
         }
