@@ -44,6 +44,9 @@ mod settings;
 mod signature;
 #[cfg(test)]
 mod simulation;
+#[cfg(test)]
+#[path = "../tests/common/skip.rs"]
+mod skip;
 pub mod testing;
 #[doc(hidden)]
 pub mod tuning;

@@ -1,6 +1,5 @@
 //! Compares every kernel that this processor can run with a serial reference that shares no code with it.
 
-use std::io::Write;
 use std::sync::LazyLock;
 
 use bytemuck::{cast_slice, pod_read_unaligned};
@@ -18,8 +17,7 @@ const FLOATS: [DType; 4] = [DType::F16, DType::Bf16, DType::F32, DType::F64];
 static SETS: LazyLock<Vec<&InstructionSet>> = LazyLock::new(|| {
     let (available, missing): (Vec<&InstructionSet>, _) = INSTRUCTION_SETS.iter().partition(|set| (set.is_available)());
     for set in missing {
-        // Unlike `eprintln!`, this is shown for a test that passes.
-        writeln!(std::io::stderr(), "skipping the {} kernels: this processor cannot run them", set.name).unwrap();
+        crate::skip::because(&format!("this processor cannot run the {} kernels", set.name));
     }
     available
 });

@@ -351,7 +351,7 @@ mod launchers {
             command.env_clear().envs(std::env::vars_os().filter(|(name, _)| name == "PATH" || name == "HOME"));
             let output = match command.output() {
                 Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
-                    writeln!(std::io::stderr(), "skipping {program}: it is not installed").unwrap();
+                    crate::skip::missing(program);
                     continue;
                 }
                 output => output.unwrap(),
