@@ -29,6 +29,7 @@ use crate::Result;
 use crate::executor::{Halt, InPlace, Job, Memory, holds_only_own_block};
 
 /// Ranks that share a device share its copy engine, and one that queued many downloads would delay the others' first.
+/// With two to four, four ranks on one H200 took 10 to 30% longer for an allreduce of 16 or 128 MiB.
 const DOWNLOADS_AT_ONCE: usize = 1;
 /// A smaller frame costs less to copy into the output window, where it joins its neighbours in one upload.
 const ADOPTED_FROM_BYTES: usize = 128 << 10;

@@ -1,5 +1,7 @@
 //! Pinned memory is bounded, counted, and never seen by two calls at once.
 
+use std::time::Duration;
+
 use allhands::cuda::Devices;
 use allhands::testing::{self, Harness};
 use allhands::{Op, Transport};
@@ -105,6 +107,26 @@ fn a_forked_child_does_not_release_its_parents_pinned_memory() {
     // SAFETY: the child ends here, and the parent waits for it.
     unsafe { if child == 0 { libc::_exit(released) } else { libc::waitpid(child, &mut status, 0) } };
     assert_eq!((released, status), (1, 0));
+}
+
+/// An idle group gives pages back. If pinned ones were among them, the device would go on using the old ones.
+#[test]
+fn results_are_right_after_a_group_has_been_idle() {
+    let _turn = rig::begin();
+    if rig::stand_in().is_some() {
+        return println!("skipped: it needs a real GPU, which holds on to the pages that were pinned");
+    }
+    const COUNT: usize = 4 << 20;
+    testing::run(2, |group| {
+        let (rank, stream) = (group.rank(), stream(group.rank()));
+        for (pause, count) in [(0, COUNT), (5, COUNT - 1)] {
+            std::thread::sleep(Duration::from_secs(pause));
+            let [mut own, mut other] = [0, 1].map(|_| upload(&stream, &values(rank, count)));
+            group.send_recv(&own, 1 - rank, &mut other, 1 - rank, 0).unwrap();
+            group.all_reduce(&mut own, Op::Sum).unwrap();
+            assert!(download(&own) == rig::sums(2, count) && download(&other) == values(1 - rank, count));
+        }
+    });
 }
 
 #[test]
