@@ -35,7 +35,7 @@ class Crate:
         texts = {module_of(path): text for path, text in files.items() if path != "main.rs"}
         tests = {(*module, name) for module, text in texts.items() for name in re.findall(TEST_FILE, text)}
         self.code = {
-            module: re.sub(r"//.*", "", re.split(TEST_BLOCK, text)[0])
+            module: re.sub(COMMENT, "", re.split(TEST_BLOCK, text)[0])
             for module, text in texts.items()
             if not any(module[: len(test)] == test for test in tests)
         }
@@ -48,8 +48,15 @@ class Crate:
             # What a file only re-exports is not something that it depends on.
             paths = [path for name, path, is_public in self.uses[module] if not is_public or has_word(body, name)]
             paths += [tuple(path.split("::")) for path in re.findall(r"(?<![\w:])\w+(?:::\w+)+", body)]
+            paths += [path for _, glob, _ in self.uses[module] for path in self.expand(module, glob, body)]
             graph[module] = {found for path in paths if (found := self.resolve(module, path)) not in (None, module)}
         return graph
+
+    def expand(self, module: Module, glob: Module, body: str) -> list[Module]:
+        """If `glob` ends in `*`: the names in `body` that come through it, from its source's own imports."""
+        source = self.resolve(module, glob[:-1]) if glob[-1] == "*" else None
+        imports = self.uses[source] if source is not None else []
+        return [(*glob[:-1], name) for name, _, _ in imports if has_word(body, name)]
 
     def resolve(self, module: Module, path: Module) -> Module | None:
         """The module that defines `path`, as `module` spells it, unless another crate does."""
@@ -72,6 +79,7 @@ class Crate:
 
 TEST_FILE = r"#\[cfg\(test\)\]\n(?:#.*\n)*(?:pub\S* )?mod (\w+);"
 TEST_BLOCK = r"#\[cfg\((?:all\()?test\b.*\]\n(?:#.*\n)*(?:pub\S* )?mod \w+ \{"
+COMMENT = r"(?<!\S)//.*"
 USE = r"(pub\S* )?\buse ([\w:{}*,\s]+);"
 
 
@@ -104,15 +112,22 @@ def python_graph(package: str, files: dict[str, str]) -> Graph:
     """Imports inside functions count too. Importing a module does not count as importing the packages around it."""
     trees = {module_of(path): ast.parse(text) for path, text in files.items()}
     graph: Graph = {module: set() for module in trees}
-    for module, tree in trees.items():
-        for node in ast.walk(tree):
+    for file in files:
+        module = module_of(file)
+        for node in ast.walk(trees[module]):
             if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                prefix = source_of(node, Path(package, file)) if isinstance(node, ast.ImportFrom) else ""
                 for first, *path in ((prefix + alias.name).split(".") for alias in node.names):
                     target = tuple(path) if tuple(path) in trees else tuple(path[:-1])
                     if first == package and target != module:
                         graph[module].add(target)
     return graph
+
+
+def source_of(node: ast.ImportFrom, file: Path) -> str:
+    """The full name of what `file` imports from, with a dot at its end."""
+    folder = file.parts[: -node.level] if node.level else ()
+    return "".join(f"{part}." for part in (*folder, node.module) if part)
 
 
 def circles(graph: Graph) -> Iterator[str]:
@@ -134,9 +149,9 @@ def misplaced(graph: Graph) -> Iterator[str]:
     levels = {module: level for level, line in enumerate(LAYERS) for module in line}
     for module, targets in graph.items():
         for target in targets:
-            if module and target and module[0] != target[0] and target[0] in levels:
-                if levels[target[0]] <= levels.get(module[0], len(LAYERS)):
-                    yield f"{name(module)} uses {name(target)}, which is not in a lower layer"
+            leaves_its_module = module and target and module[0] != target[0]
+            if leaves_its_module and target[0] in levels and levels[target[0]] <= levels.get(module[0], len(LAYERS)):
+                yield f"{name(module)} uses {name(target)}, which is not in a lower layer"
 
 
 def name(module: Module) -> str:
@@ -156,8 +171,10 @@ def check_that_it_can_fail() -> None:
         "device.rs": "pub struct Stager; // crate::Group",
     }
     assert not [*circles(Crate(files).graph()), *misplaced(Crate(files).graph())]
-    graph = Crate({**files, "device.rs": "pub struct Stager(crate::Group);"}).graph()
-    assert len([*circles(graph)]) == 2 and len([*misplaced(graph)]) == 1
+    for way in ["type T = crate::Group;", "use crate::*; type T = Group;", 'f("tcp://", crate::Group);']:
+        graph = Crate({**files, "device.rs": f"pub struct Stager; {way}"}).graph()
+        assert len([*circles(graph)]) == 2 and len([*misplaced(graph)]) == 1
+    assert [*circles(python_graph("p", {"a.py": "from . import b", "b/__init__.py": "from ..a import x"}))]
     assert [*circles(python_graph("p", {"a.py": "from p import b", "b.py": "def f():\n from p.a import x"}))]
 
 
