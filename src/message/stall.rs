@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use crate::completion::Completion;
 
-/// How long one transfer has been standing still. It is measured only when nothing else is to be done, so that moving
-/// data needs no clock.
+/// How long one transfer has been standing still. Only the progress thread measures it, before it sleeps or about ten
+/// times a second, so that moving data needs no clock.
 #[derive(Default)]
 pub(super) struct Stall(Option<Start>);
 

@@ -91,14 +91,14 @@ impl Messages {
             matcher.mesh.waiting().sleep(Duration::ZERO);
             matcher.mesh.waiting().arm();
         }
-        match (self.step(matcher), matcher.is_busy()) {
-            (true, _) => Need::Now,
-            (false, true) if may_sleep => {
-                Need::Within(self.contain(matcher, |matcher| matcher.handle_stalls(Instant::now())))
-            }
-            (false, true) => Need::Within(Duration::ZERO),
-            (false, false) => Need::Nothing,
-        }
+        let moved = self.step(matcher);
+        let need = match matcher.is_busy() {
+            // This is done also if something has moved, or steady traffic would keep a lost message from timing out.
+            true if may_sleep => Need::Within(self.contain(matcher, |matcher| matcher.handle_stalls(Instant::now()))),
+            true => Need::Within(Duration::ZERO),
+            false => Need::Nothing,
+        };
+        if moved { Need::Now } else { need }
     }
 
     /// See [`Matcher::begin_closing`].

@@ -1,7 +1,8 @@
 //! A message's timeout runs only while someone waits for it, and neither it nor a message ahead of it moves.
 
 use std::pin::pin;
-use std::task::{Context, Poll, Waker};
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -107,6 +108,35 @@ fn later_messages_do_not_keep_a_lost_one_waiting() {
                 sleep(PAUSE);
             }
         });
+    });
+}
+
+/// Slow wakers make sure that the next message has always come by the time that the progress thread looks.
+#[test]
+fn a_lost_message_times_out_while_others_leave_no_pause() {
+    const LATER: usize = 1500;
+    struct Slow;
+    impl Wake for Slow {
+        fn wake(self: Arc<Self>) {
+            sleep(2 * TIMEOUT / LATER as u32);
+        }
+    }
+    allhands::testing::run(2, |group| {
+        if group.rank() == 1 {
+            group.barrier().unwrap();
+            let _ = (0..LATER).try_for_each(|_| group.send(&[0u8], 0, 1));
+            return;
+        }
+        let lost = group.with_timeout(TIMEOUT / 4).start_receive([0u8], 1, 0).unwrap();
+        let mut later = Vec::from_iter((0..LATER).map(|_| group.start_receive([0u8], 1, 1).unwrap()));
+        let slow = Arc::new(Slow).into();
+        later.iter_mut().for_each(|receive| _ = pin!(receive).poll(&mut Context::from_waker(&slow)));
+        group.barrier().unwrap();
+        eventually(|| later[0].is_done());
+        let mut lost = pin!(lost);
+        assert!(lost.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+        eventually(|| lost.is_done());
+        assert_fails(later.pop().unwrap().wait(), ErrorKind::Timeout, &["with tag 0 timed out"]);
     });
 }
 
