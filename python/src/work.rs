@@ -132,7 +132,7 @@ impl<B: Send + 'static, T, F: Fn(T) -> Option<Received> + Send> Pending for (all
     }
 
     fn wait_for(&self, patience: Duration) -> bool {
-        self.0.wait_for(patience)
+        self.0.wait_for_part(patience)
     }
 
     fn extend_timeout(&self, patience: Duration) {

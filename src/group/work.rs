@@ -48,9 +48,15 @@ impl<B: Send + 'static, T> Work<B, T> {
     }
 
     /// Waits up to `patience`, and says whether the call has ended. If not, it goes on. A send or a receive does not
-    /// time out during a wait whose `patience` is longer than its timeout.
+    /// time out during a wait whose `patience` is longer than its timeout, unless that is [`Duration::MAX`].
     pub fn wait_for(&self, patience: Duration) -> bool {
         self.extend_timeout(patience);
+        self.wait_for_part(patience)
+    }
+
+    /// As [`wait_for`](Self::wait_for), but it never extends the timeout. The Python package waits in such parts.
+    #[doc(hidden)]
+    pub fn wait_for_part(&self, patience: Duration) -> bool {
         self.driver.wait(&self.completion, self.lane, Instant::now().checked_add(patience));
         self.is_done()
     }

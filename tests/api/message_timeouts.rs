@@ -151,6 +151,18 @@ fn short_waits_add_up_to_the_timeout() {
     });
 }
 
+/// This is how the Python package waits.
+#[test]
+fn the_parts_of_a_wait_do_not_extend_a_timeout_that_is_shorter() {
+    on_two_ranks(|group, _| {
+        if group.rank() == 0 {
+            let receive = group.with_timeout(PAUSE).start_receive([0u8], 1, 0).unwrap();
+            eventually(|| receive.wait_for_part(INTERVAL));
+            assert_fails(receive.wait(), ErrorKind::Timeout, &["timed out after 0.02 s"]);
+        }
+    });
+}
+
 #[test]
 fn a_future_times_out() {
     on_two_ranks(|group, hasty| {
