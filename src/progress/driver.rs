@@ -1,6 +1,7 @@
 //! The entry points to one group, which its handles, its [`Work`](crate::Work) and the progress thread share.
 
 use std::any::Any;
+use std::cell::OnceCell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
@@ -9,10 +10,11 @@ use std::time::{Duration, Instant};
 use allhands_transport::net::Lane;
 use allhands_transport::watch::Report;
 use allhands_transport::{Fault, Membership};
+use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
 use super::closing::{self, Closing, Step};
 use super::collectives::Collectives;
-use super::context::{Context, IS_EXITING, Purpose};
+use super::context::{Context, INTERRUPT_INTERVAL, IS_EXITING, Purpose};
 use super::idle::IdleTimer;
 use super::inspector::Inspector;
 use super::messages::Messages;
@@ -35,8 +37,9 @@ pub(crate) struct Driver {
     pub(super) messages: Messages,
     cache_counters: Arc<Counters>,
     idle_timer: IdleTimer,
-    /// Done when the first close has ended.
-    close: Completion,
+    /// The result of the first close, locked while that lasts. The lock is re-entrant so that an exit in the middle of
+    /// a close, as from a signal handler, does not wait for its own thread.
+    close_result: ReentrantMutex<OnceCell<Result<()>>>,
 }
 
 /// Making calls and waiting for them.
@@ -68,7 +71,7 @@ impl Driver {
             context,
             cache_counters,
             idle_timer: IdleTimer::new(),
-            close: Completion::new(1, Duration::MAX),
+            close_result: ReentrantMutex::default(),
         });
         runtime.worker.add(driver.clone());
         Ok(driver)
@@ -199,21 +202,32 @@ impl Driver {
     pub fn close(&self, timeout: Duration) -> Result<()> {
         self.context.check_process()?;
         self.context.check_not_in_callback("close it")?;
-        if self.close.is_done() {
-            return Ok(());
-        }
+        let (result, has_waited) = match self.close_result.try_lock() {
+            Some(result) => (result, false),
+            None => (self.await_other_close(), true),
+        };
         if self.context.is_closed.swap(true, SeqCst) {
-            self.sleep_until_done(&self.close, None);
-            return self.close.result().map(drop);
+            return result.get().filter(|_| has_waited).cloned().unwrap_or(Ok(()));
         }
         let outcome = self.say_goodbye(timeout).inspect_err(|error| self.inspect().record_error(error));
         self.context.runtime.worker.remove(self);
         self.context.runtime.remove(self.context.membership());
-        self.close.complete(outcome.clone().map(|()| None));
+        result.get_or_init(|| outcome.clone());
+        drop(result);
         if !IS_EXITING.load(SeqCst) {
             self.context.detached.drop_ended();
         }
         outcome
+    }
+
+    fn await_other_close(&self) -> ReentrantMutexGuard<'_, OnceCell<Result<()>>> {
+        let mut last_poll = None;
+        loop {
+            self.context.poll_interrupt_sparingly(&mut last_poll);
+            if let Some(result) = self.close_result.try_lock_for(self.serve_if_in_callback(INTERRUPT_INTERVAL)) {
+                return result;
+            }
+        }
     }
 
     fn say_goodbye(&self, timeout: Duration) -> Result<()> {

@@ -192,6 +192,27 @@ fn a_second_close_waits_for_the_first() {
     });
 }
 
+/// The exit handler then runs on the thread that is closing, and must not wait for that close.
+#[test]
+fn a_signal_handler_may_exit_during_a_close() {
+    extern "C" fn exit(_: libc::c_int) {
+        std::process::exit(7);
+    }
+    let mut job = Job::new(2, "tcp");
+    job.tell([0], |rank| {
+        rank.broadcast(&mut [9u8; 1000], 0)?;
+        // SAFETY: both are plain calls, and the handler has the right type.
+        let (closer, _) = unsafe { (libc::pthread_self(), libc::signal(libc::SIGUSR1, exit as *const () as usize)) };
+        std::thread::spawn(move || {
+            sleep(2 * MOMENT);
+            // SAFETY: that thread is alive, since its close waits for a rank that never makes the call.
+            unsafe { libc::pthread_kill(closer, libc::SIGUSR1) }
+        });
+        rank.close()
+    });
+    assert_eq!(job.exit_status(0).code(), Some(7));
+}
+
 #[test]
 fn a_waker_may_exit_the_process() {
     struct Exit;
