@@ -7,7 +7,7 @@ use super::context::Context;
 use super::messages::Messages;
 use crate::collective::Counters;
 use crate::insight::{Message, Record, Stats};
-use crate::{Error, Result};
+use crate::{Error, Result, unwind};
 
 /// A view of all the parts of one group.
 pub(crate) struct Inspector<'a> {
@@ -52,10 +52,12 @@ impl Inspector<'_> {
     pub(super) fn write_flight_record(&self) {
         let directory = self.context.settings.flight_recorder.as_ref();
         let Some(directory) = directory.filter(|_| !self.context.is_inherited()) else { return };
-        self.context.first_error.write_once(|error| match self.record(Some(error.clone())).write(directory) {
+        let write = |error: &Error| match self.record(Some(error.clone())).write(directory) {
             Ok(path) => tracing::warn!(?path, "wrote a flight record"),
             Err(error) => tracing::error!(%error, ?directory, "the flight record cannot be written"),
-        });
+        };
+        // The log's subscriber is a user's code. Its panic must not end the progress thread, or unwind through a wait.
+        self.context.first_error.write_once(|error| _ = unwind::catch(|| write(error)));
     }
 
     fn fault(&self) -> Option<Error> {

@@ -266,30 +266,31 @@ fn a_goodbye_arrives_when_nearly_all_ranks_leave_at_once() {
     [0, 5, 10, 20].map(Duration::from_millis).into_iter().for_each(leave_among_leavers);
 }
 
-/// A subscriber of the user's own is foreign code that runs on that thread.
+/// A user's subscriber that panics on the thread of this name.
+struct Panicker(&'static str);
+
+impl tracing::Subscriber for Panicker {
+    fn enabled(&self, _: &tracing::Metadata<'_>) -> bool {
+        assert!(std::thread::current().name() != Some(self.0), "on purpose");
+        false
+    }
+    fn register_callsite(&self, _: &tracing::Metadata<'_>) -> tracing::subscriber::Interest {
+        tracing::subscriber::Interest::sometimes()
+    }
+    fn new_span(&self, _: &tracing::span::Attributes<'_>) -> tracing::Id {
+        tracing::Id::from_u64(1)
+    }
+    fn record(&self, _: &tracing::Id, _: &tracing::span::Record<'_>) {}
+    fn record_follows_from(&self, _: &tracing::Id, _: &tracing::Id) {}
+    fn event(&self, _: &tracing::Event<'_>) {}
+    fn enter(&self, _: &tracing::Id) {}
+    fn exit(&self, _: &tracing::Id) {}
+}
+
 #[test]
 fn a_panic_on_the_watch_thread_fails_the_group_on_all_ranks() {
-    struct Panicker;
-    impl tracing::Subscriber for Panicker {
-        fn enabled(&self, _: &tracing::Metadata<'_>) -> bool {
-            assert!(std::thread::current().name() != Some("allhands-watch"), "on purpose");
-            false
-        }
-        fn register_callsite(&self, _: &tracing::Metadata<'_>) -> tracing::subscriber::Interest {
-            tracing::subscriber::Interest::sometimes()
-        }
-        fn new_span(&self, _: &tracing::span::Attributes<'_>) -> tracing::Id {
-            tracing::Id::from_u64(1)
-        }
-        fn record(&self, _: &tracing::Id, _: &tracing::span::Record<'_>) {}
-        fn record_follows_from(&self, _: &tracing::Id, _: &tracing::Id) {}
-        fn event(&self, _: &tracing::Event<'_>) {}
-        fn enter(&self, _: &tracing::Id) {}
-        fn exit(&self, _: &tracing::Id) {}
-    }
-
     let mut job = Job::with_variables(3, "tcp", &[("ALLHANDS_LOG", "off")]).connected();
-    job.run([1], |_| Ok(tracing::subscriber::set_global_default(Panicker).unwrap()));
+    job.run([1], |_| Ok(tracing::subscriber::set_global_default(Panicker("allhands-watch")).unwrap()));
     // The new link for this message is logged.
     job.tell([0], |rank| rank.send(&[0u8], 1, 0).and_then(|()| rank.barrier()));
     job.tell([1, 2], |rank| rank.barrier());
@@ -299,4 +300,22 @@ fn a_panic_on_the_watch_thread_fails_the_group_on_all_ranks() {
     job.tell_with([0, 2], 2, crate::recovery::regroup);
     job.succeed([0, 2]);
     job.run([1], Rank::close);
+}
+
+/// The progress thread writes the flight record of a group that nobody is waiting on, and logs that it has.
+#[test]
+fn a_panic_while_a_flight_record_is_written_leaves_the_progress_thread_serving() {
+    let variables = [("ALLHANDS_LOG", "off"), ("ALLHANDS_FLIGHT_RECORDER", "records")];
+    let mut job = Job::with_variables(2, "tcp", &variables).connected();
+    job.run(job.all(), |rank| rank.subgroup(&[0, 1]).map(|pair| rank.subgroups.push(pair)));
+    job.run([0], |_| Ok(tracing::subscriber::set_global_default(Panicker("allhands-work")).unwrap()));
+    job.run([1], |rank| Ok(rank.subgroups[0].abort("on purpose")));
+    job.run([0], |_| {
+        while std::fs::read_dir("records").map_or(0, Iterator::count) < 2 {
+            sleep(Duration::from_millis(1));
+        }
+        Ok(())
+    });
+    job.run([0], |rank| rank.keep(|group| group.start_barrier()));
+    job.run([1], |rank| rank.barrier());
 }
