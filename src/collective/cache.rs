@@ -42,7 +42,8 @@ struct Item {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Key {
     signature: Signature,
-    /// A signature has only a digest of uneven counts, and this is all else that a program depends on.
+    /// The size of the largest block. Where blocks differ in size, the signature has only a digest of their counts, and
+    /// this is the one thing about them that a program depends on.
     largest_bytes: usize,
     devices: (Option<usize>, Option<usize>),
 }

@@ -1,4 +1,4 @@
-//! The thread that takes a rank's notes to rank 0's file.
+//! The thread that takes a rank's timeline events to rank 0's file.
 //!
 //! A rank sends an **update**: a byte that says whether it is the last, and then trace events. Rank 0 writes them and
 //! answers with its clock, so an empty update is how a rank reads that. Only `wait_for` is used, since a blocking call
@@ -97,7 +97,7 @@ impl Exporter {
         } else {
             tracing::error!("the timeline's last events are not written, since the disk does not answer");
         }
-        // The group's errors have sent events to other files, and no more.
+        // An error of this group only means that some ranks have written their events to files of their own.
         let _ = self.group.with_timeout(CLOSING_TIMEOUT).close();
     }
 }
@@ -115,10 +115,10 @@ impl Exporting {
     fn collect(&mut self) -> io::Result<()> {
         let (mut senders, mut next_tick) = (self.group.size() - 1, Instant::now());
         // The others may have nothing to say for any length of time.
-        let unhurried = self.group.with_timeout(Duration::MAX);
+        let without_timeout = self.group.with_timeout(Duration::MAX);
         let mut buffer = vec![0u8; UPDATE_BYTES + MAX_EVENT_BYTES];
         while senders > 0 {
-            let Ok(work) = unhurried.start_receive(buffer, None, TAG) else { break };
+            let Ok(work) = without_timeout.start_receive(buffer, None, TAG) else { break };
             loop {
                 if Instant::now() >= next_tick {
                     let events = self.take_events();
@@ -196,7 +196,7 @@ impl Exporting {
         match &mut self.file {
             _ if events.is_empty() => Ok(()),
             Some(file) => file.append(events),
-            slot => slot.insert(TraceFile::create(&self.path, &self.job, self.group.rank())?).append(events),
+            none => none.insert(TraceFile::create(&self.path, &self.job, self.group.rank())?).append(events),
         }
     }
 

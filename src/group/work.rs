@@ -22,7 +22,7 @@ use allhands_transport::net::Lane;
 #[must_use = "a call's error is seen only by waiting for it"]
 pub struct Work<B: Send + 'static, T = B> {
     /// Taken when the result is.
-    buffers: Option<Pinned<B>>,
+    buffers: Option<RawBox<B>>,
     completion: Arc<Completion>,
     driver: Arc<Driver>,
     lane: Lane,
@@ -69,7 +69,7 @@ impl<B: Send + 'static, T> Work<B, T> {
         }
     }
 
-    /// Pins `buffers`, and has `start` begin a call on them or refuse it.
+    /// Moves `buffers` to the heap, and has `start` begin a call on them or refuse it.
     pub(crate) fn start(
         driver: &Arc<Driver>,
         lane: Lane,
@@ -77,7 +77,7 @@ impl<B: Send + 'static, T> Work<B, T> {
         finish: fn(B, Received) -> T,
         start: impl FnOnce(&mut B) -> Result<Arc<Completion>>,
     ) -> Result<Self, Failed<B>> {
-        let buffers = Pinned::new(buffers);
+        let buffers = RawBox::new(buffers);
         // SAFETY: nothing else refers to the allocation yet.
         match start(unsafe { &mut *buffers.0.as_ptr() }) {
             Ok(completion) => {
@@ -131,15 +131,15 @@ impl<B: Send + 'static, T> fmt::Debug for Work<B, T> {
 }
 
 /// A box whose contents another thread may be using, which `Box` itself does not allow across a move.
-struct Pinned<B>(NonNull<B>);
+struct RawBox<B>(NonNull<B>);
 
 // SAFETY: it owns its `B`.
-unsafe impl<B: Send> Send for Pinned<B> {}
+unsafe impl<B: Send> Send for RawBox<B> {}
 // SAFETY: a shared reference gives no access to the `B`.
-unsafe impl<B: Send> Sync for Pinned<B> {}
-impl<B> Unpin for Pinned<B> {}
+unsafe impl<B: Send> Sync for RawBox<B> {}
+impl<B> Unpin for RawBox<B> {}
 
-impl<B> Pinned<B> {
+impl<B> RawBox<B> {
     fn new(value: B) -> Self {
         Self(NonNull::from(Box::leak(Box::new(value))))
     }
@@ -150,7 +150,7 @@ impl<B> Pinned<B> {
     }
 }
 
-impl<B> Drop for Pinned<B> {
+impl<B> Drop for RawBox<B> {
     fn drop(&mut self) {
         // SAFETY: the pointer came from a box.
         drop(unsafe { Box::from_raw(self.0.as_ptr()) });

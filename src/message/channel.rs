@@ -9,7 +9,7 @@ use super::stall::Movement;
 use super::transfer::Transfer;
 use crate::insight::MessageLog;
 
-/// The parts of a large message. In shared memory they stay in cache, and one reader's mailbox cannot fill the arena.
+/// The parts of a large message. In shared memory they stay in cache, and one reader's queue cannot fill the arena.
 const SHARED_PART_BYTES: usize = 128 << 10;
 const STREAM_PART_BYTES: usize = 1 << 20;
 
@@ -165,7 +165,8 @@ impl Channel {
         // SAFETY: a posted send's memory is readable.
         let written =
             has_payload && unsafe { mesh.send(&[self.peer], frame.stamp(), runs, Lend::Never) }.unwrap_or(false);
-        // A peer that has gone may have left messages to read, so only reading may end the link.
+        // An error in writing is ignored. A peer that has gone may have left messages to read, and the read after the
+        // last of them reports the end of the link.
         if !written {
             self.writing = Some(frame);
             return false;

@@ -13,18 +13,19 @@ use super::staging::Staging;
 use super::transfer::Transfer;
 use crate::completion::Completion;
 use crate::device;
-use crate::error::{Reporter, STALL_INTERVAL};
-use crate::error::{raised, seconds};
+use crate::error::{Reporter, STALL_INTERVAL, raised, seconds};
 use crate::insight::{Message, MessageLog};
 use crate::signature::describe_data;
 use crate::{Error, ErrorKind};
 
 /// How many frames one link may move each way before the others have their turn.
 const FRAMES_PER_TURN: usize = 8;
-/// A timeout that nobody waits on does not come any nearer, and must not keep the progress thread awake.
+/// The least that the progress thread sleeps for a transfer. One that has nearly timed out stays so for as long as
+/// nobody waits for it, and the thread must not spin meanwhile.
 const SHORTEST_SLEEP: Duration = Duration::from_millis(10);
 
-/// One rank's sends and receives in one group. It blocks only to tell a sender of a mismatch.
+/// One rank's sends and receives in one group. It blocks only to tell a sender of a mismatch, and for the
+/// copies of a message on a device.
 pub(crate) struct Matcher {
     pub mesh: Mesh,
     staging: device::Options,
@@ -42,8 +43,9 @@ pub(crate) struct Matcher {
     /// Receives with no message yet, and messages with no receive yet, oldest first.
     posted: VecDeque<Transfer>,
     unexpected: VecDeque<(usize, Envelope, Body)>,
-    /// Whether to look for transfers that a fault or a departure has doomed, even without news of one.
+    /// Whether [`review`](Self::review) must run even though the watch has reported nothing new.
     must_review: bool,
+    /// The membership's count of faults, departures and new links at the last review.
     seen_news: u64,
     has_failed: bool,
     is_closing: bool,
@@ -185,8 +187,8 @@ impl Matcher {
         let under_way = self.channels.values_mut().flat_map(Channel::transfers);
         for (transfer, closing_since) in posted.chain(under_way.map(|transfer| (transfer, closing_since))) {
             let (stalled, timeout) = transfer.measure_stall(closing_since, now);
-            sleep = sleep.min(timeout.saturating_sub(stalled.awaited).max(SHORTEST_SLEEP));
-            if stalled.awaited >= timeout {
+            sleep = sleep.min(timeout.saturating_sub(stalled.counted).max(SHORTEST_SLEEP));
+            if stalled.counted >= timeout {
                 overdue = Some((transfer.peer, format!("{transfer} timed out after {}", seconds(timeout))));
             }
             awaited.extend((stalled.total >= STALL_INTERVAL).then_some(transfer.peer));
@@ -194,7 +196,7 @@ impl Matcher {
         for transfer in &mut self.fenced {
             let (stalled, timeout) = transfer.measure_stall(closing_since, now);
             sleep = sleep.min(device::poll_interval(stalled.total));
-            if stalled.awaited >= timeout {
+            if stalled.counted >= timeout {
                 self.reporter.raise(ErrorKind::Timeout, &device::stuck(timeout));
             }
         }

@@ -1,8 +1,8 @@
 //! When a send or a receive times out.
 //!
 //! Its timeout runs only while someone waits for it, and starts afresh whenever it or a transfer **ahead** of it moves.
-//! Those ahead are the earlier ones with the same peer and direction, and once it is matched, all of those: the data
-//! of matched messages crosses a link one message at a time.
+//! Until it is matched, those ahead are the earlier transfers with the same peer and direction. From then on the later
+//! ones count too, since the data of matched messages crosses a link one message at a time, in the order of matching.
 
 use std::time::{Duration, Instant};
 
@@ -25,7 +25,7 @@ struct Start {
 pub(super) struct Stalled {
     pub total: Duration,
     /// The part that counts towards the timeout.
-    pub awaited: Duration,
+    pub counted: Duration,
 }
 
 /// The oldest transfer that has moved in one direction of a link, by its number, since stalls were last measured.
@@ -38,7 +38,8 @@ impl Stall {
         self.0 = None;
     }
 
-    /// Measures the stall of a transfer that ends in `completion`, and for which a close has waited `closing_since`.
+    /// Measures the stall of a transfer that ends in `completion`. If a close is waiting for the transfer,
+    /// `closing_since` is when that began.
     pub fn measure(&mut self, completion: &Completion, closing_since: Option<Instant>, now: Instant) -> Stalled {
         let waited = completion.waited(now);
         let start = self.0.get_or_insert(Start { at: now, waited });
@@ -46,7 +47,7 @@ impl Stall {
         let by_callers =
             waited.zip(start.waited).map_or(Duration::ZERO, |(waited, before)| waited.saturating_sub(before));
         let by_close = closing_since.map_or(Duration::ZERO, |since| now - since.max(start.at));
-        Stalled { total: now - start.at, awaited: by_callers.max(by_close) }
+        Stalled { total: now - start.at, counted: by_callers.max(by_close) }
     }
 }
 

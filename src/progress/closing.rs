@@ -98,7 +98,8 @@ impl Closing {
 
     /// Whether the peers' hosts have all that was sent over `mesh`, or `None` while that is worth waiting for.
     fn deliver(&self, mesh: &mut Mesh, is_late: bool) -> Option<bool> {
-        // After a fault nobody will read it. That leaves a doubt only if this rank was already waiting.
+        // After a fault nobody will read the rest, so it is not waited for. It counts as lost only if the fault came
+        // while this rank was waiting for it.
         if self.group().fault().is_some() {
             return Some(!self.has_waited || mesh.drain().is_none());
         }

@@ -22,7 +22,7 @@ use crate::completion::Completion;
 /// How long a caller that waits for a started call tries to take over from whoever is running it.
 const TAKE_OVER_SPIN: Duration = Duration::from_millis(1);
 /// How many times in all a call's receives may spin before they give up and are tried again: a few microseconds.
-const EAGER_SPINS: u32 = 100;
+const RECEIVE_SPINS: u32 = 100;
 /// A call that keeps moving checks its deadline and the interrupt hook after this many steps.
 const STEPS_PER_CHECK: u32 = 64;
 
@@ -239,7 +239,7 @@ impl Collectives {
         deadline: Option<Instant>,
     ) -> Result<bool> {
         let _callback = self.mark_callback(call);
-        engine.mesh.allow_spins(if backoff.is_crowded() { 0 } else { EAGER_SPINS });
+        engine.mesh.allow_spins(if backoff.is_crowded() { 0 } else { RECEIVE_SPINS });
         match self.step(engine, task, call)? {
             Status::Done => Ok(true),
             status => self.drive_on(engine, task, call, backoff, deadline, status),

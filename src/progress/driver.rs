@@ -26,7 +26,7 @@ use crate::message::Transfer;
 use crate::settings::Settings;
 use crate::{Error, Result, callback, device};
 
-/// No link wakes a thread that does the progress thread's work in its place, so it polls.
+/// How often a waiting callback does the progress thread's work. It has to poll, since links wake only that thread.
 const CALLBACK_POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// One rank's side of one group.
@@ -238,7 +238,7 @@ impl Driver {
             thread::sleep(self.serve_if_in_callback(limit));
             self.context.poll_interrupt_sparingly(&mut last_poll);
         };
-        // Each send has a timeout of its own.
+        // This needs no limit: receives that have no message are cancelled, and all other transfers can time out.
         while self.messages.is_busy() {
             sleep(closing::poll_interval(began.elapsed()));
         }

@@ -38,8 +38,8 @@ impl Inspector<'_> {
         self.write_flight_record();
     }
 
-    /// Writes the flight record of a group that has failed while no user was waiting. The rank to blame is often such
-    /// a one.
+    /// Writes the flight record of a group that has failed while no user was waiting. That is often the case on the
+    /// rank that is to blame, such as one that never made the call.
     pub(super) fn record_fault(&self) {
         if self.context.settings.flight_recorder.is_some() {
             self.fault().inspect(|error| self.context.note_error(error));

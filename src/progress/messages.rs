@@ -1,7 +1,7 @@
 //! Runs a group's sends and receives: on any caller's thread for a moment, and on the progress thread otherwise.
 //!
-//! Peers may send at any time, so a thread that is done with the matcher leaves its mesh armed to wake the progress
-//! thread.
+//! Peers may send at any time, so a thread that is done with the matcher **arms** its mesh: it asks the peers to wake
+//! the progress thread with their next frame.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -18,7 +18,8 @@ use crate::insight::{Message, MessageLog};
 use crate::message::{Matcher, Transfer};
 use crate::{Result, device};
 
-/// The matcher is only ever held briefly, unless a waker is running under its lock, perhaps on the thread that asks.
+/// How long a thread that only wants to read the matcher waits for its lock. The lock is held for longer only while a
+/// waker runs under it, and that waker may be the very code that asks.
 const INSPECTION_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// One group's sends and receives.
@@ -49,7 +50,7 @@ impl Messages {
         self.contain(matcher, |matcher| matcher.post(transfers, completion));
         // A receive that found its message waiting may owe the sender credit, and nobody will come to help.
         if !will_help || completion.is_done() && matcher.has_replies() {
-            self.leave(matcher);
+            self.hand_over(matcher);
         }
         Ok(())
     }
@@ -64,7 +65,7 @@ impl Messages {
             matcher.mesh.waiting().disarm();
             let moved = self.step(matcher);
             if completion.is_done() || moved && Instant::now() >= until {
-                return self.leave(matcher);
+                return self.hand_over(matcher);
             }
             drop(guard);
             if moved {
@@ -74,7 +75,7 @@ impl Messages {
             let is_spinning = backoff.spin(CALLER_SPIN);
             backoff.long_since().inspect(|&since| _ = completion.awaited_since.set(since));
             if !is_spinning {
-                return self.matcher.lock().iter_mut().for_each(|matcher| self.leave(matcher));
+                return self.matcher.lock().iter_mut().for_each(|matcher| self.hand_over(matcher));
             }
         }
     }
@@ -139,9 +140,10 @@ impl Messages {
         *self.matcher.lock() = Some(matcher);
     }
 
-    /// Leaves the matcher to the progress thread.
-    fn leave(&self, matcher: &mut Matcher) {
-        // The first try may bring up the link whose memory there is to arm, so each try arms anew.
+    /// Makes sure that the progress thread sees to whatever the matcher still has to do, or is sent later.
+    fn hand_over(&self, matcher: &mut Matcher) {
+        // A frame that came before the mesh was armed wakes nobody, so a step follows. If that moves, it may have made
+        // a link that is not armed yet, so both are done once more.
         let is_moving = (0..2).all(|_| {
             matcher.mesh.waiting().arm();
             self.step(matcher)

@@ -23,17 +23,17 @@ fn panic_on_the_progress_thread(planned_ranks: usize) -> Vec<String> {
         if group.rank() == 0 {
             group.driver.collectives.replace_engine(faulty_engine(&group.driver.context, planned_ranks));
         }
-        let [doomed, sound] = [&group, &world].map(|group| group.start_barrier().unwrap());
-        look_on_until(|| doomed.is_done() && sound.is_done());
+        let [failing, sound] = [&group, &world].map(|group| group.start_barrier().unwrap());
+        poll_until(|| failing.is_done() && sound.is_done());
         sound.wait().unwrap();
-        let error = doomed.wait().unwrap_err().error;
+        let error = failing.wait().unwrap_err().error;
         assert_eq!((error.kind(), error.ranks()), (ErrorKind::Panicked, &[0][..]), "{error}");
         error.to_string()
     })
 }
 
 /// Waits without helping, which leaves the work to the progress thread.
-fn look_on_until(is_done: impl Fn() -> bool) {
+fn poll_until(is_done: impl Fn() -> bool) {
     let start = Instant::now();
     while !is_done() {
         assert!(start.elapsed() < Duration::from_secs(30), "a call hangs");
@@ -94,12 +94,12 @@ fn a_panic_in_the_matcher_ends_its_transfers_and_fails_only_its_group() {
             if group.rank() == 1 && is_mistyped {
                 drop(group.start_send(vec![0f32], 0, 0));
             }
-            look_on_until(|| receives.iter().all(Work::is_done));
+            poll_until(|| receives.iter().all(Work::is_done));
             for error in receives.map(|receive| receive.wait().unwrap_err().error) {
                 assert_eq!((error.kind(), error.ranks()), (ErrorKind::Panicked, &[0][..]), "{error}");
             }
             let sound = world.start_barrier().unwrap();
-            look_on_until(|| sound.is_done());
+            poll_until(|| sound.is_done());
             sound.wait().unwrap();
         });
     }

@@ -55,7 +55,7 @@ impl Worker {
     pub fn start(crowded: bool) -> io::Result<Self> {
         let (selector, handle) = Selector::new()?;
         let (handle, shared) = (Arc::new(handle), Arc::<Shared>::default());
-        // The endpoint keeps the wakeup for as long as anything refers to a group, and must not keep its descriptors.
+        // The wakeup may outlive the thread, since the endpoint has it too. It must not keep the selector's files open.
         let weak_handle = Arc::downgrade(&handle);
         let wakeup = Arc::new(Wakeup::new(move || weak_handle.upgrade().iter().for_each(|handle| handle.wake())));
         let (served, armed) = (shared.clone(), wakeup.clone());
