@@ -10,6 +10,7 @@ use crate::reduce::{Kernel, Reduction};
 use crate::signature::{Shape, Signature};
 
 /// Whoever makes a call keeps its buffers alive and untouched until it ends.
+#[derive(Clone)]
 pub(crate) struct Call {
     pub data: Data,
     pub signature: Signature,

@@ -3,6 +3,7 @@
 //! A copy that is queued behind a stuck stream can never be cancelled, so its call could never end. No copy is
 //! therefore queued until the host has seen the caller's streams get past the point at which the call was made.
 
+use std::sync::Arc;
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -25,8 +26,8 @@ static ABANDONED: Mutex<Vec<Event>> = Mutex::new(Vec::new());
 /// A point in the work of some streams. It has passed once all that was queued on them before it is done.
 ///
 /// The default has passed. So has the fence of host buffers or idle streams, which costs no allocation.
-#[derive(Default)]
-pub(crate) struct Fence(Option<Box<Pending>>);
+#[derive(Clone, Default)]
+pub(crate) struct Fence(Option<Arc<Pending>>);
 
 struct Pending {
     /// One for each stream that was busy.
@@ -50,7 +51,7 @@ impl Fence {
                 Err(new) => error = error.or(Some(new)),
             }
         }
-        Ok(Self((!events.is_empty() || error.is_some()).then(|| Box::new(Pending { events, error }))))
+        Ok(Self((!events.is_empty() || error.is_some()).then(|| Arc::new(Pending { events, error }))))
     }
 
     /// Refuses the `places` that [`after`](Self::after) would, and puts nothing on their streams.

@@ -7,6 +7,7 @@ use allhands_algorithms::Collective;
 use crate::buffer::{Place, View};
 
 /// The buffers of one collective call, and their division into blocks.
+#[derive(Clone)]
 pub(crate) struct Data {
     pub collective: Collective,
     pub input: View,
@@ -15,6 +16,7 @@ pub(crate) struct Data {
 }
 
 /// How the buffers divide into blocks, in bytes.
+#[derive(Clone)]
 pub(crate) enum Division {
     /// Into slices of this total, cut as the algorithm likes.
     Sliced(usize),

@@ -73,7 +73,16 @@ impl Builder {
         };
         let rendezvous = settings.store.clone().map_or(Rendezvous::Unknown, Rendezvous::Named);
         Self {
-            config: Config { rank, size, rendezvous, run: String::new(), settings, interrupt: None, hosts: None },
+            config: Config {
+                rank,
+                size,
+                rendezvous,
+                run: String::new(),
+                settings,
+                interrupt: None,
+                is_interrupt_reentrant: false,
+                hosts: None,
+            },
             error,
         }
     }
@@ -227,6 +236,14 @@ impl Builder {
     pub fn interrupt(mut self, interrupt: impl Fn() -> bool + Send + Sync + 'static) -> Self {
         self.config.interrupt = Some(Arc::new(interrupt) as Interrupt);
         self
+    }
+
+    /// As [`interrupt`](Self::interrupt), but while a blocking collective waits, the hook may make calls on the group.
+    /// They take their place after that collective. It is for Python's signal handlers, and no part of the stable API.
+    #[doc(hidden)]
+    pub fn reentrant_interrupt(mut self, interrupt: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        self.config.is_interrupt_reentrant = true;
+        self.interrupt(interrupt)
     }
 
     /// Joins the group, and returns when every rank has. Ranks may start in any order.

@@ -88,6 +88,7 @@ pub(crate) struct Config {
     pub run: String,
     pub settings: Settings,
     pub interrupt: Option<Interrupt>,
+    pub is_interrupt_reentrant: bool,
     /// The host that each rank pretends to be on, in tests.
     pub hosts: Option<Vec<usize>>,
 }
@@ -124,8 +125,8 @@ impl Config {
         let options = JoinOptions { rank, size, location, run, patience: timeout, net, agreed, cancelled: &*interrupt };
         let Joined { roster, connector, server } = join(options).map_err(explain)?;
 
-        let (runtime, world) =
-            Runtime::start(self.apply_pretend_hosts(roster), rank, connector, settings, costs, interrupt)?;
+        let (roster, is_reentrant) = (self.apply_pretend_hosts(roster), self.is_interrupt_reentrant);
+        let (runtime, world) = Runtime::start(roster, rank, connector, settings, costs, interrupt, is_reentrant)?;
         let group = Group::new(&runtime, world, settings.clone(), Purpose::User)?;
         let time_left = || timeout.saturating_sub(start.elapsed()).max(MIN_FORMING_TIMEOUT);
         group.with_timeout(time_left()).barrier()?;

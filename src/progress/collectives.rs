@@ -72,6 +72,28 @@ impl Collectives {
         self.drive(engine, &mut task, call, &mut backoff, None).map(drop)
     }
 
+    /// Runs `call` on this thread until `deadline` at most. If it has not ended by then, or must wait for its turn, it
+    /// becomes a started call, whose completion is returned. Its buffers must be left alone until that is done.
+    pub fn run_until(&self, call: &Call, timeout: Duration, deadline: Instant) -> Result<Option<Arc<Completion>>> {
+        self.context.check_open()?;
+        let as_started = || Started { call: call.clone(), completion: Arc::new(Completion::new(1, timeout)) };
+        let Some(mut turn) = self.handover.try_turn().filter(|_| self.handover.outstanding() == 0) else {
+            let Started { call, completion } = as_started();
+            return self.start(call, completion.clone()).map(|()| Some(completion));
+        };
+        let Some(Some(execution)) = turn.engine() else { return Err(self.context.closed_error()) };
+        let (engine, mut backoff) = (&mut execution.engine, Backoff::new(self.context.runtime.crowded));
+        let mut task = self.begin(engine, call, timeout)?;
+        if self.drive(engine, &mut task, call, &mut backoff, Some(deadline))? {
+            return Ok(None);
+        }
+        let started = as_started();
+        let completion = started.completion.clone();
+        execution.current = Some((started, task, backoff));
+        self.handover.adopt();
+        Ok(Some(completion))
+    }
+
     /// Queues `call`. Its buffers must be left alone until `completion` is done.
     pub fn start(&self, call: Call, completion: Arc<Completion>) -> Result<()> {
         self.handover.submit(Started { call, completion }, || self.context.check_open())

@@ -105,6 +105,13 @@ impl Context {
     #[cold]
     pub fn poll_interrupt(&self) {
         let _callback = self.source().enter();
+        self.poll_interrupt_unlocked();
+    }
+
+    /// As [`poll_interrupt`](Self::poll_interrupt), for a thread that holds none of the group's locks, so that the hook
+    /// may use the group.
+    #[cold]
+    pub(super) fn poll_interrupt_unlocked(&self) {
         // A panic must not unwind through a call that still uses its caller's memory.
         if !IS_EXITING.load(SeqCst) && unwind::catch(&*self.runtime.interrupt).unwrap_or(true) {
             self.reporter.raise(ErrorKind::Aborted, "was interrupted");

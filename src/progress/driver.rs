@@ -79,7 +79,11 @@ impl Driver {
 
     /// Runs `call` to its end on this thread.
     pub fn run(&self, call: &Call, timeout: Duration) -> Result<()> {
-        let outcome = self.collectives.run(call, timeout);
+        let outcome = if self.context.runtime.is_interrupt_reentrant && !callback::is_running() {
+            self.run_for_reentrant_hook(call, timeout)
+        } else {
+            self.collectives.run(call, timeout)
+        };
         match outcome {
             Ok(()) => self.note_use(),
             Err(_) => self.inspect().write_flight_record(),
@@ -146,6 +150,23 @@ impl Driver {
     pub fn inspect(&self) -> Inspector<'_> {
         let Self { context, collectives, messages, cache_counters, .. } = self;
         Inspector { context, collectives, messages, cache_counters }
+    }
+
+    /// Lets go of the engine whenever the interrupt hook runs. The progress thread then goes on with `call`, and a call
+    /// that the hook makes finds it as it would any started call.
+    #[inline(never)]
+    fn run_for_reentrant_hook(&self, call: &Call, timeout: Duration) -> Result<()> {
+        let next_poll = || Instant::now() + INTERRUPT_INTERVAL;
+        let Some(completion) = self.collectives.run_until(call, timeout, next_poll())? else { return Ok(()) };
+        loop {
+            self.wait(&completion, Lane::Collective, Some(next_poll()));
+            if completion.is_done() {
+                return completion.result().map(drop);
+            }
+            self.context.poll_interrupt_unlocked();
+            // The hook may have forked.
+            self.context.check_process()?;
+        }
     }
 
     /// What every call that ends in a completion of this many `parts` does first.

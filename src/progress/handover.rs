@@ -50,6 +50,11 @@ impl<E, C> Handover<E, C> {
         Ok(())
     }
 
+    /// Counts as started a call that the thread that has the engine has begun, and will leave unfinished.
+    pub fn adopt(&self) {
+        self.outstanding.fetch_add(1, SeqCst);
+    }
+
     /// The oldest started call that has not begun. Only the thread that has the engine may ask.
     pub fn next(&self) -> Option<C> {
         self.queue.pop()

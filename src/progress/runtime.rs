@@ -29,6 +29,8 @@ pub(crate) struct Runtime {
     pub roster: Arc<Roster>,
     pub costs: CostModel,
     pub interrupt: Interrupt,
+    /// See [`Builder::reentrant_interrupt`](crate::Builder::reentrant_interrupt).
+    pub is_interrupt_reentrant: bool,
     /// For each rank of the roster, how many cores it can count on; and whether this one has none to itself.
     pub core_shares: Vec<usize>,
     pub crowded: bool,
@@ -56,6 +58,7 @@ impl Runtime {
         settings: &Settings,
         costs: CostModel,
         interrupt: Interrupt,
+        is_interrupt_reentrant: bool,
     ) -> Result<(Arc<Self>, Arc<Membership>)> {
         let failed = |error| Error::system("start the endpoint", &error);
         let core_shares = Vec::from_iter(roster.cores().into_iter().map(Cores::share));
@@ -69,6 +72,7 @@ impl Runtime {
             roster,
             costs,
             interrupt,
+            is_interrupt_reentrant,
             pool: Arc::new(ThreadPool::new(settings.threads.unwrap_or(core_shares[rank].min(MOST_THREADS)))),
             core_shares,
             crowded,

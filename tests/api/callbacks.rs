@@ -1,5 +1,6 @@
 //! A user's code that a group runs is refused, rather than left waiting, when it calls that group.
 
+use std::cell::Cell;
 use std::pin::pin;
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};
@@ -7,7 +8,7 @@ use std::task::{Context, Wake};
 use std::time::Duration;
 
 use allhands::testing::Harness;
-use allhands::{ErrorKind, Group, Reduction};
+use allhands::{ErrorKind, Group, Op, Reduction};
 
 use crate::support::*;
 
@@ -127,7 +128,7 @@ fn a_waker_cannot_call_its_group() {
 #[test]
 fn the_interrupt_hook_cannot_call_its_group() {
     thread_local! {
-        static INTRUDER: std::cell::Cell<Option<Arc<Intruder>>> = const { std::cell::Cell::new(None) };
+        static INTRUDER: Cell<Option<Arc<Intruder>>> = const { Cell::new(None) };
     }
     let hook = || INTRUDER.take().map(|intruder| intruder.intrude()).is_some();
     Harness::new(2).configure(move |builder| builder.interrupt(hook)).run(|group| {
@@ -153,9 +154,41 @@ impl Drop for Explosive {
 
 /// Unwinding out of the receive would free a buffer that the library still writes.
 #[test]
+fn a_reentrant_hook_finishes_the_interrupted_call_and_then_makes_its_own() {
+    thread_local!(static HOOK: Cell<Option<Box<dyn FnOnce()>>> = const { Cell::new(None) });
+    let hook = || {
+        HOOK.take().into_iter().for_each(|hook| hook());
+        false
+    };
+    Harness::new(2).configure(move |builder| builder.reentrant_interrupt(hook)).run(|group| {
+        // The second time, the blocking call waits behind a started one.
+        for started_calls in 0..2 {
+            let (mut first, own) = ([1u32], group.clone());
+            let second = move || {
+                let mut second = [5u8, 6];
+                own.all_reduce(&mut second, Op::Sum).unwrap();
+                assert_eq!(second, [10, 12]);
+            };
+            if group.rank() == 0 {
+                let own = group.clone();
+                HOOK.set(Some(Box::new(move || (own.send(&[0u8], 1, 0).unwrap(), second()).1)));
+                let _started = Vec::from_iter((0..started_calls).map(|_| group.start_barrier().unwrap()));
+                group.all_reduce(&mut first, Op::Sum).unwrap();
+            } else {
+                group.receive(&mut [0u8], 0, 0).unwrap();
+                (0..started_calls).for_each(|_| group.barrier().unwrap());
+                group.all_reduce(&mut first, Op::Sum).unwrap();
+                second();
+            }
+            assert_eq!(first, [2]);
+        }
+    });
+}
+
+#[test]
 fn a_hook_whose_panic_panics_does_not_unwind_through_a_receive() {
     thread_local! {
-        static IS_ARMED: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+        static IS_ARMED: Cell<bool> = const { Cell::new(false) };
     }
     let hook = || if IS_ARMED.take() { std::panic::panic_any(Explosive) } else { false };
     Harness::new(2).configure(move |builder| builder.interrupt(hook)).run(|group| {
