@@ -9,12 +9,13 @@ use crate::launch::Launch;
 
 /// Start a program once for each rank, on this host
 ///
-/// Each rank gets RANK, WORLD_SIZE, LOCAL_RANK, LOCAL_WORLD_SIZE, MASTER_ADDR, MASTER_PORT and ALLHANDS_TOKEN. When
-/// one fails the others are ended, and its exit status becomes this command's.
+/// Each rank gets RANK, WORLD_SIZE, LOCAL_RANK, LOCAL_WORLD_SIZE, MASTER_ADDR, MASTER_PORT and ALLHANDS_TOKEN.
+/// OMP_NUM_THREADS, unless it is set, is the rank's share of the cores. When one rank fails the others are ended, and
+/// its exit status becomes this command's.
 #[derive(clap::Args)]
 pub struct Options {
     /// How many ranks to start
-    #[arg(long, value_name = "P", value_parser = parse_ranks)]
+    #[arg(short = 'n', long, value_name = "P", value_parser = parse_ranks)]
     ranks: usize,
     /// Let the other ranks go on when one fails
     #[arg(long)]

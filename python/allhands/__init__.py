@@ -1,7 +1,7 @@
 """Collective communication over TCP and shared memory, and a torch.distributed backend.
 
-With torch, `dist.init_process_group("allhands")` is all there is to it. Without, calls take NumPy arrays and anything
-else that has the buffer protocol or DLPack:
+With torch, `dist.init_process_group("allhands")` is all there is to it, and `ALLHANDS_REPLACE_GLOO=1` does the same for
+programs that say "gloo". Without torch, calls take NumPy arrays and anything else with the buffer protocol or DLPack:
 
     with allhands.from_env() as world:
         gradients = numpy.full(1000, world.rank, numpy.float32)
@@ -15,10 +15,23 @@ from types import ModuleType as _ModuleType
 from allhands import _native, _registration
 from allhands._errors import Error
 from allhands._joining import connect, from_env
-from allhands._options import Options
 from allhands._native import Calls, CallStats, Group, Received, Stats, Work
+from allhands._options import Options
+from allhands._registration import replace_gloo
 
-__all__ = ["CallStats", "Calls", "Error", "Group", "Options", "Received", "Stats", "Work", "connect", "from_env"]
+__all__ = [
+    "CallStats",
+    "Calls",
+    "Error",
+    "Group",
+    "Options",
+    "Received",
+    "Stats",
+    "Work",
+    "connect",
+    "from_env",
+    "replace_gloo",
+]
 __version__ = _native.version()
 
 

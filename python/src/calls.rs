@@ -3,9 +3,10 @@
 use pyo3::prelude::*;
 
 use crate::errors::Failure;
-use crate::group::Handle;
+use crate::handle::Handle;
 use crate::memory::Access::{self, Read, Write};
 use crate::memory::Operand;
+use crate::signals;
 use crate::work::{Received, Work};
 
 type Array<'py> = Bound<'py, PyAny>;
@@ -21,11 +22,13 @@ pub struct Calls {
 /// Makes one of the library's calls, or starts its non-blocking twin. The two differ in borrowing or taking the buffers.
 macro_rules! call {
     ($calls:ident, $py:ident, $blocking:ident | $starting:ident, [$(&$input:ident)? $(; &mut $output:ident)?] $(, $argument:expr)*) => {{
-        let Handle { group, errors } = &$calls.handle;
+        let Handle { group, errors, .. } = &$calls.handle;
         $(let $input = $input.buffer;)?
         $(let mut $output = $output.buffer;)?
         if $calls.is_blocking {
-            errors.wait($py, || group.$blocking($(&$input,)? $(&mut $output,)? $($argument),*)).map(|()| None)
+            errors.wait($py, || group.$blocking($(&$input,)? $(&mut $output,)? $($argument),*))?;
+            signals::note_call_ended();
+            Ok(None)
         } else {
             let started = errors.wait($py, || Ok(group.$starting($($input,)? $($output,)? $($argument),*)?))?;
             Ok(Some(Work::new($calls.handle.clone(), started, |_| None)))
@@ -145,7 +148,8 @@ impl Calls {
     /// that of the `Work`, says who sent how much.
     #[pyo3(signature = (array, source = None, tag = 0))]
     fn receive(&self, py: Python<'_>, array: &Array<'_>, source: Option<usize>, tag: u64) -> PyResult<Py<PyAny>> {
-        let (Handle { group, errors }, Operand { mut buffer, element }) = (&self.handle, self.operand(array, Write)?);
+        let (Handle { group, errors, .. }, Operand { mut buffer, element }) =
+            (&self.handle, self.operand(array, Write)?);
         if self.is_blocking {
             let received = errors.wait(py, || group.receive(&mut buffer, source, tag))?;
             Ok(Py::new(py, Received::new(received, element))?.into_any())

@@ -10,7 +10,7 @@ use pyo3::types::{PyCapsule, PyDict};
 
 use crate::element::{Element, Family};
 use crate::errors::Failure;
-use crate::memory::Export;
+use crate::export::Export;
 
 const CPU: i32 = 1;
 const CUDA: i32 = 2;
@@ -76,7 +76,7 @@ pub fn export(object: &Bound<'_, PyAny>) -> Result<Export, Failure> {
         place,
         is_contiguous: is_row_major || count == 0,
         is_writable: flags & UNWRITABLE == 0,
-        owner: Box::new(capsule.clone().unbind()),
+        owner: capsule.clone().into_any().unbind(),
     })
 }
 

@@ -73,8 +73,8 @@ impl Element {
             }
             (Family::Complex, Op::Sum | Op::Avg) => Ok(op),
             (Family::Complex, _) => Err(format!("{op} is not defined for complex numbers; only sum and avg are")),
-            (Family::Bool, Op::Avg) => Err("avg is not defined for bool".into()),
-            (Family::Bool, Op::Sum) => Ok(Op::Max),
+            // Like a sum, a mean is true if it is not zero.
+            (Family::Bool, Op::Sum | Op::Avg) => Ok(Op::Max),
             _ => Ok(op),
         }
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use allhands::ErrorKind;
 use pyo3::prelude::*;
 
-use crate::signals;
+use crate::{closing, signals};
 
 /// Makes a group's exceptions, by calling a Python function with the text, the kind and the ranks. The torch backend
 /// brings its own, since its exceptions derive from torch's.
@@ -28,10 +28,11 @@ impl Errors {
     /// Runs `wait` without the interpreter's lock. What a signal handler raises meanwhile takes the place of its result.
     #[inline]
     pub fn wait<T: Send>(&self, py: Python<'_>, wait: impl FnOnce() -> allhands::Result<T> + Send) -> PyResult<T> {
-        if signals::is_in_handler() {
-            return Err(self.raise(py, "a signal handler cannot make a call while its thread waits in another".into()));
-        }
-        let outcome = py.detach(wait);
+        let outcome = py.detach(|| {
+            let outcome = wait();
+            closing::stop_daemon_thread_at_exit();
+            outcome
+        });
         signals::take_raised()?;
         outcome.map_err(|error| self.raise(py, error.into()))
     }

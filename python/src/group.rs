@@ -2,32 +2,20 @@
 
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::calls::Calls;
 use crate::errors::Errors;
+use crate::handle::Handle;
 use crate::signals;
 use crate::stats::{Stats, seconds};
-
-/// The groups that have not been closed, oldest first, each with its number. Closing waits for peers, which the garbage
-/// collector must never do, so they are held until `close` or exit. It is only locked under the interpreter's lock, and
-/// so never at a fork.
-static OPEN: Mutex<(u64, Vec<(u64, allhands::Group)>)> = Mutex::new((0, Vec::new()));
 
 /// One rank's place among the ranks that make calls together. All make the same collective calls in the same order.
 #[pyclass(frozen, extends = Calls, module = "allhands")]
 pub struct Group {
     handle: Handle,
-    number: u64,
-}
-
-#[derive(Clone)]
-pub struct Handle {
-    pub group: allhands::Group,
-    pub errors: Errors,
 }
 
 #[pymethods]
@@ -59,13 +47,13 @@ impl Group {
     /// Another handle to this group, whose calls fail once nothing has moved for `seconds`.
     fn with_timeout(&self, py: Python<'_>, seconds: f64) -> PyResult<Py<Self>> {
         let group = self.handle.group.with_timeout(duration(seconds)?);
-        Self::wrap(py, Handle { group, errors: self.handle.errors.clone() }, self.number)
+        Self::wrap(py, Handle { group, ..self.handle.clone() })
     }
 
     /// Forms a group of `ranks`, numbered in the order given. Only they call this. It works on a group that has failed.
     #[pyo3(signature = (ranks, name = None))]
     fn subgroup(&self, py: Python<'_>, ranks: Vec<usize>, name: Option<&str>) -> PyResult<Py<Self>> {
-        let Handle { group, errors } = &self.handle;
+        let Handle { group, errors, .. } = &self.handle;
         let form = || name.map_or_else(|| group.subgroup(&ranks), |name| group.named_subgroup(&ranks, name));
         Self::open(py, errors.wait(py, form)?, errors.clone())
     }
@@ -96,18 +84,17 @@ impl Group {
         py.detach(|| self.handle.group.abort(reason));
     }
 
-    /// Finishes the calls that were started, and leaves the group. A group that is still open is closed at exit.
+    /// Finishes the calls that were started, and leaves the group. One that is still open is closed in the background
+    /// when nothing refers to it any more, or else at exit.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        if signals::is_in_handler() {
-            // The call that this thread is in cannot end while the handler runs. Exit will do the rest.
+        if signals::is_in_handler_amid_call() {
+            // A handler that closes wants to leave, and not to wait for the call. Exit will do the rest.
             self.abort(py, "a signal handler closed it in the middle of a call");
             return Ok(());
         }
-        let _held = {
-            let open = &mut OPEN.lock().1;
-            open.iter().position(|&(number, _)| number == self.number).map(|index| open.remove(index))
-        };
-        self.handle.errors.wait(py, || self.handle.group.clone().close())
+        let outcome = self.handle.errors.wait(py, || self.handle.group.clone().close());
+        self.handle.keep_open.forget();
+        outcome
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {
@@ -134,39 +121,13 @@ impl Group {
 impl Group {
     /// Wraps a group that has just formed.
     pub fn open(py: Python<'_>, group: allhands::Group, errors: Errors) -> PyResult<Py<Self>> {
-        let number = {
-            let (opened, open) = &mut *OPEN.lock();
-            *opened += 1;
-            open.push((*opened, group.clone()));
-            *opened
-        };
-        Self::wrap(py, Handle { group, errors }, number)
+        Self::wrap(py, Handle::new(group, errors))
     }
 
-    fn wrap(py: Python<'_>, handle: Handle, number: u64) -> PyResult<Py<Self>> {
+    fn wrap(py: Python<'_>, handle: Handle) -> PyResult<Py<Self>> {
         let calls = Calls { handle: handle.clone(), is_blocking: true };
-        Py::new(py, PyClassInitializer::from(calls).add_subclass(Self { handle, number }))
+        Py::new(py, PyClassInitializer::from(calls).add_subclass(Self { handle }))
     }
-}
-
-/// Closes the open groups, newest first, as the interpreter exits. Unless `is_patient`, a group that would have to wait
-/// is aborted. Returns what went wrong.
-#[pyfunction]
-pub fn close_all(py: Python<'_>, is_patient: bool) -> Vec<String> {
-    let mut complaints = Vec::new();
-    // The lock must be gone before a close waits, since other threads take it while they hold the interpreter's.
-    let open = std::mem::take(&mut OPEN.lock().1);
-    for (_, group) in open.into_iter().rev() {
-        if signals::take_raised().is_err() || !is_patient {
-            signals::give_up();
-        }
-        let error = py.detach(|| group.close()).err().filter(|error| error.kind() != allhands::ErrorKind::Forked);
-        complaints.extend(error.map(|error| error.to_string()));
-    }
-    signals::give_up();
-    // The program has ended, so an interruption has nothing left to stop.
-    let _ = signals::take_raised();
-    complaints
 }
 
 /// Infinity means never.

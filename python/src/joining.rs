@@ -38,7 +38,7 @@ pub fn connect(
         apply(&mut builder, &name, &value)
             .map_err(|error| PyValueError::new_err(format!("the option {name} is no good: {}", error.value(py))))?;
     }
-    let group = errors.wait(py, || builder.interrupt(signals::is_interrupted).connect())?;
+    let group = errors.wait(py, || builder.reentrant_interrupt(signals::is_interrupted).connect())?;
     Group::open(py, group, errors)
 }
 
@@ -66,6 +66,12 @@ fn apply(builder: &mut Builder, name: &str, value: &Bound<'_, PyAny>) -> PyResul
     Ok(())
 }
 
+/// The seconds of a timeout that is given as an option or a variable would give it.
+#[pyfunction]
+pub fn parse_timeout(value: &Bound<'_, PyAny>) -> PyResult<f64> {
+    timeout(value).map(|timeout| timeout.as_secs_f64())
+}
+
 /// Seconds, a `timedelta`, or text such as "90s".
 fn timeout(value: &Bound<'_, PyAny>) -> PyResult<Duration> {
     let timeout = match value.extract::<&str>() {
@@ -84,7 +90,6 @@ fn bad_value(reason: impl ToString) -> PyErr {
 struct PythonStore {
     store: Py<PyAny>,
     local_address: Option<IpAddr>,
-    is_confined_to_host: bool,
 }
 
 impl PythonStore {
@@ -93,7 +98,6 @@ impl PythonStore {
         Ok(Self {
             store: store.clone().unbind(),
             local_address: local_address.and_then(|address| address.parse().ok()),
-            is_confined_to_host: store.getattr("is_confined_to_host")?.extract()?,
         })
     }
 
@@ -127,9 +131,5 @@ impl Store for PythonStore {
 
     fn local_address(&self) -> Option<IpAddr> {
         self.local_address
-    }
-
-    fn is_confined_to_host(&self) -> bool {
-        self.is_confined_to_host
     }
 }

@@ -3,12 +3,15 @@
 //! No thread of the library ever takes the interpreter's lock, and every wait releases it. `_native.pyi` has the types.
 
 mod calls;
+mod closing;
 mod completions;
 mod devices;
 mod dlpack;
 mod element;
 mod errors;
+mod export;
 mod group;
+mod handle;
 mod joining;
 mod memory;
 mod signals;
@@ -17,6 +20,7 @@ mod work;
 
 use std::ffi::OsString;
 
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 #[pymodule]
@@ -24,13 +28,14 @@ mod _native {
     #[pymodule_export]
     use crate::{
         calls::Calls,
+        closing::{close_all, close_all_at_exit},
         completions::Completions,
         devices::Devices,
         element::Element,
-        group::{Group, close_all},
-        joining::connect,
+        group::Group,
+        joining::{connect, parse_timeout},
         memory::Memory,
-        run_program,
+        parse_switch, run_program,
         signals::watch_ctrl_c,
         stats::{CallStats, Stats},
         version,
@@ -42,6 +47,12 @@ mod _native {
 #[pyfunction]
 fn version() -> &'static str {
     allhands::version()
+}
+
+/// Reads a variable's value as the library reads its own switches.
+#[pyfunction]
+fn parse_switch(text: &str) -> PyResult<bool> {
+    allhands::parse::parse_switch(text).map_err(PyValueError::new_err)
 }
 
 /// Runs the `allhands` command, and returns its exit status. `relaunch` is the command that starts it again.

@@ -13,6 +13,7 @@ use pyo3::types::PyMemoryView;
 use crate::dlpack;
 use crate::element::{Element, Family};
 use crate::errors::Failure;
+use crate::export::Export;
 
 /// Memory by address, which is how the torch backend passes tensors. Whoever makes one vouches for it, as with
 /// `RawBuffer::new`, so it is no part of the public API.
@@ -44,17 +45,6 @@ pub struct Operand {
 pub enum Access {
     Read,
     Write,
-}
-
-/// One array's memory, as its exporter describes it.
-pub struct Export {
-    pub address: usize,
-    pub count: usize,
-    pub element: Element,
-    pub place: Place,
-    pub is_contiguous: bool,
-    pub is_writable: bool,
-    pub owner: Box<dyn Any + Send + Sync>,
 }
 
 impl Operand {
@@ -137,6 +127,6 @@ fn from_view(view: &Bound<'_, PyMemoryView>) -> Result<Export, Failure> {
         place: Place::Host,
         is_contiguous: buffer.is_c_contiguous(),
         is_writable: !buffer.readonly(),
-        owner: Box::new(buffer),
+        owner: view.clone().into_any().unbind(),
     })
 }

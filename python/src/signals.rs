@@ -13,7 +13,7 @@ use std::{mem, ptr};
 use pyo3::prelude::*;
 
 thread_local! {
-    static IS_IN_HANDLER: Cell<bool> = const { Cell::new(false) };
+    static IS_AMID_CALL: Cell<bool> = const { Cell::new(false) };
     static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) };
 }
 
@@ -25,16 +25,16 @@ static PYTHON_HANDLER: AtomicUsize = AtomicUsize::new(0);
 
 /// Runs the handlers of pending signals, and says whether one raised an exception. [`take_raised`] then has it.
 pub fn is_interrupted() -> bool {
-    if HAS_GIVEN_UP.load(SeqCst) {
+    if has_given_up() {
         return true;
     }
     // Other threads run no handlers, and must not stall a call while they wait for the interpreter's lock.
-    if allhands_transport::os::is_main_thread() == Some(false) || is_in_handler() {
+    if allhands_transport::os::is_main_thread() == Some(false) {
         return false;
     }
-    IS_IN_HANDLER.set(true);
+    let was_amid_call = IS_AMID_CALL.replace(true);
     let raised = Python::try_attach(|py| py.check_signals().err()).flatten();
-    IS_IN_HANDLER.set(false);
+    IS_AMID_CALL.set(was_amid_call);
     raised.map(|error| RAISED.set(Some(error))).is_some()
 }
 
@@ -44,15 +44,24 @@ pub fn take_raised() -> PyResult<()> {
     RAISED.take().map_or(Ok(()), Err)
 }
 
-/// Whether this thread runs a signal handler in the middle of a call, whose locks it holds.
+/// Whether this thread runs a signal handler that has interrupted a wait, and has made no call since.
+pub fn is_in_handler_amid_call() -> bool {
+    IS_AMID_CALL.get()
+}
+
+/// Notes that a call has ended. If a signal handler made it, that handler takes part in the job like any other code.
 #[inline]
-pub fn is_in_handler() -> bool {
-    IS_IN_HANDLER.get()
+pub fn note_call_ended() {
+    IS_AMID_CALL.set(false);
 }
 
 /// Interrupts every wait from now on.
 pub fn give_up() {
     HAS_GIVEN_UP.store(true, SeqCst);
+}
+
+pub fn has_given_up() -> bool {
+    HAS_GIVEN_UP.load(SeqCst)
 }
 
 /// Whether Ctrl-C has come since this was last asked.

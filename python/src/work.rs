@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 
 use crate::completions::Completions;
 use crate::element::Element;
-use crate::group::Handle;
+use crate::handle::Handle;
 use crate::signals;
 
 /// How long a wait goes without looking for signals.

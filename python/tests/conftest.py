@@ -8,22 +8,9 @@ import torch
 import torch._dynamo
 import torch.distributed.tensor
 
-import allhands.torch._joining  # noqa: F401
-from allhands.torch import _bases
+import allhands.torch._gloo  # noqa: F401
 
 torch.testing.assert_close(torch.ones(1), torch.ones(1))
-
-BASES = dict.fromkeys([_bases.Base, _bases.ProcessGroup])
-
-
-@pytest.fixture(params=BASES, ids=lambda base: base.__name__)
-def base(request, monkeypatch):
-    """Runs a test on each base that this torch can use."""
-    if request.param is not _bases.Base:
-        monkeypatch.setattr(_bases, "Base", request.param)
-        # Versions that have both give a flight recorder to the backends of a group, and this base has none.
-        monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "0")
-    return request.param
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -6,6 +6,8 @@ import multiprocessing.connection
 import os
 import signal
 import socket
+import subprocess
+import sys
 import tempfile
 import time
 import traceback
@@ -17,6 +19,15 @@ import torch.distributed as dist
 import allhands
 
 PATIENCE_SECONDS = 120
+PYTHON = sys.executable
+TORCHRUN = (
+    PYTHON,
+    "-m",
+    "torch.distributed.run",
+    "--nproc-per-node=2",
+    "--rdzv-backend=c10d",
+    "--rdzv-endpoint=127.0.0.1:0",
+)
 FORK = multiprocessing.get_context("fork")
 
 
@@ -66,10 +77,11 @@ def with_group(body, size=3, killed=(), **options):
     fork(connected, size, killed=killed)
 
 
-def with_torch(body, size=3, *, backend="allhands", killed=(), **arguments):
+def with_torch(body, size=3, *, backend="allhands", killed=(), prepare=lambda: None, **arguments):
     """As `fork`, between `init_process_group` with `arguments` and `destroy_process_group`."""
 
     def initialised(rank):
+        prepare()
         options = {"timeout": timedelta(seconds=PATIENCE_SECONDS / 2), **arguments}
         dist.init_process_group(backend, f"file://{directory}/store", rank=rank, world_size=size, **options)
         result = body(rank)
@@ -79,6 +91,33 @@ def with_torch(body, size=3, *, backend="allhands", killed=(), **arguments):
 
     with tempfile.TemporaryDirectory() as directory:
         return fork(initialised, size, killed=killed)
+
+
+def with_gloo_replaced(body, size=2, **arguments):
+    """As `with_torch`, for a program that says "gloo" and has the switch on."""
+    return with_torch(body, size, **{"backend": "gloo", "prepare": allhands.replace_gloo, **arguments})
+
+
+def run(*command, status=0, **environment):
+    """Runs a program, and returns what it wrote to both its streams."""
+    command, environment = [str(word) for word in command], {**os.environ, **environment}
+    done = subprocess.run(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=900, env=environment
+    )
+    assert done.returncode == status, done.stdout
+    return done.stdout
+
+
+def missing(what):
+    """Skips a test for want of something that CI installs, and so fails it there."""
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {what}")
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE_SECONDS / 4
+    while not condition():
+        assert time.monotonic() < deadline, "the condition has not come true"
+        time.sleep(0.01)
 
 
 def free_port():

@@ -6,14 +6,14 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed import ReduceOp
+from torch.distributed import ReduceOp, _shard
 from torch.testing import assert_close
 
 import allhands
 from allhands.torch import _bases
 from ranks import fork, free_port, with_torch
 
-pytestmark = [pytest.mark.usefixtures("base"), pytest.mark.filterwarnings("ignore::FutureWarning")]
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 SIZE = 3
 RANKS = range(SIZE)
 
@@ -253,7 +253,7 @@ def test_a_new_group_beside_gloo():
     with_torch(body, backend="gloo")
 
 
-def test_a_mixed_backend_string(base):
+def test_a_mixed_backend_string():
     def body(rank):
         dist.init_process_group("cpu:allhands,cuda:gloo", rank=0, world_size=1, store=dist.HashStore())
         with pytest.raises(allhands.Error):
@@ -263,7 +263,7 @@ def test_a_mixed_backend_string(base):
         with pytest.warns(UserWarning, match="allhands serves all devices"):
             body(rank)
 
-    fork(warned if base is _bases.ProcessGroup else body, 1)
+    fork(warned if _bases.Base is _bases.ProcessGroup else body, 1)
 
 
 def test_options():
@@ -307,5 +307,46 @@ def test_calls_show_in_the_profiler():
         events = [(event.name, event.input_shapes) for event in profile.events() if event.name.startswith("allhands")]
         assert events == [("allhands:all_reduce", [[2, 3]]), ("allhands:reduce_scatter", [[6]])]
         assert all(event.time_range.elapsed_us() > 0 for event in profile.events())
+
+    with_torch(body)
+
+
+def test_an_average_of_several_tensors_for_each_rank_is_over_them_all():
+    def body(rank):
+        dist.group.WORLD.allreduce(results := [values(rank, 4), values(rank + SIZE, 4)], ReduceOp.AVG).wait()
+        assert_close(results, [torch.stack([values(r, 4) for r in range(2 * SIZE)]).mean(0)] * 2)
+
+    with_torch(body)
+
+
+def test_a_batch_of_messages_may_include_the_caller(device):
+    def body(rank):
+        torch.set_default_device(device)
+        for sends_first in True, False:
+            results = [torch.empty(2, 3).t() if peer % 2 else torch.empty(3, 2) for peer in RANKS]
+            sends = [dist.P2POp(dist.isend, values(10 * rank + peer, 3, 2), peer) for peer in RANKS]
+            receives = [dist.P2POp(dist.irecv, results[peer], peer) for peer in RANKS]
+            for work in dist.batch_isend_irecv(sends + receives if sends_first else receives + sends):
+                work.wait()
+            assert_close(results, [values(10 * peer + rank, 3, 2) for peer in RANKS])
+
+        for tag, count in (1, 4), (2, 3), (1, 5):
+            dist.isend(torch.ones(count), rank, tag=tag)
+        for tag, count in (2, 3), (1, 4):
+            dist.irecv(torch.empty(count), rank, tag=tag).wait()
+        with pytest.raises(allhands.Error, match="sent 5 elements"):
+            dist.irecv(torch.empty(4), rank, tag=1).wait()
+        with pytest.raises(allhands.Error, match="has not sent to itself"):
+            dist.irecv(torch.empty(4), rank, dist.new_group(timeout=timedelta(seconds=0.1))).wait()
+
+    with_torch(body)
+
+
+def test_a_sharded_tensor_can_be_gathered():
+    def body(rank):
+        placements = [f"rank:{peer}/cpu" for peer in RANKS]
+        sharded = _shard._shard_tensor(values(0, 6, 2), _shard.sharding_spec.ChunkShardingSpec(0, placements))
+        sharded.gather(0, whole := torch.empty(6, 2) if rank == 0 else None)
+        assert_close(whole, values(0, 6, 2) if rank == 0 else None)
 
     with_torch(body)

@@ -14,9 +14,7 @@ import torch.distributed as dist
 
 import allhands
 from allhands.torch._work import _CAN_FAIL_FUTURES
-from ranks import FORK, die, fork, with_torch
-
-pytestmark = pytest.mark.usefixtures("base")
+from ranks import FORK, die, eventually, fork, with_torch
 
 WAITS = {
     "blocking": lambda: dist.all_reduce(torch.ones(4)),
@@ -69,11 +67,21 @@ def test_ddp_raises_when_a_rank_dies():
         if rank == 1:
             time.sleep(0.1)
             die()
-        with pytest.raises(RuntimeError, match=r"rank 1 \(.*\) closed its connection"):
-            loss.backward()
+        failure(loss.backward, "died", (1,), r"rank 1 \(.*\) closed its connection")
 
     everyone_is_in = FORK.Barrier(3)
     with_torch(body, killed=[1])
+
+
+def test_a_failed_work_says_so():
+    def body(rank):
+        work = dist.all_reduce(torch.ones(1 + rank), async_op=True)
+        eventually(work.is_completed)
+        assert not work.is_success()
+        assert work.exception() is failure(work.wait, "mismatch", (0, 1), "differs")
+        assert work.get_future_result().wait() == 2
+
+    with_torch(body, 2)
 
 
 def test_calls_that_differ_show_both_sides():
@@ -120,6 +128,19 @@ def test_a_wait_that_times_out_leaves_the_call_going():
         dist.barrier()
         work.wait() if rank == 0 else dist.send(tensor, 0)
         assert tensor == 1
+
+    with_torch(body, 2)
+
+
+def test_a_receive_that_nobody_waits_for_has_no_timeout():
+    def body(rank):
+        group, view = dist.new_group(timeout=timedelta(seconds=0.3)), torch.zeros(2, 2).t()
+        if rank == 0:
+            dist.irecv(view, 1, group)
+            eventually(view.all)
+        else:
+            time.sleep(1.5)
+            dist.isend(torch.ones(2, 2), 0, group).wait(timedelta(seconds=60))
 
     with_torch(body, 2)
 
@@ -204,6 +225,36 @@ def test_a_handler_may_destroy_the_group_in_the_middle_of_a_call():
         with pytest.raises(SystemExit):
             dist.barrier()
 
+    with_torch(body, 2)
+
+
+@pytest.mark.parametrize("wait", ["blocking", "view", "work", "receive"])
+def test_a_handler_may_make_calls_in_the_middle_of_a_wait(wait):
+    """As a checkpoint on a scheduler's warning does. The interrupted call keeps its place."""
+
+    def checkpoint(*_):
+        is_in_handler.set()
+        dist.barrier()
+        dist.all_reduce(steps)
+        dist.destroy_process_group()
+
+    def body(rank):
+        tensor = torch.ones(2, 2).t() if wait == "view" else torch.ones(2, 2)
+        if rank == 0:
+            signal.signal(signal.SIGINT, checkpoint)
+            press_ctrl_c_soon()
+        else:
+            assert is_in_handler.wait(60)
+        if wait == "receive":
+            dist.send(2 * tensor, 0) if rank else dist.recv(tensor, 1)
+        elif work := dist.all_reduce(tensor, async_op=wait == "work"):
+            work.wait()
+        if rank == 1:
+            checkpoint()
+        assert steps == 10
+        assert rank == 1 or tensor.unique().tolist() == [2]
+
+    is_in_handler, steps = FORK.Event(), torch.tensor(5)
     with_torch(body, 2)
 
 

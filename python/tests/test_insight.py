@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import allhands
-from ranks import FORK, with_group, with_torch
+from ranks import FORK, eventually, with_group, with_torch
 
 
 def test_counters():
@@ -50,7 +50,7 @@ def test_a_signal_handler_can_read_the_record_of_a_stuck_call():
     with_group(body, size=2)
 
 
-def test_a_slow_rank_of_torch_stands_out_and_all_groups_share_one_timeline(base, tmp_path):
+def test_a_slow_rank_of_torch_stands_out_and_all_groups_share_one_timeline(tmp_path):
     def body(rank):
         other = dist.new_group(group_desc="gradients")
         for step in range(3):
@@ -84,3 +84,31 @@ def test_a_group_of_another_backend_is_refused():
             allhands.torch.group_of()
 
     with_torch(body, 1, backend="gloo")
+
+
+@pytest.mark.skipif(not hasattr(dist.distributed_c10d, "HealthCheckHook"), reason="torch cannot follow a call's end")
+def test_the_flight_recorder_of_torch_tells_finished_calls_from_unfinished_ones():
+    def states():
+        record = json.loads(torch._C._distributed_c10d._dump_fr_trace_json(backend="allhands"))
+        return [entry["state"] for entry in record["entries"]]
+
+    def body(rank):
+        dist.all_reduce(torch.ones(2))
+        dist.all_reduce(torch.ones(2), async_op=True).wait()
+        dist.recv(torch.ones(2), 0) if rank else dist.send(torch.ones(2), 1)
+        assert rank == 0 or was_read.wait(60)
+        dist.all_reduce(torch.ones(2), async_op=True)
+        assert rank == 1 or states() == ["completed"] * 3 + ["scheduled"]
+        was_read.set()
+        eventually(lambda: states() == ["completed"] * 4)
+
+    was_read = FORK.Event()
+    with_torch(body, 2)
+
+
+def test_the_group_is_found_inside_the_debugging_wrapper():
+    def body(rank):
+        dist.all_reduce(total := torch.ones(2), group=(other := dist.new_group()))
+        assert (total.tolist(), allhands.torch.group_of(other).stats().calls["all_reduce"].calls) == ([2, 2], 1)
+
+    with_torch(body, 2, prepare=lambda: dist.set_debug_level(dist.DebugLevel.DETAIL))

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from allhands import _native
-from test_programs import PYTHON, run
+from ranks import PYTHON, TORCHRUN, run
 
 ROOT = Path(__file__).parents[2]
 
@@ -24,8 +24,7 @@ def test_the_readme_chooses_this_backend():
 
 def test_the_first_program_runs_under_torchrun(tmp_path):
     (first := tmp_path / "first.py").write_text(snippet("docs/getting-started.md", "python"))
-    launch = PYTHON, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"
-    output = run(*launch, "--rdzv-endpoint=127.0.0.1:0", first)
+    output = run(*TORCHRUN, first)
     assert sorted(re.findall(r"rank (\d) of 2 has \[3, 20\]", output)) == ["0", "1"]
 
 

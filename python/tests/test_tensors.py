@@ -28,7 +28,7 @@ def noise(rank):
 
 
 @pytest.mark.parametrize("async_op", [False, True])
-def test_views_are_right_and_the_rest_is_untouched(base, device, async_op):
+def test_views_are_right_and_the_rest_is_untouched(device, async_op):
     def body(rank):
         def check(call, view, result):
             whole, expected = noise(rank).to(device), noise(rank)
@@ -51,7 +51,7 @@ def test_views_are_right_and_the_rest_is_untouched(base, device, async_op):
     with_torch(body, 2)
 
 
-def test_ranks_may_lay_a_tensor_out_differently(base):
+def test_ranks_may_lay_a_tensor_out_differently():
     def body(rank):
         tensor = noise(rank)[None].contiguous(memory_format=[torch.channels_last, torch.contiguous_format][rank])
         dist.all_reduce(tensor, async_op=True)
@@ -61,7 +61,7 @@ def test_ranks_may_lay_a_tensor_out_differently(base):
     with_torch(body, 2)
 
 
-def test_types(base, device):
+def test_types(device):
     def body(rank):
         torch.set_default_device(device)
         for dtype in [
@@ -71,7 +71,12 @@ def test_types(base, device):
             dist.all_reduce(result := torch.tensor([rank + 1, 10]).to(dtype))
             assert result.tolist() == [3, 20]
 
-        for op, expected in (ReduceOp.SUM, [0, 1, 1]), (ReduceOp.PRODUCT, [0, 0, 1]), (ReduceOp.BXOR, [0, 1, 0]):
+        for op, expected in [
+            (ReduceOp.SUM, [0, 1, 1]),
+            (ReduceOp.AVG, [0, 1, 1]),
+            (ReduceOp.PRODUCT, [0, 0, 1]),
+            (ReduceOp.BXOR, [0, 1, 0]),
+        ]:
             dist.all_reduce(result := torch.tensor([False, rank == 0, True]), op)
             assert result.view(torch.uint8).tolist() == expected
 
@@ -90,7 +95,7 @@ def test_types(base, device):
     with_torch(body, 2)
 
 
-def test_autograd_does_not_see_the_write(base):
+def test_autograd_does_not_see_the_write():
     def body(rank):
         with torch.inference_mode():
             inferred = torch.ones(3, 2).t()
@@ -102,7 +107,7 @@ def test_autograd_does_not_see_the_write(base):
     with_torch(body, 2)
 
 
-def test_sparse_tensors(base, device):
+def test_sparse_tensors(device):
     def sparse(rank):
         indices = torch.tensor([[0, rank + 1, 0][: 3 * (rank > 0)]], dtype=torch.long)
         values = torch.arange(indices.numel() * 2.0).reshape(-1, 2) + rank
@@ -126,13 +131,12 @@ def test_sparse_tensors(base, device):
     with_torch(body)
 
 
-def test_refusals_leave_the_group_usable(base):
+def test_refusals_leave_the_group_usable():
     def body(rank):
         for text, call in {
             "overlaps itself": lambda: dist.all_reduce(torch.ones(1).expand(4)),
             "strides .1, 1. overlaps": lambda: dist.all_reduce(torch.ones(5).unfold(0, 3, 1)),
             "moved but not reduced": lambda: dist.all_reduce(torch.ones(2).to(torch.float8_e5m2)),
-            "avg is not defined for bool": lambda: dist.all_reduce(torch.ones(2).bool(), ReduceOp.AVG),
             "not defined for complex": lambda: dist.reduce(torch.ones(2).cfloat(), 0, ReduceOp.PRODUCT),
             "bit-and.*f32": lambda: dist.all_reduce(torch.ones(2), ReduceOp.BAND),
             "needs floats": lambda: dist.all_reduce(torch.ones(2).int(), dist._make_nccl_premul_sum(0.5)),
@@ -156,7 +160,7 @@ def test_refusals_leave_the_group_usable(base):
     with_torch(body, 2)
 
 
-def test_tensors_live_as_long_as_their_call_and_no_longer(base):
+def test_tensors_live_as_long_as_their_call_and_no_longer():
     def body(rank):
         tensor = torch.full((1 << 20,), rank + 1.0)
         storage = weakref.ref(tensor.untyped_storage())
@@ -213,7 +217,7 @@ def test_calls_follow_the_current_stream(async_op):
     with_torch(body, 2)
 
 
-def test_calls_on_a_view_take_effect_in_order_with_no_wait_between(base, device):
+def test_calls_on_a_view_take_effect_in_order_with_no_wait_between(device):
     def body(rank):
         for _ in range(20):
             view = noise(rank).to(device)[:, 1]
@@ -221,5 +225,34 @@ def test_calls_on_a_view_take_effect_in_order_with_no_wait_between(base, device)
             dist.barrier(async_op=True).wait()
             assert_close(view.cpu(), 4 * (noise(0) + noise(1))[:, 1])
             assert all(work.is_completed() for work in works)
+
+    with_torch(body, 2)
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+def test_lazily_negated_and_conjugated_outputs_get_the_result(async_op):
+    def body(rank):
+        def check(call, view, expected):
+            whole = torch.tensor([1 + 2j, 3 + 4j]) * (rank + 1)
+            if work := call(view(whole)):
+                work.wait()
+            assert view(whole).tolist() == expected
+
+        for view in (lambda whole: whole.conj().imag), (lambda whole: torch._neg_view(whole.view(torch.float32)[:2])):
+            first = view(torch.tensor([1 + 2j, 3 + 4j])).resolve_neg()
+            check(lambda out: dist.all_reduce(out, async_op=async_op), view, (3 * first).tolist())
+            check(lambda out: dist.broadcast(out, 0, async_op=async_op), view, first.tolist())
+            check(lambda out: dist.all_gather_into_tensor(out, torch.ones(1) * rank, async_op=async_op), view, [0, 1])
+            check(lambda out: dist.irecv(out, 0) if rank else dist.isend(out, 1), view, first.tolist())
+        check(lambda out: dist.reduce_scatter(out, [out, out], async_op=async_op), torch.conj, [3 - 6j, 9 - 12j])
+
+        # Gloo would ignore the sign if it got the view.
+        dist.broadcast(
+            result := torch._neg_view(torch.ones(2)) if rank == 0 else torch.ones(2),
+            0,
+            gloo := dist.new_group(backend="gloo"),
+        )
+        assert result.tolist() == [-1, -1]
+        dist.destroy_process_group(gloo)
 
     with_torch(body, 2)

@@ -21,7 +21,6 @@ from torch.testing import assert_close
 import allhands
 from ranks import with_torch
 
-pytestmark = pytest.mark.usefixtures("base")
 SIZE = 2
 STEPS = 5
 

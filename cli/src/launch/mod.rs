@@ -88,6 +88,8 @@ impl Launch {
         let (program, args) = self.command.split_first().context("there is no program to start")?;
         let token = token()?;
         let shares = if self.bind { cores::shares(self.ranks) } else { Vec::new() };
+        // Left alone, OpenMP would start a thread for every core in every rank.
+        let threads = given("OMP_NUM_THREADS").unwrap_or_else(|| cores::threads_each(self.ranks).to_string().into());
 
         let command = |rank: usize| {
             let mut command = Command::new(program);
@@ -99,6 +101,7 @@ impl Launch {
             command.env_remove("ALLHANDS_ADDR").env_remove("TORCHELASTIC_USE_AGENT_STORE");
             // Python holds back what it prints to a pipe, and loses it when it is ended.
             command.env("PYTHONUNBUFFERED", env::var_os("PYTHONUNBUFFERED").unwrap_or("1".into()));
+            command.env("OMP_NUM_THREADS", &threads);
             // Ranks are not in the terminal's foreground, so reading from it would stop them.
             if rank != 0 || io::stdin().is_terminal() {
                 command.stdin(Stdio::null());
@@ -190,9 +193,14 @@ fn is_ignored(signal: c_int) -> bool {
     }
 }
 
+/// The value of a variable, unless it is unset or blank.
+fn given(name: &str) -> Option<OsString> {
+    env::var_os(name).filter(|value| !value.to_string_lossy().trim().is_empty())
+}
+
 /// The user's token, or else a random one.
 fn token() -> Result<OsString> {
-    if let Some(token) = env::var_os("ALLHANDS_TOKEN").filter(|token| !token.to_string_lossy().trim().is_empty()) {
+    if let Some(token) = given("ALLHANDS_TOKEN") {
         return Ok(token);
     }
     let mut bytes = [0; 16];

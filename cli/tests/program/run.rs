@@ -51,6 +51,20 @@ fn each_job_has_a_token_of_its_own_unless_one_is_given() {
 }
 
 #[test]
+fn ranks_share_the_cores_unless_a_number_of_threads_is_given() {
+    let threads = |count: usize, given| {
+        let mut job = ranks(&format!("-n {count}"), "echo $OMP_NUM_THREADS");
+        let lines = Outcome::of(job.env("OMP_NUM_THREADS", given)).expect(0).sorted_lines();
+        assert_eq!(lines.len(), count);
+        lines[0][4..].parse::<usize>().unwrap()
+    };
+    let cores = threads(1, "");
+    assert!((1..=std::thread::available_parallelism().unwrap().get()).contains(&cores));
+    assert_eq!([threads(2, ""), threads(3, " ")], [(cores / 2).max(1), (cores / 3).max(1)]);
+    assert_eq!(threads(2, "7"), 7);
+}
+
+#[test]
 fn the_ranks_can_form_a_group() {
     let outcome = Outcome::of(allhands("run --ranks 3 --").args([PROGRAM, "bench", "barrier", "-n", "1", "--json"]));
     let lines = outcome.expect(0).sorted_lines();

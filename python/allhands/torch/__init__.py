@@ -1,9 +1,14 @@
 """The torch.distributed backend. Programs need nothing from here to use it."""
 
-from allhands import _registration
+import torch.distributed as _dist
+
+from allhands.torch import _joining
 from allhands.torch._errors import Error
-from allhands.torch._inspection import group_of
+from allhands.torch._joining import process_group
+from allhands.torch._member import group_of
 
-__all__ = ["Error", "group_of"]
+__all__ = ["Error", "group_of", "process_group"]
 
-_registration.register()
+# Torch has not been told if it was first imported just now, with TORCH_DEVICE_BACKEND_AUTOLOAD=0.
+if "allhands" not in _dist.Backend.backend_list:
+    _dist.Backend.register_backend("allhands", _joining.create, extended_api=True, devices=["cpu", "cuda"])

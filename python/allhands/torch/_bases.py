@@ -1,72 +1,114 @@
 """The two ways in which Python can be a backend of torch's."""
 
-# Torch's stubs do not know that a blocking call may return None.
+# Our methods replace overloads, which torch's stubs spell out.
 # mypy: disable-error-code="assignment, misc, override"
 
+import dataclasses
+import functools
 import types
 from collections import deque
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from allhands._native import Group
-from allhands._registration import NAME
-from allhands.torch import _sparse
-from allhands.torch._collectives import DEFAULTS, Collectives, Tensors
+from allhands.torch import _dispatcher, _forwarding
+from allhands.torch._collectives import Collectives
+from allhands.torch._meeting import Request, meet
+from allhands.torch._member import Origin
+from allhands.torch._messages import Messages
 from allhands.torch._work import Work
 
 _KEPT_CALLS = 1024
 
 
-class Backend(Collectives, c10d.Backend):
+class Backend(Collectives, Messages, c10d.Backend):
     """One backend among those of a process group that torch makes."""
 
-    def __init__(self, group: Group, is_ordered: bool) -> None:
+    supports_splitting = True
+
+    def __init__(self, group: Group, origin: Origin) -> None:
         c10d.Backend.__init__(self, group.rank, group.size)
-        Collectives.__init__(self, group, is_ordered)
-        _sparse.admit_broadcasts()
+        Collectives.__init__(self, group, origin)
+        _dispatcher.install()
+        _forwarding.install()
+        # Once registered anywhere, a backend's Python half lives as long as C++ has the other. Torch's debugging
+        # wrapper does not see to that itself.
+        holder = dist.ProcessGroup(origin.store, group.rank, group.size)
+        holder._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, self)
 
-    @property
-    def options(self) -> Any:
-        """Torch then uses plain ones."""
-        return None
+    def split(self, store: dist.Store, ranks: Sequence[int], opts: Any) -> "Backend | None":
+        if self._rank in ranks:
+            return self._split_off(store, ranks, opts.group_name, opts._timeout)
+        return type(self)(self.group, self.origin) if _forwarding.needs_stand_in() else None
 
-    def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
-        self._monitored_barrier(opts if isinstance(opts, timedelta) else opts.timeout)
+    def merge(self, store: dist.Store, opts: Any, rank: int, size: int) -> "Backend":
+        origin = dataclasses.replace(self.origin, store=store)
+        return type(self)(meet(Request(origin, rank, size, opts._timeout, opts.group_name)), origin)
 
 
-class ProcessGroup(Collectives, c10d.ProcessGroup):
+class ProcessGroup(Collectives, Messages, c10d.ProcessGroup):
     """The whole process group, for versions of torch whose `Backend` cannot be subclassed."""
 
-    supports_coalescing = False
-    supports_splitting = False
-
-    _allgather_base = Collectives.all_gather_single
-    _reduce_scatter_base = Collectives.reduce_scatter_single
-    alltoall_base = Collectives.all_to_all_single
-    allgather_into_tensor_coalesced = Collectives.all_gather_single_coalesced
-    reduce_scatter_tensor_coalesced = Collectives.reduce_scatter_single_coalesced
-    _set_default_timeout = Collectives.set_timeout
-
-    def __init__(self, group: Group, is_ordered: bool) -> None:
+    def __init__(self, group: Group, origin: Origin) -> None:
         c10d.ProcessGroup.__init__(self, group.rank, group.size)
-        Collectives.__init__(self, group, is_ordered)
+        Collectives.__init__(self, group, origin)
         self._name = self._description = ""
         self._kept: deque[Work] = deque(maxlen=_KEPT_CALLS)
 
-    def allreduce(self, tensors: Tensors, opts: Any = DEFAULTS) -> Work | None:
-        work = Collectives.allreduce(self, tensors, opts)
+    def split_group(
+        self,
+        ranks: Sequence[int],
+        timeout: timedelta | None = None,
+        opts: Any = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: object = None,
+    ) -> "ProcessGroup | None":
+        if self._rank not in ranks:
+            return None
+        name = group_name or f"{self._name}:split:{list(ranks)}"
+        store = dist.PrefixStore(f"{name}/", self.origin.store)
+        child = self._split_off(store, ranks, name, timeout or (opts or self.options)._timeout)
+        child._name, child._description = name, group_desc or f"{self._description}:split"
+        return child
+
+    def merge_remote_group(
+        self,
+        store: dist.Store,
+        size: int,
+        timeout: timedelta = dist.constants.default_pg_timeout,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+    ) -> "ProcessGroup":
+        """The ranks are numbered as they arrive."""
+        origin, rank = dataclasses.replace(self.origin, store=store), store.add("allhands/merge", 1) - 1
+        merged = type(self)(meet(Request(origin, rank, size, timeout, group_name)), origin)
+        merged._name, merged._description = (
+            group_name or f"{self._name}:merge",
+            group_desc or f"{self._description}:merge",
+        )
+        return merged
+
+    def _hand_out(self, work: Work) -> Work:
         # DDP's `join` counts the ranks in one element, and gives the `Work` to C++ with no reference to its Python
         # half. Were that freed, the backward pass would wait for ever.
         # A loss or a view would keep its graph or its storage alive, and is never that count.
-        if work is not None and tensors[0].numel() == 1 and not (tensors[0].requires_grad or tensors[0]._is_view()):
-            self._kept.append(work)
+        if work.name == "all_reduce" and len(work.outputs) == 1:
+            (count,) = work.outputs
+            if count.numel() == 1 and not (count.requires_grad or count._is_view()):
+                self._kept.append(work)
+        # The methods of torch's that ours replace would do this, so that `wait_tensor` finds the call.
+        if c10d._allow_inflight_collective_as_graph_input():
+            outputs = [output for output in work.outputs if not output.is_sparse]
+            for output in outputs:
+                c10d._register_work(output, work)
+            work.after_wait = functools.partial(_unregister, outputs)
         return work
-
-    def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
-        self._monitored_barrier(timeout)
 
     # Torch would ask the group's backends for the rest, and this one has none.
 
@@ -82,6 +124,9 @@ class ProcessGroup(Collectives, c10d.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
+    def get_group_store(self) -> dist.Store:
+        return self.origin.store
+
     @property
     def _device_types(self) -> list[torch.device]:
         return [torch.device("cpu"), torch.device("cuda")]
@@ -90,7 +135,18 @@ class ProcessGroup(Collectives, c10d.ProcessGroup):
         return self
 
     def _get_backend_name(self) -> str:
-        return NAME
+        return self.origin.backend_name
+
+    def _has_hooks(self) -> bool:
+        return False
+
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        return False
+
+
+def _unregister(outputs: Sequence[torch.Tensor]) -> None:
+    for output in outputs:
+        torch.ops._c10d_functional.wait_tensor(output)
 
 
 # A class that pybind11 gave no constructor has only this stand-in, which raises.

@@ -10,13 +10,28 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
-from allhands import _joining, _native
+from allhands import _exit, _native
 
 _STOP = 0
 _CTRL_C_GRACE_SECONDS = 0.1
-_EXIT_PATIENCE_SECONDS = 5.0
+_POLL_SECONDS = 0.1
+_EXIT_CALL_PATIENCE_SECONDS = 1.0
+_EXIT_CALLBACK_PATIENCE_SECONDS = 5.0
+
+
+class Call(Protocol):
+    """The library's `Work`, or something like it."""
+
+    def wait(self) -> Any: ...
+    def wait_for(self, seconds: float) -> bool: ...
+    def is_done(self) -> bool: ...
+    def _notify(self, completions: _native.Completions, token: int) -> None: ...
+
+
+class Polled(Protocol):
+    def is_completed(self) -> bool: ...
 
 
 class Completer:
@@ -24,11 +39,14 @@ class Completer:
         self._completions = _native.Completions()
         self._tokens = itertools.count(_STOP + 1)
         self._watched: dict[int, tuple[_native.Group, Callable[[], None]]] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._threads: list[threading.Thread] = []
         self._listening = 0
+        self._polled: dict[Polled, None] = {}
+        self._poller: threading.Thread | None = None
+        self._is_stopping = threading.Event()
 
-    def watch(self, group: _native.Group, call: _native.Work[Any] | None, finish: Callable[[], None]) -> None:
+    def watch(self, group: _native.Group, call: Call | None, finish: Callable[[], None]) -> None:
         """Has one of the threads run `finish` once `call` has ended."""
         token = next(self._tokens)
         self._watched[token] = group, finish
@@ -41,14 +59,43 @@ class Completer:
         else:
             call._notify(self._completions, token)
 
+    def start_polling(self, work: Polled) -> None:
+        """Has `work` asked now and then whether it is completed. That is cheaper than `watch` if the program waits."""
+        with self._lock:
+            self._polled[work] = None
+            if self._poller is None:
+                self._poller = threading.Thread(target=self._poll, name="allhands-results", daemon=True)
+                self._poller.start()
+
+    def stop_polling(self, work: Polled) -> None:
+        self._polled.pop(work, None)
+
     def stop(self) -> None:
         """Ends the threads. One that is inside torch when the interpreter is torn down would abort the process."""
-        deadline = time.monotonic() + _EXIT_PATIENCE_SECONDS
+        deadline = time.monotonic() + _EXIT_CALL_PATIENCE_SECONDS
+        while self._watched and time.monotonic() < deadline:
+            time.sleep(0.01)
+        self._is_stopping.set()
+        deadline = time.monotonic() + _EXIT_CALLBACK_PATIENCE_SECONDS
+        if (poller := self._poller) is not None:
+            poller.join(_EXIT_CALLBACK_PATIENCE_SECONDS)
         # The list may grow meanwhile.
         for thread in self._threads:
             while thread.is_alive() and time.monotonic() < deadline:
                 self._completions.put(_STOP)
                 thread.join(0.01)
+
+    def _poll(self) -> None:
+        while not self._is_stopping.wait(_POLL_SECONDS):
+            with self._lock:
+                if not self._polled:
+                    self._poller = None
+                    return
+            self._ask_all()
+
+    def _ask_all(self) -> None:
+        for work in self._polled.copy():
+            work.is_completed()
 
     def _ensure_listener(self) -> None:
         with self._lock:
@@ -85,4 +132,4 @@ def _is_ctrl_c_an_exception() -> bool:
 
 completer = Completer()
 os.register_at_fork(after_in_child=lambda: Completer.__init__(completer))
-_joining.after_closing.append(completer.stop)
+_exit.last_steps.append(completer.stop)

@@ -2,12 +2,12 @@
 
 import torch.distributed as dist
 
-import allhands
+from allhands import _errors
 
 _TIMEOUT_HINT = "; the timeout is an argument of init_process_group and new_group"
 
 
-class Error(allhands.Error, dist.DistBackendError):
+class Error(_errors.Error, dist.DistBackendError):
     """An `allhands.Error` that is also torch's `DistBackendError`."""
 
     __module__ = "allhands.torch"

@@ -1,125 +1,138 @@
-"""Forms the group that `init_process_group` or `new_group` asks for."""
+"""Forms the group that `init_process_group`, `new_group` or a program with a store of its own asks for."""
 
 import dataclasses
 import inspect
 import os
-import socket
 import warnings
+import weakref
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from allhands import Options, _native
-from allhands._joining import join
-from allhands._options import settings_of
-from allhands.torch import _bases
-from allhands.torch._collectives import Collectives
-from allhands.torch._errors import from_library
+from allhands._native import Group
+from allhands._options import Options
+from allhands.torch import _variables
+from allhands.torch._bases import Base, ProcessGroup
+from allhands.torch._meeting import Request, meet
+from allhands.torch._member import Origin, member_of, subgroup
 
 
-@dataclasses.dataclass
-class _Root:
-    """A group that met in torch's store, and whose endpoint later groups of its ranks share."""
+@dataclasses.dataclass(frozen=True)
+class _Parent:
+    """An earlier group, whose settings the later groups of its ranks inherit."""
 
-    backend: Collectives
-    group: _native.Group
-    ranks: dict[int, int]
-    """For each of torch's global ranks in the group, its rank there."""
-    options: Options
-
-
-_roots: list[_Root] = []
-os.register_at_fork(after_in_child=_roots.clear)
+    origin: Origin
+    global_ranks: frozenset[int]
+    group: Group | None
+    """If later groups share its endpoint: a group of all ranks, in their order, that stays open on all of them."""
 
 
-def create(request: Any, pg_options: object) -> Collectives:
-    """`request` is torch's `_DistributedBackendOptions`."""
-    if not isinstance(pg_options, Options | None):
+_parents: weakref.WeakKeyDictionary[dist.ProcessGroup, list[_Parent]] = weakref.WeakKeyDictionary()
+"""For a default group, the parents other than itself."""
+
+
+def process_group(store: dist.Store, rank: int, size: int, options: Options | None = None) -> dist.ProcessGroup:
+    """Forms a process group of `size` ranks that meet in `store`, apart from torch's default group.
+
+    Calls take it as their `group`. It is closed by its `shutdown`, or once nothing refers to it.
+    """
+    request = Request(Origin(store, options or Options()), rank, size, dist.constants.default_pg_timeout)
+    backend = Base(*form(request))
+    if isinstance(backend, ProcessGroup):
+        return backend
+    group, custom = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType.CUSTOM
+    group._set_default_backend(custom)
+    for device in "cpu", "cuda":
+        group._register_backend(torch.device(device), custom, backend)
+    return group
+
+
+def create(asked: Any, pg_options: object) -> Any:
+    """Makes the backend "allhands". `asked` is torch's `_DistributedBackendOptions`."""
+    others = other_backends("allhands")
+    if not isinstance(pg_options, Options | None) and not others:
         warnings.warn(f"allhands ignores pg_options of {type(pg_options)}; it takes allhands.Options", stacklevel=1)
-    given = pg_options if isinstance(pg_options, Options) else Options()
-    if _bases.Base is _bases.ProcessGroup:
-        _warn_of_mixed_backends()
+    if others and Base is ProcessGroup:
+        warnings.warn(
+            f"torch {torch.__version__} cannot mix a backend written in Python with another, so allhands serves all "
+            f"devices and {' and '.join(others)} none; make a group for each backend with new_group",
+            stacklevel=1,
+        )
+    if not torch.cuda.device_count():
+        # Torch takes a backend that lists CUDA to want its own tensors there, as in `ShardedTensor.gather`.
+        dist.Backend.backend_capability["allhands"] = ["cpu"]
 
-    ranks = list(request.global_ranks_in_group or range(request.group_size))
-    _roots[:] = [root for root in _roots if root.backend.is_open and request.global_ranks_in_group]
-    root = next((root for root in _roots if root.ranks.keys() >= set(ranks)), None)
-    changes = {name: value for name, value in vars(given).items() if value is not None}
-    options = dataclasses.replace(root.options if root else Options(), **{"name": None, "timeout": None, **changes})
-    name = options.name or _name(request)
-    is_ordered = bool(options.ordered_callbacks)
-    # Torch passes its default when the program gave no timeout, and that must not hide ALLHANDS_TIMEOUT.
-    timeout = None if request.timeout == dist.constants.default_pg_timeout else request.timeout
-
-    # Other settings must agree between ranks, or belong to the endpoint. Meeting in the store sees to both.
-    if root and changes.keys() <= {"name", "ordered_callbacks"}:
-        seconds = request.timeout.total_seconds()
-        if timeout is None and _is_set("ALLHANDS_TIMEOUT"):
-            seconds = root.group.timeout
-        parent = root.group.with_timeout(max(seconds, root.group.timeout))
-        group = parent.subgroup([root.ranks[rank] for rank in ranks], name).with_timeout(seconds)
-        return _bases.Base(group, is_ordered)
-
-    connect_timeout = None if _is_set("ALLHANDS_CONNECT_TIMEOUT") else request.timeout
-    settings = settings_of(Options(name=name, timeout=timeout, connect_timeout=connect_timeout)) | settings_of(options)
-    group = join((request.group_rank, request.group_size, _Store(request.store)), settings, from_library)
-    backend = _bases.Base(group, is_ordered)
-    _roots.append(_Root(backend, group, {rank: index for index, rank in enumerate(ranks)}, options))
+    origin = Origin(asked.store, pg_options if isinstance(pg_options, Options) else Options())
+    name = group_name(asked.group_id, getattr(asked, "group_desc", None), asked.global_ranks_in_group)
+    request = Request(origin, asked.group_rank, asked.group_size, asked.timeout, name, asked.global_ranks_in_group)
+    backend = Base(*form(request))
+    backend.options.global_ranks_in_group, backend.options.group_name = asked.global_ranks_in_group, asked.group_id
     return backend
 
 
-class _Store:
-    """One of torch's stores, as the library's rendezvous uses it."""
+def form(request: Request) -> tuple[Group, Origin]:
+    """Returns the group, and its origin with the settings that it has inherited.
 
-    def __init__(self, store: Any) -> None:
-        self._store = store
-        while isinstance(store, dist.PrefixStore):
-            store = store.underlying_store
-        self.local_address = _address_towards(store.host, store.port) if isinstance(store, dist.TCPStore) else None
-        # A store at "localhost" proves nothing: torch's listens everywhere, and other hosts may use another name.
-        self.is_confined_to_host = os.environ.get("LOCAL_WORLD_SIZE", "") == os.environ.get("WORLD_SIZE")
+    All members must choose alike between sharing an endpoint and meeting in the store. So the choice depends only on
+    the groups that they have made, and never on which of those a rank has since destroyed or aborted.
+    """
+    given = {name: value for name, value in vars(request.origin.options).items() if value is not None}
+    parents = [parent for parent in _parents_of(request) if parent.global_ranks >= set(request.global_ranks)]
+    inherited = dataclasses.replace(parents[0].origin.options, name=None, timeout=None) if parents else Options()
+    origin = dataclasses.replace(request.origin, options=dataclasses.replace(inherited, **given))
+    request = dataclasses.replace(request, origin=origin, name=origin.options.name or request.name)
 
-    def set(self, key: str, value: bytes) -> None:
-        self._store.set(key, value)
+    # Other settings must agree between ranks, or belong to the endpoint. Meeting in the store sees to both.
+    shared = parents[0].group if parents and given.keys() <= {"name", "ordered_callbacks"} else None
+    if shared is not None:
+        seconds = request.timeout.total_seconds()
+        if request.has_no_timeout and _variables.value("ALLHANDS_TIMEOUT"):
+            seconds = shared.timeout
+        return subgroup(shared, request.global_ranks, request.name, seconds), origin
 
-    def set_if_absent(self, key: str, value: bytes) -> bytes:
-        return bytes(self._store.compare_set(key, b"", value))
+    group = meet(request)
+    if request.global_ranks and not parents:
+        # The program gets a subgroup, which it may destroy when it likes. Only a group of all ranks is worth keeping.
+        is_kept = list(request.global_ranks) == list(range(dist.get_world_size()))
+        parent = _Parent(origin, frozenset(request.global_ranks), group if is_kept else None)
+        _parents.setdefault(dist.distributed_c10d._get_default_group(), []).append(parent)
+        if is_kept:
+            group = subgroup(group, request.global_ranks, request.name, group.timeout)
+    return group, origin
 
-    def peek(self, key: str) -> bytes | None:
-        return bytes(self._store.get(key)) if self._store.check([key]) else None
 
-
-def _address_towards(host: str, port: int) -> str | None:
-    """This host's address on the way to `host`. Connecting a UDP socket looks up the route, and sends nothing."""
-    try:
-        family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, kind) as probe:
-            probe.connect(address)
-            return str(probe.getsockname()[0])
-    except OSError:
+def group_name(identifier: str, description: str | None, global_ranks: Sequence[int]) -> str | None:
+    """What errors call a group that torch makes."""
+    if not global_ranks and description in (None, "", "undefined", "default_pg"):
         return None
+    return str(identifier if description in (None, "", "undefined") else description)
 
 
-def _name(request: Any) -> str | None:
-    if not request.global_ranks_in_group:
-        return None
-    description = getattr(request, "group_desc", "undefined")
-    return str(request.group_id if description in ("", "undefined") else description)
-
-
-def _is_set(variable: str) -> bool:
-    return bool(os.environ.get(variable, "").strip())
-
-
-def _warn_of_mixed_backends() -> None:
-    """Torch drops the rest of "cpu:allhands,cuda:nccl" without a word, and only its caller's frame has the string."""
+def helper_variables() -> dict[str, Any]:
+    """The variables of the function of torch's that is making a group, if one is. It does not pass all of them on."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_name != "_new_process_group_helper":
         frame = frame.f_back
-    backend = str(frame.f_locals.get("backend", "")) if frame else ""
-    if len({pair.partition(":")[2] for pair in backend.split(",")}) > 1:
-        warnings.warn(
-            f'torch {torch.__version__} cannot mix a backend written in Python with another, so with "{backend}" '
-            "allhands serves all devices; make a group for each backend with new_group",
-            stacklevel=1,
-        )
+    return frame.f_locals if frame else {}
+
+
+def other_backends(own: str) -> list[str]:
+    """The other backends in the group that torch is making, as "nccl" is in "cpu:gloo,cuda:nccl"."""
+    config = helper_variables().get("backend_config")
+    return sorted(set(config.get_device_backend_map().values()) - {own}) if config else []
+
+
+def _parents_of(request: Request) -> Iterator[_Parent]:
+    if not request.global_ranks:
+        return
+    world = dist.distributed_c10d._get_default_group()
+    parents = _parents.get(world, [])
+    if (default := member_of(world)) is not None and default.is_open:
+        parents = [_Parent(default.origin, frozenset(range(world.size())), default.group), *parents]
+    for parent in parents:
+        # A group in Gloo's place must not share an endpoint that was made without Gloo's variables.
+        obeys_gloo = request.origin.gloo_variables in (None, parent.origin.gloo_variables)
+        if obeys_gloo and parent.origin.process == os.getpid():
+            yield parent

@@ -1,7 +1,5 @@
 """Allreduce and broadcast of sparse COO tensors. Sizes travel before data, so both block."""
 
-import functools
-
 import torch
 from torch import Tensor
 
@@ -38,21 +36,6 @@ def broadcast(group: Group, tensor: Tensor, root: int) -> None:
         group.broadcast(memory([part]), root)
     if group.rank != root:
         replace(tensor, assemble(parts[0].t(), parts[1], own.shape)._coalesced_(bool(is_coalesced)))
-
-
-@functools.cache
-def admit_broadcasts() -> torch.library.Library:
-    """Lets a sparse tensor through torch's dispatcher to a backend's `broadcast`, as it already does for `allreduce`.
-
-    The kernels for dense tensors only pass their arguments on. The registration lasts as long as the result.
-    """
-    library = torch.library.Library("c10d", "IMPL")
-    for device in "CPU", "CUDA":
-        if not torch._C._dispatch_has_kernel_for_dispatch_key("c10d::broadcast_", f"Sparse{device}"):
-            dense = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, device))
-            kernel = functools.partial(torch.ops.c10d.broadcast_.default.redispatch, dense)
-            library.impl("broadcast_", kernel, f"Sparse{device}")
-    return library
 
 
 def _agree(group: Group, tensor: Tensor) -> list[int]:

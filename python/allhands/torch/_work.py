@@ -1,9 +1,10 @@
 """A call in progress, as torch sees it."""
 
+import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,72 +12,108 @@ from torch import Tensor
 from torch.futures import Future
 
 from allhands import _native
-from allhands.torch._completer import completer
+from allhands.torch import _forwarding
+from allhands.torch._completer import Call, completer
 from allhands.torch._errors import Error, refusal
-from allhands.torch._tensors import Copies, copy_back
-
-Call = _native.Work[Any]
+from allhands.torch._pending import Pending
+from allhands.torch._tensors import Copies, await_devices, copy_back, span
 
 # Before this, `set_exception` stored the exception as the future's value, which crashes DDP.
 _CAN_FAIL_FUTURES = hasattr(torch._C.Future, "_set_exception")
+
+# The values of torch's C++ enums `OpType` and `WorkResult`.
+_OP_TYPES = {"broadcast": 0, "all_reduce": 1, "reduce": 3, "all_gather": 4, "gather": 7, "scatter": 8}
+_OP_TYPES |= {"reduce_scatter": 9, "all_to_all": 11, "send": 12, "recv": 13, "recvAnySource": 14, "barrier": 15}
+_SUCCESS, _TIMEOUT, _COMM_ERROR = range(3)
+
+FINISHED: Any = torch._C._distributed_c10d.FakeWork()
+"""What a blocking call returns. Given None, `wait_tensor` would crash and torch's flight recorder would show the call
+as stuck. It is shared and has no Python in it, because torch asks it several questions on every call."""
+
+
+class Label(NamedTuple):
+    """Which call a `Work` is."""
+
+    group: _native.Group
+    name: str
+    number: int
+    record: Any
+    """The profiler's record, if it is on."""
 
 
 class Work(dist.Work):
     """The library's `calls` and what follows them: copying to outputs that are not dense, and telling the profiler.
 
-    The calls end in order. Whichever thread first sees that they have does the rest.
+    The calls end in order. Whichever thread first sees that they have does the rest, which is called settling. A
+    collective is added to its group's `pending` ones, and settles after those before it.
     """
+
+    _source: int | None = None
+    _error: Exception | None = None
+    _is_settled = False
+    _is_watched = False
+    _future: Future[list[Tensor]] | None = None
+    _gate: Future[Any] | None = None
+    """What completes `_future`, until that has been done."""
+    _result_future: Future[int] | None = None
+    _unset_result_future: Future[int] | None = None
+    _ended: Future[None] | None = None
+    _recorded: Future[None] | None = None
+    after_wait: Callable[[], None] | None = None
 
     def __init__(
         self,
-        group: _native.Group,
+        label: Label,
         calls: Sequence[Call],
         outputs: Sequence[Tensor],
         copies: Copies,
-        record: Any,
         *,
-        is_ordered: bool,
+        pending: Pending | None = None,
+        is_ordered: bool = False,
         expected_count: int | None = None,
     ) -> None:
         super().__init__()
-        self._group = group
+        self._label = label
+        self.name = label.name
         self._calls = calls
-        self._outputs = list(outputs)
+        self.outputs = list(outputs)
         self._copies = copies
         self._is_ordered = is_ordered
         self._expected_count = expected_count
-        self._source: int | None = None
-        self._error: Exception | None = None
-        self._lock = threading.Lock()
-        self._is_settled = False
-        self._is_watched = False
-        self._earlier: Sequence[Work] = ()
-        self._future: Future[list[Tensor]] | None = None
-        self._gate: Future[Any] | None = None
-        self._ended: Future[None] | None = None
-        self._recorded: Future[None] | None = None
-        if record is not None:
+        # A signal handler may come back in.
+        self._lock = threading.RLock()
+        if label.record is not None:
             # This carries the profiler's state, which belongs to this thread, to the one that ends the record.
             self._ended = Future()
-            self._recorded = torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(record, self._ended)
-        if copies or record is not None:
-            self._watch()
+            end_record = torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction
+            self._recorded = end_record(label.record, self._ended)
+        self._pending = pending
+        if pending is not None:
+            self.written = [span(output) for output in outputs]
+            self.copied_back = [span(output) for output, _ in copies]
+            self._place = pending.add(self)
+        # Outputs are written and records ended even if nobody waits. But a message that is watched counts as waited
+        # for, and so can time out.
+        if copies or label.record is not None:
+            self._watch() if pending is not None else completer.start_polling(self)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Raises the call's error, if any. If `timeout` runs out first, the call goes on."""
-        if self._calls and not self._is_settled:
-            seconds = timeout.total_seconds() if timeout else 0
-            if not self._calls[-1].wait_for(seconds if seconds > 0 else float("inf")):
-                raise Error(f"the call has not ended within the timeout of {seconds:g} s given to wait", "timeout")
+        seconds = timeout.total_seconds() if timeout else 0
+        if seconds > 0 and not self._is_settled and self._calls and not self._calls[-1].wait_for(seconds):
+            raise Error(f"the call has not ended within the timeout of {seconds:g} s given to wait", "timeout")
         self._settle()
         if self._recorded is not None:
             self._recorded.wait()
+        if self.after_wait is not None:
+            after_wait, self.after_wait = self.after_wait, None
+            after_wait()
         if self._error is not None:
             raise self._error
         return True
 
     def is_completed(self) -> bool:
-        if not self._is_settled and (not self._calls or self._calls[-1].is_done()):
+        if not self._is_settled and self.has_ended():
             self._settle()
         return self._is_settled
 
@@ -88,7 +125,7 @@ class Work(dist.Work):
 
     def result(self) -> list[Tensor]:
         self.wait()
-        return self._outputs
+        return self.outputs
 
     def source_rank(self) -> int:
         self.wait()
@@ -98,14 +135,35 @@ class Work(dist.Work):
 
     _source_rank = source_rank
 
+    def synchronize(self) -> None:
+        """Once `wait` has returned the result is on its device, so no stream needs to wait."""
+
+    def block_current_stream(self) -> None:
+        self.wait()
+
+    @property
+    def timeout(self) -> timedelta:
+        return as_timedelta(self._label.group.timeout)
+
+    def _get_op_type(self) -> int:
+        return _OP_TYPES[self.name]
+
+    def _get_sequence_number(self) -> int:
+        return self._label.number
+
     def get_future(self) -> Future[list[Tensor]]:
-        if self._is_ordered and self._calls:
-            self.finish()
+        if _forwarding.identify(self):
+            return Future()
+        if not _CAN_FAIL_FUTURES and _is_called_by_ddp():
+            # The future will keep only the error's text. This runs just before DDP waits, and raises the error itself.
+            torch.autograd.Variable._execution_engine.queue_callback(self.wait)  # type: ignore[arg-type]
+        if self._is_ordered:
+            self._settle()
         with self._lock:
             if self._future is not None:
                 return self._future
             # Given devices, a future orders the streams of its callbacks and of those who wait for it.
-            gate: Future[Any] = Future(devices=list({output.device for output in self._outputs if output.is_cuda}))
+            gate: Future[Any] = Future(devices=list({output.device for output in self.outputs if output.is_cuda}))
             future = self._future = gate if _CAN_FAIL_FUTURES else gate.then(_value)
             self._gate = gate
         if self.is_completed():
@@ -114,32 +172,76 @@ class Work(dist.Work):
             self._watch()
         return future
 
-    def finish(self) -> None:
-        """Waits until the outputs are written. An error is kept for `wait`."""
-        if self._calls and not self._is_settled:
-            self._calls[-1].wait_for(float("inf"))
-        self._settle()
-
-    def follow(self, earlier: Sequence["Work"]) -> None:
-        """Makes this end only once the outputs of `earlier` calls are written too."""
+    def get_future_result(self) -> Future[int]:
+        """Torch's flight recorder asks for this on every call, so no thread is woken for it when the call ends."""
         with self._lock:
-            self._earlier = earlier
-            # The completer may have been quicker.
-            if self._is_settled:
-                for work in earlier:
-                    work.finish()
+            if self._result_future is None:
+                self._result_future = Future()
+                if self._is_settled:
+                    self._result_future.set_result(self._result_code())
+                else:
+                    self._unset_result_future = self._result_future
+                    completer.start_polling(self)
+            return self._result_future
 
-    def will_copy_to(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether a result has yet to be copied into memory that one of `tensors` may share."""
-        strided = [tensor for tensor in tensors if tensor.layout is torch.strided]
-        is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
-        return any(is_alias(output, tensor) for output, _ in self._copies for tensor in strided)
+    def has_ended(self) -> bool:
+        return not self._calls or self._calls[-1].is_done()
+
+    def settle_alone(self) -> None:
+        if self._is_settled:
+            return
+        if self._calls:
+            self._calls[-1].wait_for(float("inf"))
+        with self._lock:
+            if self._is_settled:
+                return
+            try:
+                self._deliver()
+            except Exception as error:
+                self._error = error
+            self._copies, self._is_settled = [], True
+            result_future, self._unset_result_future = self._unset_result_future, None
+        completer.stop_polling(self)
+        if result_future is not None:
+            result_future.set_result(self._result_code())
+        if self._ended is not None:
+            self._watch()
+
+    def _settle(self) -> None:
+        """Waits until the outputs are written. An error is kept for `wait`."""
+        if self._pending is None:
+            self.settle_alone()
+        else:
+            self._pending.settle(self._place)
+
+    def _deliver(self) -> None:
+        for call in self._calls:
+            if (received := call.wait()) is not None:
+                self._check(received)
+        if self._copies:
+            copy_back(self._copies)
+            # Whoever waits may be on another stream.
+            await_devices([tensor for tensor, _ in self._copies])
+
+    def _check(self, received: _native.Received) -> None:
+        self._source = received.source
+        if received.count != self._expected_count:
+            sender, rank = received.source, self._label.group.rank
+            text = (
+                f"recv: rank {sender} sent {received.count} elements, but rank {rank} expected {self._expected_count}"
+            )
+            raise Error(text, "mismatch", sorted((sender, rank)))
+
+    def _result_code(self) -> int:
+        if self._error is None:
+            return _SUCCESS
+        return _TIMEOUT if isinstance(self._error, Error) and self._error.kind == "timeout" else _COMM_ERROR
 
     def _watch(self) -> None:
         with self._lock:
             was_watched, self._is_watched = self._is_watched, True
         if not was_watched:
-            completer.watch(self._group, self._calls[-1] if self._calls else None, self._finish)
+            completer.watch(self._label.group, self._calls[-1] if self._calls else None, self._finish)
 
     def _finish(self) -> None:
         """Runs on one of the completer's threads, from which the profiler knows the call to be asynchronous."""
@@ -150,46 +252,28 @@ class Work(dist.Work):
         if not self._is_ordered:
             self._open_gate()
 
-    def _settle(self) -> None:
-        """Only for calls that have ended."""
-        with self._lock:
-            if self._is_settled:
-                return
-            try:
-                for work in self._earlier:
-                    work.finish()
-                for call in self._calls:
-                    if (received := call.wait()) is not None:
-                        self._check(received)
-                if self._copies:
-                    copy_back(self._copies)
-                    # Whoever waits may be on another stream.
-                    for device in {tensor.device for tensor, _ in self._copies if tensor.is_cuda}:
-                        torch.cuda.current_stream(device).synchronize()
-            except Exception as error:
-                self._error = error
-            self._copies = []
-            self._is_settled = True
-
-    def _check(self, received: _native.Received) -> None:
-        self._source = received.source
-        if received.count != self._expected_count:
-            sender, rank = received.source, self._group.rank
-            text = (
-                f"recv: rank {sender} sent {received.count} elements, but rank {rank} expected {self._expected_count}"
-            )
-            raise Error(text, "mismatch", sorted((sender, rank)))
-
     def _open_gate(self) -> None:
         with self._lock:
             gate, self._gate = self._gate, None
         if gate is None:
             return
         if self._error is None:
-            gate.set_result(self._outputs)
+            gate.set_result(self.outputs)
         else:
             gate.set_exception(self._error)
 
 
+def as_timedelta(seconds: float) -> timedelta:
+    """A timeout of never becomes a century, which torch's clocks can still add to the time."""
+    return timedelta(seconds=min(seconds, 100 * 365 * 24 * 3600))
+
+
 def _value(gate: Future[list[Tensor]]) -> list[Tensor]:
     return gate.value()
+
+
+def _is_called_by_ddp() -> bool:
+    """Whether C++ has called `get_future` in a backward pass, with no hook of the program's in between."""
+    caller = sys._getframe(1).f_back
+    is_in_backward = torch._C._current_graph_task_id() != -1
+    return is_in_backward and (caller is None or caller.f_code.co_name == "_engine_run_backward")

@@ -1,0 +1,137 @@
+"""Keeps a group's started collectives in order, where this package touches their tensors itself.
+
+The library runs calls one after another, so calls on the same memory need no care while it does all the reading and
+writing. But a tensor that is not dense, or must be scaled, is copied when its call is made, and copied back after the
+call has ended. Those copies must keep their place in the order too.
+"""
+
+import bisect
+import itertools
+import operator
+import threading
+from collections import deque
+from collections.abc import Iterable
+from typing import Protocol
+
+from torch import Tensor
+
+from allhands.torch._tensors import Span, span
+
+
+class Started(Protocol):
+    """A collective that was started."""
+
+    written: list[Span]
+    """The memory of its outputs."""
+    copied_back: list[Span]
+    """The part of that which is written after the library's call has ended."""
+
+    def has_ended(self) -> bool:
+        """Whether the library's call has ended."""
+
+    def settle_alone(self) -> None:
+        """Waits for the library's call, and does what is left to do. It may be repeated."""
+
+
+class Pending:
+    """The started collectives whose outputs may not be written yet, oldest first. They are numbered from 0."""
+
+    def __init__(self) -> None:
+        self.calls: deque[Started] = deque()
+        # A signal handler may come back in.
+        self._lock = threading.RLock()
+        self._count = 0
+        self._last_to_copy_back = -1
+        self._writers, self._late_writers = _LastWriters(), _LastWriters()
+        self._indexed = range(0)
+        """The numbers of the calls that those two maps know of."""
+
+    def add(self, call: Started) -> int:
+        """Returns its number."""
+        with self._lock:
+            number, self._count = self._count, self._count + 1
+            self.calls.append(call)
+            if call.copied_back:
+                self._last_to_copy_back = number
+        return number
+
+    def settle(self, last: int | None = None) -> None:
+        """Waits until the outputs are written of all calls up to the number `last`, or so far."""
+        last = self._count - 1 if last is None else last
+        while (oldest := self._oldest(last)) is not None:
+            oldest.settle_alone()
+            with self._lock:
+                if self.calls and self.calls[0] is oldest:
+                    self.calls.popleft()
+
+    def settle_ended(self) -> None:
+        """Lets go of the calls that have ended, and so of their tensors."""
+        while (oldest := self._oldest(self._count)) is not None and oldest.has_ended():
+            self.settle(self._first_number())
+
+    def have_ended(self) -> bool:
+        with self._lock:
+            return not self.calls or self.calls[-1].has_ended()
+
+    def await_writes(self, tensor: Tensor) -> None:
+        """Waits for the calls that write the memory of `tensor`, which is about to be copied."""
+        if self.calls:
+            with self._lock:
+                self._index_writers()
+                last = self._writers.last(span(tensor))
+            self.settle(last)
+
+    def await_copies_back(self, tensors: Iterable[Tensor]) -> None:
+        """Waits for the copies back into the memory of `tensors`, which the library is about to use."""
+        with self._lock:
+            if self._last_to_copy_back < self._first_number():
+                return
+            self._index_writers()
+            last = max((self._late_writers.last(span(tensor)) for tensor in tensors), default=-1)
+        self.settle(last)
+
+    def _first_number(self) -> int:
+        return self._count - len(self.calls)
+
+    def _oldest(self, last: int) -> Started | None:
+        with self._lock:
+            return self.calls[0] if self.calls and self._first_number() <= last else None
+
+    def _index_writers(self) -> None:
+        """Brings the maps up to date. Programs whose tensors are all dense never pay for that."""
+        # Starting afresh once most entries are of settled calls keeps both the memory and the time linear.
+        if self._first_number() - self._indexed.start > len(self.calls):
+            self._writers, self._late_writers = _LastWriters(), _LastWriters()
+            self._indexed = range(self._first_number(), self._first_number())
+        new = list(itertools.islice(reversed(self.calls), self._count - self._indexed.stop))
+        for number, call in enumerate(reversed(new), self._count - len(new)):
+            self._writers.add(call.written, number)
+            self._late_writers.add(call.copied_back, number)
+        self._indexed = range(self._indexed.start, self._count)
+
+
+class _LastWriters:
+    """For each address, the number of the last call that writes there."""
+
+    def __init__(self) -> None:
+        self._runs: list[tuple[int, int, int]] = []
+        """Starts, ends and numbers, sorted and not overlapping."""
+
+    def add(self, spans: Iterable[Span], number: int) -> None:
+        for start, end in spans:
+            if start == end:
+                continue
+            covered = self._overlapping(start, end)
+            old = self._runs[covered]
+            before = [(old[0][0], start, old[0][2])] if old and old[0][0] < start else []
+            after = [(end, *old[-1][1:])] if old and old[-1][1] > end else []
+            self._runs[covered] = [*before, (start, end, number), *after]
+
+    def last(self, memory: Span) -> int:
+        """It is -1 if no call writes any of `memory`."""
+        runs = self._runs[self._overlapping(*memory)] if memory[0] < memory[1] else []
+        return max((number for _, _, number in runs), default=-1)
+
+    def _overlapping(self, start: int, end: int) -> slice:
+        first = bisect.bisect_right(self._runs, start, key=operator.itemgetter(1))
+        return slice(first, bisect.bisect_left(self._runs, end, first, key=operator.itemgetter(0)))
