@@ -41,6 +41,7 @@ fn await_suspects(rank: &mut Rank) -> Result<()> {
 type Case = fn() -> Option<()>;
 
 #[test]
+#[cfg_attr(allhands_portable, ignore = "needs TCP's user timeout and counters")]
 fn outages_are_waited_out_or_end_in_one_group() {
     let cases: [Case; 10] = [
         idle_host_of_two_ranks,

@@ -130,6 +130,7 @@ fn expect_cut(job: &mut Job, pair: [usize; 2]) -> Duration {
 }
 
 #[test]
+#[cfg_attr(allhands_portable, ignore = "needs TCP's user timeout and counters")]
 fn silent_hosts_and_cuts_are_named() {
     side_by_side(CASES, |(_, case)| case());
 }

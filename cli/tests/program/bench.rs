@@ -27,7 +27,10 @@ fn every_collective_is_right_and_has_the_bandwidths_of_nccl_tests() {
             assert_eq!(rows.len(), 3);
             for (row, bytes) in rows.iter().zip([0.0, 12.0, 120_000.0]) {
                 let number = |field: &str| row[field].as_f64().unwrap();
-                assert_eq!([&row["collective"], &row["transport"]], [name, "shm"]);
+                assert_eq!(
+                    [&row["collective"], &row["transport"]],
+                    [name, if cfg!(allhands_portable) { "tcp" } else { "shm" }]
+                );
                 assert_eq!(["bytes", "ranks", "wrong"].map(number), [bytes, 3.0, 0.0]);
                 assert!((number("algbw") - bytes / number("time_us") / 1e3).abs() < 1e-9, "{row}");
                 assert!((number("busbw") - number("algbw") * factor).abs() < 1e-9, "{row}");
@@ -84,6 +87,7 @@ fn ranks_that_disagree_fail() {
 }
 
 #[test]
+#[cfg_attr(allhands_portable, ignore = "needs ranks to be bound to cores")]
 fn ranks_get_cores_of_their_own_unless_that_is_turned_off() {
     if rustix::thread::sched_getaffinity(None).unwrap().count() < 2 {
         return crate::skip::because("there is only one core");

@@ -80,7 +80,7 @@ fn tune_replaces_the_file_with_one_that_jobs_load() {
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
     let file: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
     let has_rate = |link: &str| file["costs"][link]["bytes_per_second"].is_f64();
-    assert_eq!(["shared_memory", "loopback", "network"].map(has_rate), [true, true, false]);
+    assert_eq!(["shared_memory", "loopback", "network"].map(has_rate), [!cfg!(allhands_portable), true, false]);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use crate::{Outcome, Running, allhands};
 
 #[test]
+#[cfg_attr(allhands_portable, ignore = "needs the amount of free memory")]
 fn bad_flags_are_refused_once_and_by_name() {
     let refusals = [
         ("", 2, "Usage"),
