@@ -138,6 +138,12 @@ fn a_started_call_always_gets_a_thread() {
     check(true, start_beside_a_blocking_call);
 }
 
+/// Here no other caller wakes the progress thread by the way.
+#[test]
+fn a_lone_started_call_gets_a_thread() {
+    check(true, |group| group.start(1).unwrap().recv().unwrap());
+}
+
 #[test]
 #[should_panic(expected = "deadlock")]
 fn the_check_finds_a_lost_wakeup() {
