@@ -90,7 +90,7 @@ impl Collectives {
         let started = as_started();
         let completion = started.completion.clone();
         execution.current = Some((started, task, backoff));
-        self.handover.adopt();
+        self.handover.count_as_started();
         Ok(Some(completion))
     }
 

@@ -51,7 +51,7 @@ impl<E, C> Handover<E, C> {
     }
 
     /// Counts as started a call that the thread that has the engine has begun, and will leave unfinished.
-    pub fn adopt(&self) {
+    pub fn count_as_started(&self) {
         self.outstanding.fetch_add(1, SeqCst);
     }
 
