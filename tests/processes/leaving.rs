@@ -269,6 +269,13 @@ fn a_goodbye_arrives_when_nearly_all_ranks_leave_at_once() {
 /// A user's subscriber that panics on the thread of this name.
 struct Panicker(&'static str);
 
+impl Panicker {
+    fn install(self) -> allhands::Result<()> {
+        tracing::subscriber::set_global_default(self).unwrap();
+        Ok(())
+    }
+}
+
 impl tracing::Subscriber for Panicker {
     fn enabled(&self, _: &tracing::Metadata<'_>) -> bool {
         assert!(std::thread::current().name() != Some(self.0), "on purpose");
@@ -290,7 +297,7 @@ impl tracing::Subscriber for Panicker {
 #[test]
 fn a_panic_on_the_watch_thread_fails_the_group_on_all_ranks() {
     let mut job = Job::with_variables(3, "tcp", &[("ALLHANDS_LOG", "off")]).connected();
-    job.run([1], |_| Ok(tracing::subscriber::set_global_default(Panicker("allhands-watch")).unwrap()));
+    job.run([1], |_| Panicker("allhands-watch").install());
     // The new link for this message is logged.
     job.tell([0], |rank| rank.send(&[0u8], 1, 0).and_then(|()| rank.barrier()));
     job.tell([1, 2], |rank| rank.barrier());
@@ -308,8 +315,11 @@ fn a_panic_while_a_flight_record_is_written_leaves_the_progress_thread_serving()
     let variables = [("ALLHANDS_LOG", "off"), ("ALLHANDS_FLIGHT_RECORDER", "records")];
     let mut job = Job::with_variables(2, "tcp", &variables).connected();
     job.run(job.all(), |rank| rank.subgroup(&[0, 1]).map(|pair| rank.subgroups.push(pair)));
-    job.run([0], |_| Ok(tracing::subscriber::set_global_default(Panicker("allhands-work")).unwrap()));
-    job.run([1], |rank| Ok(rank.subgroups[0].abort("on purpose")));
+    job.run([0], |_| Panicker("allhands-work").install());
+    job.run([1], |rank| {
+        rank.subgroups[0].abort("on purpose");
+        Ok(())
+    });
     job.run([0], |_| {
         while std::fs::read_dir("records").map_or(0, Iterator::count) < 2 {
             sleep(Duration::from_millis(1));
