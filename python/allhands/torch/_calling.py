@@ -28,7 +28,7 @@ from allhands.torch._tensors import (
 )
 from allhands.torch._work import FINISHED, Label, Work
 
-_NO_TIME = timedelta(0)
+NO_TIME = timedelta(0)
 
 
 class Calling(Member):
@@ -43,7 +43,7 @@ class Calling(Member):
             # The library would finish them first anyway.
             pending.settle()
         record = self._record(name, inputs)
-        group = self.group if opts.timeout <= _NO_TIME else self._group_for(opts)
+        group = self.group if opts.timeout <= NO_TIME else self._group_for(opts)
         if is_started:
             return self._start if group is self.group else group.start, Label(group, name, self._call_count, record)
         return group, None if record is None else Label(group, name, self._call_count, record)
@@ -55,7 +55,7 @@ class Calling(Member):
                 copy_back(copies)
             if label is not None:
                 Work(label, [], outputs, []).wait()
-            return FINISHED  # type: ignore[no-any-return]
+            return FINISHED
         calls = [call for call in started if call is not None]
         return self._hand_out(Work(label, calls, outputs, copies, pending=self._pending, is_ordered=self._is_ordered))
 
@@ -108,7 +108,7 @@ class Calling(Member):
 
     def _group_for(self, opts: Any) -> Group:
         timeout = opts.timeout
-        return self.group if timeout <= _NO_TIME else self.group.with_timeout(timeout.total_seconds())
+        return self.group if timeout <= NO_TIME else self.group.with_timeout(timeout.total_seconds())
 
 
 def _memory_or_none(tensors: Tensors, blocks: int) -> Memory | None:

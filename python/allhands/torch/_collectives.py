@@ -15,6 +15,7 @@ from torch._C._distributed_c10d import (
     BarrierOptions,
     BroadcastOptions,
     GatherOptions,
+    ReduceOp,
     ReduceOptions,
     ReduceScatterOptions,
     ScatterOptions,
@@ -22,19 +23,46 @@ from torch._C._distributed_c10d import (
 
 from allhands._native import Calls
 from allhands.torch import _sparse
-from allhands.torch._calling import Calling
+from allhands.torch._calling import NO_TIME, Calling
 from allhands.torch._errors import Error, from_monitored_barrier, refusal
 from allhands.torch._overloads import overloaded
 from allhands.torch._reductions import reduce_locally, reduction
-from allhands.torch._tensors import Copies, Tensors, add_copy, dense_copy, memory, only, readable, runs, writable
-from allhands.torch._work import Work
+from allhands.torch._tensors import (
+    Copies,
+    Tensors,
+    add_copy,
+    dense_copy,
+    is_dense,
+    memory,
+    only,
+    readable,
+    runs,
+    writable,
+)
+from allhands.torch._work import FINISHED, Work
+
+_TORCHS_SUM, _SUM = ReduceOp.SUM, ("sum", None)
+_is_profiling = torch.autograd._profiler_enabled
 
 
 class Collectives(Calling):
     """A call that is not asynchronous runs on its caller's thread, and returns a `Work` that has finished."""
 
+    def allreduce(self, *arguments: Any, **named: Any) -> Work:
+        """A small blocking call spends most of its time in Python, so the commonest kind skips the general steps."""
+        if len(arguments) == 2 and not self._pending.calls and not _is_profiling():
+            tensors, opts = arguments
+            is_plain = type(opts) is AllreduceOptions and not opts.asyncOp and opts.timeout <= NO_TIME
+            if is_plain and len(tensors) == 1 and is_dense(tensors[0]):
+                op, factor = _SUM if opts.reduceOp == _TORCHS_SUM else reduction(opts)
+                if factor is None:
+                    self._call_count += 1
+                    self.group.all_reduce(memory(tensors), op)
+                    return FINISHED
+        return self._all_reduce(*arguments, **named)
+
     @overloaded(AllreduceOptions, (1,), ("op",))
-    def allreduce(self, tensors: Tensors, opts: Any) -> Work:
+    def _all_reduce(self, tensors: Tensors, opts: Any) -> Work:
         op, factor = reduction(opts)
         first = tensors[0] if tensors else only(tensors)
         if first.is_sparse:

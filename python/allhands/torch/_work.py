@@ -4,7 +4,7 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -26,7 +26,7 @@ _OP_TYPES = {"broadcast": 0, "all_reduce": 1, "reduce": 3, "all_gather": 4, "gat
 _OP_TYPES |= {"reduce_scatter": 9, "all_to_all": 11, "send": 12, "recv": 13, "recvAnySource": 14, "barrier": 15}
 _SUCCESS, _TIMEOUT, _COMM_ERROR = range(3)
 
-FINISHED: Any = torch._C._distributed_c10d.FakeWork()
+FINISHED = cast("Work", torch._C._distributed_c10d.FakeWork())
 """What a blocking call returns. Given None, `wait_tensor` would crash and torch's flight recorder would show the call
 as stuck. It is shared and has no Python in it, because torch asks it several questions on every call."""
 
