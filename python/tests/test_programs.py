@@ -37,13 +37,13 @@ def test_the_example_reaches_the_accuracy_of_gloo(device):
 
 @pytest.mark.skipif(not torch.__version__.startswith("2.16."), reason="the list is of the tests of torch 2.16")
 @pytest.mark.parametrize(
-    ("selection", "summary"),
+    ("backend", "selection", "summary"),
     [
-        (["--list", HERE / "gloo_passes.txt", "--match", "^(?!test_ddp_logging_data_cpu)"], "111 passed, 0 failed"),
-        (["--like", "mpi", "--match", "all_to_all"], "12 passed, 0 failed"),
+        ("gloo", ["--list", HERE / "gloo_passes.txt"], "112 passed, 0 failed"),
+        ("allhands", ["--like", "mpi", "--match", "all_to_all"], "12 passed, 0 failed"),
     ],
-    ids=["gloo", "all_to_all"],
+    ids=["in_gloos_place", "all_to_all"],
 )
-def test_the_suite_of_torch(selection, summary):
-    """DDP logs every backend that is not built into torch as "custom", which fails the one test left out."""
-    assert summary in run(PYTHON, HERE / "torch_suite.py", "allhands", "--world", 3, "--verbose", *selection)
+def test_the_suite_of_torch(backend, selection, summary):
+    command = PYTHON, HERE / "torch_suite.py", backend, "--world", 3, "--verbose", *selection
+    assert summary in run(*command, ALLHANDS_REPLACE_GLOO="1")

@@ -52,13 +52,15 @@ def mesh_of(device):
     return init_device_mesh(device, (SIZE,))
 
 
-@pytest.mark.parametrize("hook", [None, "allreduce_hook", "fp16_compress_hook"])
+@pytest.mark.parametrize("hook", [None, "allreduce_hook", "fp16_compress_hook", "ALLREDUCE", "FP16_COMPRESS"])
 def test_ddp(device, hook):
     def body(rank):
         model = DistributedDataParallel(network(device), bucket_cap_mb=0.0005)
-        if hook:
+        if hook and hook.isupper():
+            model._register_builtin_comm_hook(getattr(dist.BuiltinCommHookType, hook))
+        elif hook:
             model.register_comm_hook(None, getattr(default_hooks, hook))
-        tolerance = {"atol": 1e-3, "rtol": 0} if hook == "fp16_compress_hook" else {}
+        tolerance = {"atol": 1e-3, "rtol": 0} if "fp16" in str(hook).lower() else {}
         assert_close(train(model, [rank]), train(network(device), range(SIZE)), **tolerance)
 
     with_torch(body, SIZE)

@@ -111,7 +111,7 @@ def load_suite(args):
 
     # Pay once for what every rank would import lazily.
     for module in (
-        "allhands.torch._joining",
+        "allhands.torch._gloo",
         "torch._dynamo",
         "torch._inductor.config",
         "torch.distributed.tensor",

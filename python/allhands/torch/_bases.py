@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from allhands._native import Group
-from allhands.torch import _dispatcher, _forwarding
+from allhands.torch import _ddp, _dispatcher, _forwarding
 from allhands.torch._collectives import Collectives
 from allhands.torch._meeting import Request, meet
 from allhands.torch._member import Origin
@@ -34,6 +34,7 @@ class Backend(Collectives, Messages, c10d.Backend):
     def __init__(self, group: Group, origin: Origin) -> None:
         c10d.Backend.__init__(self, group.rank, group.size)
         Collectives.__init__(self, group, origin)
+        _ddp.install()
         _dispatcher.install()
         _forwarding.install()
         # Once registered anywhere, a backend's Python half lives as long as C++ has the other. Torch's debugging
@@ -57,6 +58,7 @@ class ProcessGroup(Collectives, Messages, c10d.ProcessGroup):
     def __init__(self, group: Group, origin: Origin) -> None:
         c10d.ProcessGroup.__init__(self, group.rank, group.size)
         Collectives.__init__(self, group, origin)
+        _ddp.install()
         self._name = self._description = ""
         self._kept: deque[Work] = deque(maxlen=_KEPT_CALLS)
 
