@@ -68,7 +68,9 @@ impl CostModel {
             _ => 1,
         };
         Drawbacks {
-            rounds_often: request.order == Order::RoundOnce && ranks <= ROUND_ONCE_RANKS && !recipe.rounds_once(),
+            rounds_often: matches!(request.order, Order::RoundOnce | Order::OneMakerRoundOnce)
+                && ranks <= ROUND_ONCE_RANKS
+                && !recipe.rounds_once(),
             many_connections: !needs_every_peer
                 && (phases.tcp_peers() > peer_limit || phases.mapped_peers() > MAPPED_PEERS),
             slow_for_a_pair: ranks == 2 && recipe.rounds(topology) != rounds_for_a_pair,

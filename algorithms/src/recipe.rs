@@ -40,7 +40,9 @@ impl Recipe {
         };
         let fits_order = match request.order {
             Order::Any | Order::RoundOnce => true,
-            Order::OneMaker => request.collective != Collective::AllReduce || outermost.cut == Cut::Shares,
+            Order::OneMaker | Order::OneMakerRoundOnce => {
+                request.collective != Collective::AllReduce || outermost.cut == Cut::Shares
+            }
             Order::Serial => algorithm == Algorithm::Direct,
         };
         fits_sizes && fits_order

@@ -19,8 +19,8 @@ pub struct Request {
     pub sizes: Sizes,
     /// What the reduction's order must guarantee. Collectives that only move bytes ignore it.
     pub order: Order,
-    /// The algorithm to use. It is ignored if it cannot serve the collective, `sizes`, [`Order::OneMaker`] or
-    /// [`Order::Serial`].
+    /// The algorithm to use. It is ignored if it cannot serve the collective, `sizes`, or an `order` that is
+    /// serial or has one maker.
     pub forced: Option<Algorithm>,
     /// The most that one segment of every block may add up to, unless that leaves less than an element a block.
     pub slice_bytes: usize,
@@ -66,6 +66,8 @@ pub enum Order {
     RoundOnce,
     /// Each block's result is made on one rank and copied to the others, so it may be made from rounded frames.
     OneMaker,
+    /// Both of those, for 16-bit floats whose frames are rounded.
+    OneMakerRoundOnce,
     /// Every result is one step that folds the inputs in rank order, so its bits depend on nothing else.
     Serial,
 }

@@ -48,6 +48,15 @@ impl Topology {
         self.hosts.len()
     }
 
+    /// Whether two ranks are on one host.
+    ///
+    /// # Panics
+    ///
+    /// If the topology has no such ranks.
+    pub fn share_a_host(&self, first: usize, second: usize) -> bool {
+        self.host_of[first] == self.host_of[second]
+    }
+
     /// Whether there are several hosts, and one of them has several ranks.
     pub(crate) fn has_levels(&self) -> bool {
         self.hosts() > 1 && self.largest_host > 1

@@ -92,7 +92,7 @@ impl Survey {
         let builder = builder.connect_timeout(LINK_PATIENCE).timeout(LINK_PATIENCE);
         // What is measured must not depend on settings that overrule a choice of algorithm or shrink its frames, nor
         // on an earlier tuning file, which may be the very one to be replaced.
-        Ok(builder.algorithm(None).reproducible(false).bf16_between_hosts(false).tuning(""))
+        Ok(builder.algorithm(None).reproducible(false).bf16_between_hosts(false).int8_between_hosts(false).tuning(""))
     }
 
     /// Gives every rank the exit `status` of rank 0, which keeps the store open until they have it.

@@ -32,6 +32,7 @@ class Options:
     threads: int | None = None
     streams: int | None = None
     bf16_between_hosts: bool | None = None
+    int8_between_hosts: bool | None = None
     interface: str | None = None
     advertise: str | None = None
     ports: tuple[int, int] | None = None

@@ -8,6 +8,7 @@ use allhands_transport::{CachePolicy, MAX_FRAME_BYTES, Membership};
 
 use super::call::Call;
 use super::check::Caller;
+use crate::executor::codec::{self, Codec, Family};
 use crate::executor::{Division, Program, Target};
 use crate::settings::Settings;
 use crate::{DType, Op, Reduction};
@@ -15,7 +16,7 @@ use crate::{DType, Op, Reduction};
 /// Staging has an input and an output window for twice the four segments that may be in flight.
 const WINDOWS: usize = 16;
 /// A smaller sum takes about as long in either form, so it keeps its precision.
-const NARROWED_FROM_BYTES: usize = 64 << 10;
+const ENCODED_FROM_BYTES: usize = 64 << 10;
 /// From this size of block, one copy by the kernel beats two through shared memory.
 const LENT_FROM_BYTES: u64 = 16 << 10;
 /// From this size an output is written past the cache.
@@ -30,8 +31,8 @@ pub(crate) struct Planner {
     pub reproducible: bool,
     /// Whether peers may be left to copy from this rank's own memory. Only a schedule's sender needs to know.
     pub lends: bool,
-    /// Each rank's host, if the group sends f32 as bf16 between hosts.
-    pub narrowing_hosts: Option<Vec<usize>>,
+    /// The codecs of large sums and averages, if the group has several hosts and encodes what crosses between them.
+    pub codecs: Option<Family>,
 }
 
 impl Planner {
@@ -46,9 +47,8 @@ impl Planner {
     ) -> Self {
         let members = group.members();
         let slice_bytes = MAX_FRAME_BYTES.min(settings.pinned_memory / WINDOWS);
-        let hosts = hosts(roster, members);
         let crowded = members.iter().any(|&member| core_shares[member] == 0);
-        let topology = Topology::new(&hosts, roster.shares_memory_within_hosts(members), crowded);
+        let topology = Topology::new(&hosts(roster, members), roster.shares_memory_within_hosts(members), crowded);
         Self {
             caller: Caller { rank: group.rank(), size: members.len(), slice_bytes },
             costs,
@@ -56,7 +56,7 @@ impl Planner {
             reproducible: settings.reproducible,
             // The kernel's single copy does not speed up with more threads as two plain ones do.
             lends: threads <= 2,
-            narrowing_hosts: (settings.bf16_between_hosts && topology.hosts() > 1).then_some(hosts),
+            codecs: codecs(settings).filter(|_| topology.hosts() > 1),
             topology,
         }
     }
@@ -76,14 +76,14 @@ impl Planner {
             }
             Division::Private { .. } => (0, Sizes::Private),
         };
-        let op = call.reduction.as_ref().and_then(Reduction::op);
-        let is_large_sum = matches!(op, Some(Op::Sum | Op::Avg)) && bytes >= NARROWED_FROM_BYTES;
+        let codec = self.codec(call, bytes);
         let order = match call.data.input.element.dtype {
             _ if self.reproducible || call.reduction.as_ref().is_some_and(|reduction| reduction.is_ordered()) => {
                 Order::Serial
             }
+            Some(DType::F16 | DType::Bf16) if codec.is_some() => Order::OneMakerRoundOnce,
             Some(DType::F16 | DType::Bf16) => Order::RoundOnce,
-            Some(DType::F32) if self.narrowing_hosts.is_some() && is_large_sum => Order::OneMaker,
+            _ if codec.is_some() => Order::OneMaker,
             _ => Order::Any,
         };
         let (element_bytes, bytes, forced) = (call.grain_bytes(), bytes as u64, self.forced);
@@ -99,7 +99,6 @@ impl Planner {
         };
         let plan = self.costs.choose(&request, &self.topology);
         tracing::debug!(call = %call.signature, algorithm = %plan.algorithm(), segment_bytes = plan.segment_bytes(), "planned");
-        let narrowing_hosts = self.narrowing_hosts.as_deref().filter(|_| order == Order::OneMaker);
         let only_moves = call.reduction.is_none();
         // A broadcast's two copies are made on different cores at once, and so are no slower than one.
         let lends = self.lends
@@ -112,8 +111,25 @@ impl Planner {
             CachePolicy::Keep
         };
         let (collective, grain_bytes, topology) = (call.data.collective, call.grain_bytes(), &self.topology);
-        let target = Target { collective, grain_bytes, rank, topology, lends, cache_policy, narrowing_hosts };
+        let target = Target { collective, grain_bytes, rank, topology, lends, cache_policy, codec };
         Program::new(&call.data, &plan, target)
+    }
+
+    /// What encodes the frames that `call`, whose vector has `bytes`, sends between hosts.
+    fn codec(&self, call: &Call, bytes: usize) -> Option<&'static dyn Codec> {
+        let is_sum = matches!(call.reduction.as_ref().and_then(Reduction::op), Some(Op::Sum | Op::Avg));
+        let codecs = self.codecs.filter(|_| is_sum && bytes >= ENCODED_FROM_BYTES)?;
+        codecs(call.data.input.element.dtype?)
+    }
+}
+
+/// The codecs that `settings` ask for.
+fn codecs(settings: &Settings) -> Option<Family> {
+    match settings {
+        Settings { reproducible: true, .. } => None,
+        Settings { int8_between_hosts: true, .. } => Some(codec::int8::codec),
+        Settings { bf16_between_hosts: true, .. } => Some(codec::bf16::codec),
+        _ => None,
     }
 }
 

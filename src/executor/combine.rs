@@ -5,7 +5,6 @@ use allhands_transport::{Run, ThreadPool};
 
 use super::fold::copy_or_fold;
 use super::memory::{Job, Memory, locate};
-use super::narrow;
 use super::round::Step;
 use crate::reduce::{Kernel, Term};
 
@@ -27,12 +26,7 @@ impl Combination<'_> {
     #[inline(always)]
     pub unsafe fn of_contiguous(self, destination: Run, terms: &[Term]) {
         // SAFETY: the caller's promise.
-        unsafe {
-            copy_or_fold(destination, terms, self.kernel, self.pool, self.step.cache_policy);
-            if self.step.rounds_result {
-                narrow::round(destination);
-            }
-        }
+        unsafe { copy_or_fold(destination, terms, self.kernel, self.pool, self.step.cache_policy) }
     }
 
     /// The same for a step whose destination or local operands may lie in several runs. It cuts wherever any of them

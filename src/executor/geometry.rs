@@ -71,6 +71,14 @@ impl Geometry {
         }
     }
 
+    /// The size of `segment` of each of `blocks`, in order.
+    pub fn block_bytes(&self, data: &Data, blocks: &Blocks, segment: usize) -> impl Iterator<Item = usize> {
+        blocks.numbers().map(move |block| match data.division {
+            Division::Sliced(total) => self.piece_of_slice(total, &(block..block + 1), segment).bytes,
+            _ => self.piece_of_block(data, blocks.buffer, block, segment).bytes,
+        })
+    }
+
     /// The piece that is `segment` of `blocks`, if there is just one.
     #[inline(always)]
     pub fn only_piece(&self, data: &Data, blocks: &Blocks, segment: usize) -> Option<Piece> {

@@ -8,13 +8,14 @@
 //! This cannot deadlock. Take the earliest slot that some rank has not finished: every earlier frame has been
 //! consumed, so each link has room for this slot's, and within a slot all sends and steps are tried together.
 
+pub(crate) mod codec;
 mod combine;
+mod converter;
 mod data;
 mod fold;
 mod geometry;
 mod halt;
 mod memory;
-mod narrow;
 mod program;
 mod round;
 mod shortcut;
@@ -23,12 +24,12 @@ use allhands_algorithms::{Blocks, Source};
 use allhands_transport::{Header, Lend, Mesh, Run, Stamp};
 
 use self::combine::Combination;
+use self::converter::{Converter, Frame};
 pub(crate) use self::data::{Data, Division, Offsets};
 pub(crate) use self::geometry::holds_only_own_block;
 pub(crate) use self::halt::Halt;
 use self::memory::locate;
 pub(crate) use self::memory::{InPlace, Job, Memory};
-use self::narrow::Converter;
 pub(crate) use self::program::{Program, Target};
 use self::round::Step;
 use self::shortcut::Stop;
@@ -179,9 +180,10 @@ impl Executor {
             if segment > 0 && Run::total(payload) == 0 {
                 return Ok(true);
             }
-            if send.is_narrow {
+            if send.is_encoded {
+                let frame = Frame { job, blocks: &send.blocks, segment };
                 // SAFETY: `Memory` vouches for the runs of a segment that it has admitted.
-                only = Some(unsafe { converter.narrow(index, payload, is_repeated) });
+                only = Some(unsafe { converter.encode(frame, payload, index, is_repeated) });
                 payload = only.as_slice();
             }
             let stamp = frame_stamp(job, *stamp, &send.blocks);
@@ -226,6 +228,7 @@ impl Executor {
 
             // Every frame is pulled in even when another is missing, since its sender may be waiting for room.
             let (mut ready, mut only) = (sent || !step.follows_sends, only);
+            let frame = || Frame { job, blocks: &step.destination, segment };
             terms.clear();
             for operand in &step.operands {
                 let data = match &operand.source {
@@ -235,7 +238,7 @@ impl Executor {
                         run.map(|run| run.data.cast_const())
                     }
                     &Source::Peer(peer) => {
-                        let bytes = expected.bytes >> u32::from(step.is_narrow(peer));
+                        let bytes = if step.is_encoded(peer) { frame().encoded_bytes() } else { expected.bytes };
                         let payload = mesh.peek(peer, Header { bytes, ..expected })?;
                         ready &= payload.is_some();
                         payload
@@ -250,12 +253,15 @@ impl Executor {
             // SAFETY: the terms come from `Memory` and from frames that are not yet released, and the checker has
             // proved that every operand is as long as the destination.
             unsafe {
-                if !step.narrow_peers.is_empty() {
-                    converter.widen(step, terms, expected.bytes);
+                if !step.encoded_peers.is_empty() {
+                    converter.decode(frame(), step, terms, destination);
                 }
                 match only {
                     Some(destination) => combination.of_contiguous(destination, terms),
                     None => combination.of_scattered((job, memory, segment), terms, runs, heads),
+                }
+                if step.rounds_result {
+                    converter.round(frame(), runs_of(job, memory, &step.destination, segment, &only, runs));
                 }
             }
             for peer in step.peers() {

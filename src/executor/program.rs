@@ -3,6 +3,7 @@
 use allhands_algorithms::{self as algorithms, Algorithm, Blocks, Buffer, Collective, Operand, Plan, Source, Topology};
 use allhands_transport::CachePolicy;
 
+use super::codec::Codec;
 use super::data::Data;
 use super::geometry::Geometry;
 use super::round::{Round, Send, Step};
@@ -19,6 +20,8 @@ pub(crate) struct Program {
     /// At least one.
     pub rounds: Vec<Round>,
     pub shortcut: Option<Shortcut>,
+    /// What encodes its frames between hosts, if anything does.
+    pub codec: Option<&'static dyn Codec>,
 }
 
 /// What a program is compiled for, beyond its plan.
@@ -33,8 +36,8 @@ pub(crate) struct Target<'a> {
     pub lends: bool,
     /// Where copies of final output leave it.
     pub cache_policy: CachePolicy,
-    /// Each rank's host, if frames between hosts are narrowed.
-    pub narrowing_hosts: Option<&'a [usize]>,
+    /// What encodes frames between hosts, if anything does.
+    pub codec: Option<&'static dyn Codec>,
 }
 
 impl Program {
@@ -51,7 +54,7 @@ impl Program {
         let geometry = Geometry::new(data, target.grain_bytes, schedule.blocks, plan.segment_bytes(), target.rank);
         let (algorithm, in_flight) = (plan.algorithm(), plan.in_flight());
         let shortcut = Shortcut::new(data, &geometry, &rounds);
-        Self { algorithm, geometry, in_flight, uses_scratch, rounds, shortcut }
+        Self { algorithm, geometry, in_flight, uses_scratch, rounds, shortcut, codec: target.codec }
     }
 
     /// The size of a slice of scratch for each segment in flight.
@@ -99,7 +102,7 @@ impl<'a> LaterRounds<'a> {
     }
 
     fn compile_step(&self, algorithms::Step { destination, operands }: algorithms::Step) -> Step {
-        let Target { collective, topology, narrowing_hosts, .. } = self.target;
+        let Target { collective, topology, codec, .. } = self.target;
         let completes =
             operands.len() > 1 && operands.iter().map(|operand| operand.weight).sum::<usize>() == topology.ranks();
         let is_touched_later = self.written.meets(&destination) || self.read.meets(&destination);
@@ -108,32 +111,32 @@ impl<'a> LaterRounds<'a> {
             follows_sends: self.sent.meets(&destination) && !self.keeps_input(&destination, &operands),
             is_final,
             cache_policy: if is_final { self.target.cache_policy } else { CachePolicy::Keep },
-            narrow_peers: Vec::new(),
-            rounds_result: narrowing_hosts.is_some() && collective == Collective::AllReduce && completes,
+            encoded_peers: Vec::new(),
+            rounds_result: codec.is_some() && collective == Collective::AllReduce && completes,
             destination,
             operands,
         };
-        step.narrow_peers = step.peers().filter(|&peer| self.is_narrow(peer)).collect();
+        step.encoded_peers = step.peers().filter(|&peer| self.is_encoded(peer)).collect();
         step
     }
 
-    /// One send for the peers that get the frame as it is, and one for those that get it narrowed.
+    /// One send for the peers that get the frame as it is, and one for those that get it encoded.
     fn compile_send(&self, algorithms::Send { blocks, peers }: &algorithms::Send) -> impl Iterator<Item = Send> {
-        [false, true].into_iter().filter_map(move |is_narrow| {
-            let peers: Vec<_> = peers.iter().copied().filter(|&peer| self.is_narrow(peer) == is_narrow).collect();
-            let is_stable = !is_narrow && !self.written.meets(blocks);
+        [false, true].into_iter().filter_map(move |is_encoded| {
+            let peers: Vec<_> = peers.iter().copied().filter(|&peer| self.is_encoded(peer) == is_encoded).collect();
+            let is_stable = !is_encoded && !self.written.meets(blocks);
             // Several readers do better with one copy in shared memory, and scratch is reused for later segments.
             let is_lent = self.target.lends
                 && is_stable
                 && peers.len() == 1
                 && blocks.buffer != Buffer::Scratch
                 && !self.changed.meets(&self.in_place(blocks));
-            (!peers.is_empty()).then(|| Send { blocks: blocks.clone(), peers, is_stable, is_lent, is_narrow })
+            (!peers.is_empty()).then(|| Send { blocks: blocks.clone(), peers, is_stable, is_lent, is_encoded })
         })
     }
 
-    fn is_narrow(&self, peer: usize) -> bool {
-        self.target.narrowing_hosts.is_some_and(|hosts| hosts[peer] != hosts[self.target.rank])
+    fn is_encoded(&self, peer: usize) -> bool {
+        self.target.codec.is_some() && !self.target.topology.share_a_host(self.target.rank, peer)
     }
 
     /// Whether a step only copies input to the same blocks of the output.

@@ -17,8 +17,8 @@ pub(crate) struct Send {
     pub is_stable: bool,
     /// Whether they do so in any case, and the peer does best to have the kernel copy them from the caller's memory.
     pub is_lent: bool,
-    /// Whether the frame is narrowed to bf16.
-    pub is_narrow: bool,
+    /// Whether the frame is encoded.
+    pub is_encoded: bool,
 }
 
 #[derive(Debug)]
@@ -30,8 +30,9 @@ pub(crate) struct Step {
     /// Whether it writes output that the schedule never touches again.
     pub is_final: bool,
     pub cache_policy: CachePolicy,
-    /// The peers whose frames come narrowed to bf16, and whether the result is rounded to match.
-    pub narrow_peers: Vec<usize>,
+    /// The peers whose frames come encoded.
+    pub encoded_peers: Vec<usize>,
+    /// Whether it completes a block of an allreduce, and so rounds that to what its encoding can hold.
     pub rounds_result: bool,
 }
 
@@ -39,16 +40,16 @@ impl Step {
     /// The peer whose frame can go straight to the destination, if that is all that the step does.
     #[inline(always)]
     pub fn lands_from(&self) -> Option<usize> {
-        match (&self.operands[..], self.follows_sends, &self.narrow_peers[..]) {
+        match (&self.operands[..], self.follows_sends, &self.encoded_peers[..]) {
             (&[Operand { source: Source::Peer(peer), .. }], false, []) => Some(peer),
             _ => None,
         }
     }
 
-    /// Whether the frame from `peer` comes narrowed.
+    /// Whether the frame from `peer` comes encoded.
     #[inline(always)]
-    pub fn is_narrow(&self, peer: usize) -> bool {
-        !self.narrow_peers.is_empty() && self.narrow_peers.contains(&peer)
+    pub fn is_encoded(&self, peer: usize) -> bool {
+        !self.encoded_peers.is_empty() && self.encoded_peers.contains(&peer)
     }
 
     /// The ranks whose frames it reads.

@@ -147,12 +147,13 @@ impl Shortcut {
     }
 
     fn compile_send(&mut self, cut: Cut, send: &Send) -> Option<Move> {
-        let from = self.extent(cut, &send.blocks).filter(|_| !send.is_lent && !send.is_narrow)?;
+        let from = self.extent(cut, &send.blocks).filter(|_| !send.is_lent && !send.is_encoded)?;
         Some(Move::Send { from, peers: send.peers.clone() })
     }
 
     fn compile_step(&mut self, cut: Cut, step: &Step) -> Option<Move> {
-        let to = self.extent(cut, &step.destination).filter(|_| step.narrow_peers.is_empty() && !step.rounds_result)?;
+        let to =
+            self.extent(cut, &step.destination).filter(|_| step.encoded_peers.is_empty() && !step.rounds_result)?;
         if let Some(peer) = step.lands_from() {
             return Some(Move::Receive { to, peer });
         }

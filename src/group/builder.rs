@@ -177,6 +177,14 @@ impl Builder {
         self.set(|settings| settings.bf16_between_hosts = narrow)
     }
 
+    /// Sends sums and averages of f32, f16 and bf16, of 64 KiB and more, between hosts as 8-bit integers with a scale
+    /// for every 32. Each crossing changes an element by at most 1/126 of the largest of those 32. Every rank still gets
+    /// the same bits. It overrides [`bf16_between_hosts`](Self::bf16_between_hosts),
+    /// [`reproducible`](Self::reproducible) overrides it, and it must be the same on all ranks.
+    pub fn int8_between_hosts(self, encode: bool) -> Self {
+        self.set(|settings| settings.int8_between_hosts = encode)
+    }
+
     /// The network interface to use, or several separated by commas, over which streams are then spread.
     pub fn interface(self, interface: impl Into<String>) -> Self {
         self.set(|settings| settings.interface = Some(interface.into()))

@@ -49,7 +49,7 @@ fn faulty_engine(context: &Context, planned_ranks: usize) -> Engine {
         forced: None,
         reproducible: false,
         lends: true,
-        narrowing_hosts: None,
+        codecs: None,
     };
     Engine::new(
         Mesh::over_pipes(context.membership().clone(), Vec::new()).unwrap(),

@@ -78,6 +78,7 @@ settings! {
     /// `None` goes by where the peer is.
     streams: Option<usize> = None, Parallelism, AllRanks;
     bf16_between_hosts: bool = false, Switch, AllRanks;
+    int8_between_hosts: bool = false, Switch, AllRanks;
     interface: Option<String> = None, Text, Rank;
     advertise: Option<String> = None, Text, Rank;
     ports: Option<RangeInclusive<u16>> = None, Ports, Rank;

@@ -98,7 +98,8 @@ mod variables {
         ALLHANDS_PINNED_MEMORY=1M;ALLHANDS_HIGH_PRIORITY_STREAMS=True;ALLHANDS_INTERFACE=ib0;ALLHANDS_ADVERTISE=outer;\
         ALLHANDS_PORTS=5-6;ALLHANDS_TOKEN=sesame\n;ALLHANDS_TLS_CERTIFICATE=c;ALLHANDS_TLS_KEY=k;\
         ALLHANDS_TLS_AUTHORITY=a;ALLHANDS_TUNING=t;ALLHANDS_THREADS=3;ALLHANDS_STREAMS= Auto;ALLHANDS_BF16_BETWEEN_HOSTS=1;\
-        ALLHANDS_TIMING=on;ALLHANDS_SILENCE_TIMEOUT=2;ALLHANDS_FLIGHT_RECORDER=logs;ALLHANDS_TIMELINE=.";
+        ALLHANDS_INT8_BETWEEN_HOSTS=on;ALLHANDS_TIMING=on;ALLHANDS_SILENCE_TIMEOUT=2;\
+        ALLHANDS_FLIGHT_RECORDER=logs;ALLHANDS_TIMELINE=.";
 
     fn read(variables: &str) -> Result<Settings, String> {
         Settings::read(&environment(variables))
@@ -120,6 +121,7 @@ mod variables {
             threads: Some(3),
             streams: None,
             bf16_between_hosts: true,
+            int8_between_hosts: true,
             interface: Some("ib0".into()),
             advertise: Some("outer".into()),
             ports: Some(5..=6),

@@ -101,7 +101,7 @@ impl Player {
             forced: Some(case.forced),
             reproducible: false,
             lends: false,
-            narrowing_hosts: None,
+            codecs: None,
         };
         let is_contiguous =
             |Prepared { call, .. }: &Prepared| call.data.input.as_run().and(call.data.output.as_run()).is_some();

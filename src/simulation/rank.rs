@@ -96,7 +96,7 @@ impl<'a> Rank<'a> {
             forced: scenario.forced,
             reproducible: scenario.reproducible,
             lends: false,
-            narrowing_hosts: None,
+            codecs: None,
         };
         let engine = Engine::new(
             mesh,

@@ -1,6 +1,7 @@
 //! The public API, with ranks as threads over real links.
 
 mod arguments;
+mod bf16;
 mod buffers;
 mod cache;
 mod callbacks;
@@ -8,6 +9,7 @@ mod collectives;
 mod harness;
 mod huge;
 mod insight;
+mod int8;
 mod joining;
 mod message_timeouts;
 mod messages;

@@ -202,7 +202,7 @@ fn any_request() -> impl Strategy<Value = Request> {
     let magnitude = || (any::<u64>(), 0..=64u32).prop_map(|(bits, shift)| bits.checked_shr(shift).unwrap_or(0));
     let shared = magnitude().prop_map(|largest_bytes| Sizes::Shared { largest_bytes });
     let sizes = prop_oneof![Just(Sizes::Even), Just(Sizes::Private), shared];
-    let order = select(&[Order::Any, Order::RoundOnce, Order::OneMaker, Order::Serial]);
+    let order = select(&[Order::Any, Order::RoundOnce, Order::OneMaker, Order::OneMakerRoundOnce, Order::Serial]);
     let element_bytes = select(&[0, 1, 2, 8, 12, 1 << 20, usize::MAX]);
     let forced = prop::option::of(select(Algorithm::ALL));
     (select(Collective::ALL), any::<usize>(), magnitude(), element_bytes, sizes, order, forced, magnitude()).prop_map(

@@ -13,9 +13,11 @@ use allhands::{DType, Op, bf16, f16};
 const PERIOD: usize = 8191;
 /// How many ranks' factors in a product of floats are not ±1. All types hold 3⁴.
 const LARGE_FACTORS: usize = 4;
+/// The 8-bit encoding holds whole numbers of this many binary digits exactly.
+const INT8_DIGITS: u32 = 6;
 
-static TRAVELS_AS_BF16: LazyLock<bool> =
-    LazyLock::new(|| env::var("ALLHANDS_BF16_BETWEEN_HOSTS").is_ok_and(|text| parse_switch(&text) == Ok(true)));
+static TRAVELS_AS_BF16: LazyLock<bool> = LazyLock::new(|| is_on("ALLHANDS_BF16_BETWEEN_HOSTS"));
+static TRAVELS_AS_INT8: LazyLock<bool> = LazyLock::new(|| is_on("ALLHANDS_INT8_BETWEEN_HOSTS"));
 
 pub struct Reference {
     pub dtype: DType,
@@ -32,6 +34,8 @@ pub struct Pattern {
     bytes: Vec<u8>,
     /// The fraction by which a float may differ.
     tolerance: f64,
+    /// The amount by which it may differ beyond that.
+    slack: f64,
 }
 
 impl Reference {
@@ -51,6 +55,10 @@ impl Reference {
         // Only an average is inexact: an algorithm may scale, and so round, at each of its steps.
         if let (Some(Op::Avg), Some(digits)) = (self.op, self.exact_digits()) {
             pattern.tolerance = (ranks as f64).sqrt() * 0.5f64.powi(digits as i32 - 1);
+            // The 8-bit encoding rounds an average by a fraction of its greatest neighbour, not of itself.
+            if self.travels_as_int8() {
+                pattern.slack = f64::from(1 << INT8_DIGITS) / ranks as f64 / 126.0;
+            }
         }
         pattern
     }
@@ -71,7 +79,7 @@ impl Reference {
                 _ => bytes.extend(((dividend / divisor) as u64).to_ne_bytes()),
             }
         }
-        Pattern { dtype: self.dtype, bytes, tolerance: 0.0 }
+        Pattern { dtype: self.dtype, bytes, tolerance: 0.0, slack: 0.0 }
     }
 
     fn value(&self, rank: usize, index: usize) -> i128 {
@@ -100,7 +108,15 @@ impl Reference {
 
     /// How many binary digits of a float survive the call.
     fn exact_digits(&self) -> Option<u32> {
-        mantissa_digits(if self.dtype == DType::F32 && *TRAVELS_AS_BF16 { DType::Bf16 } else { self.dtype })
+        match self.dtype {
+            _ if self.travels_as_int8() => Some(INT8_DIGITS),
+            DType::F32 if *TRAVELS_AS_BF16 => mantissa_digits(DType::Bf16),
+            dtype => mantissa_digits(dtype),
+        }
+    }
+
+    fn travels_as_int8(&self) -> bool {
+        *TRAVELS_AS_INT8 && matches!(self.dtype, DType::F32 | DType::F16 | DType::Bf16)
     }
 
     fn combine(&self, a: i128, b: i128) -> i128 {
@@ -153,8 +169,12 @@ impl Pattern {
             DType::F64 => bytemuck::pod_read_unaligned::<f64>(bytes),
             _ => f64::NAN,
         };
-        (real(found) - real(expected)).abs() < self.tolerance * real(expected).abs()
+        (real(found) - real(expected)).abs() < self.tolerance * real(expected).abs() + self.slack
     }
+}
+
+fn is_on(variable: &str) -> bool {
+    env::var(variable).is_ok_and(|text| parse_switch(&text) == Ok(true))
 }
 
 fn mantissa_digits(dtype: DType) -> Option<u32> {

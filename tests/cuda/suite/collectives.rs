@@ -250,3 +250,24 @@ fn settings_that_change_the_path_hold_for_devices() {
         values(rank, COUNT).into_iter().map(|value| value as f32 / 7.0).collect()
     }
 }
+
+#[test]
+fn int8_between_hosts_gives_devices_the_bits_that_it_gives_hosts() {
+    let _turn = rig::begin();
+    for algorithm in [Algorithm::Ring, Algorithm::Hierarchical] {
+        let configure =
+            move |builder: Builder| builder.int8_between_hosts(true).algorithm(algorithm).pinned_memory(1 << 20);
+        let results = Harness::on_hosts(&[0, 0, 1]).configure(configure).run(|group| {
+            let input = Vec::from_iter(values(group.rank(), 100_003).into_iter().map(|value| value as f32));
+            let (mut on_host, mut on_device) = (input.clone(), upload(&stream(group.rank()), &input));
+            group.all_reduce(&mut on_host, Op::Sum).unwrap();
+            group.all_reduce(&mut on_device, Op::Sum).unwrap();
+            assert!(download(&on_device) == on_host, "on rank {}", group.rank());
+            on_host
+        });
+        assert!(results.iter().all(|result| *result == results[0]), "{algorithm}");
+        let errors = results[0].iter().zip(sums(3, 100_003)).map(|(found, exact)| (found - exact as f32).abs());
+        let worst = errors.fold(0.0, f32::max);
+        assert!(worst > 0.0 && worst <= 3.0 / 126.0 * (3.0 * 65_521.0), "{algorithm} is off by {worst}");
+    }
+}
