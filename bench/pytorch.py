@@ -63,10 +63,12 @@ def measure(rank: int, size: int, store: str, device: str, most_calls: int) -> N
     dist.destroy_process_group()
 
 
-def ddp_step(group: Any, device: str) -> Callable[[], None]:
+def ddp_step(group: Any, device: str, hook: Callable[..., Any] | None = None) -> Callable[[], None]:
     """Forward, backward and SGD, on 16 samples a rank."""
     layers = (layer for _ in range(6) for layer in (nn.Linear(WIDTH, WIDTH, device=device), nn.ReLU()))
     model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers), process_group=group)
+    if hook:
+        model.register_comm_hook(group, hook)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     inputs = torch.randn(16, WIDTH, device=device)
 

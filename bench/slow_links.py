@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times what several streams, two interfaces and bf16 gain on slow links between two pretend hosts. It needs root."""
+"""Times what several streams and two interfaces gain on slow links between two pretend hosts. It needs root."""
 
 from typing import NamedTuple
 
@@ -27,7 +27,6 @@ TRIALS = [
         "ALLHANDS_INTERFACE=eth0",
         "ALLHANDS_INTERFACE=eth0,eth1",
     ),
-    Trial("bf16, 1 Gbit/s", "1gbit", [], "ALLHANDS_BF16_BETWEEN_HOSTS=0", "ALLHANDS_BF16_BETWEEN_HOSTS=1"),
 ]
 
 
