@@ -33,6 +33,7 @@ pub fn connect(
             Err(_) => allhands::Group::builder(rank, size).store(Arc::new(PythonStore::new(&venue)?)),
         },
     };
+    builder = builder.foreign_pool(crate::openmp::of_torch());
     for (name, value) in settings {
         let name: String = name.extract()?;
         apply(&mut builder, &name, &value)

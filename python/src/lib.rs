@@ -14,6 +14,7 @@ mod group;
 mod handle;
 mod joining;
 mod memory;
+mod openmp;
 mod signals;
 mod stats;
 mod work;

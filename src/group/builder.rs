@@ -6,6 +6,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use allhands_transport::ForeignPool;
+
 use super::joining::{Config, Connecting, Gathering, Rendezvous};
 use crate::progress::Interrupt;
 use crate::settings::{Field, Launch, Settings, parse_address};
@@ -81,6 +83,7 @@ impl Builder {
                 settings,
                 interrupt: None,
                 is_interrupt_reentrant: false,
+                foreign_pool: None,
                 hosts: None,
             },
             error,
@@ -252,6 +255,13 @@ impl Builder {
     pub fn reentrant_interrupt(mut self, interrupt: impl Fn() -> bool + Send + Sync + 'static) -> Self {
         self.config.is_interrupt_reentrant = true;
         self.interrupt(interrupt)
+    }
+
+    /// Lends the program's own threads to large calls, for the Python package.
+    #[doc(hidden)]
+    pub fn foreign_pool(mut self, pool: Option<Arc<dyn ForeignPool>>) -> Self {
+        self.config.foreign_pool = pool;
+        self
     }
 
     /// Joins the group, and returns when every rank has. Ranks may start in any order.

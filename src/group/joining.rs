@@ -7,12 +7,13 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use allhands_algorithms::CostModel;
+use allhands_transport::ForeignPool;
 use allhands_transport::net::{Credentials, NetOptions, TlsFiles};
 use allhands_transport::rendezvous::{JoinError, JoinOptions, Joined, MAX_RANKS, StoreLocation, join, open_store};
 use allhands_transport::roster::{HostKey, Roster};
 use allhands_transport::store::{TcpStore, TcpStoreServer, TorchStore};
 
-use crate::progress::{Interrupt, Purpose, Runtime};
+use crate::progress::{Hooks, Interrupt, Purpose, Runtime};
 use crate::settings::Settings;
 use crate::store::{MemoryStore, Store};
 use crate::{Error, ErrorKind, Group, Result, Transport, insight, tuning};
@@ -89,6 +90,7 @@ pub(crate) struct Config {
     pub settings: Settings,
     pub interrupt: Option<Interrupt>,
     pub is_interrupt_reentrant: bool,
+    pub foreign_pool: Option<Arc<dyn ForeignPool>>,
     /// The host that each rank pretends to be on, in tests.
     pub hosts: Option<Vec<usize>>,
 }
@@ -125,8 +127,13 @@ impl Config {
         let options = JoinOptions { rank, size, location, run, patience: timeout, net, agreed, cancelled: &*interrupt };
         let Joined { roster, connector, server } = join(options).map_err(explain)?;
 
-        let (roster, is_reentrant) = (self.apply_pretend_hosts(roster), self.is_interrupt_reentrant);
-        let (runtime, world) = Runtime::start(roster, rank, connector, settings, costs, interrupt, is_reentrant)?;
+        let hooks = Hooks {
+            interrupt,
+            is_interrupt_reentrant: self.is_interrupt_reentrant,
+            foreign_pool: self.foreign_pool.clone(),
+        };
+        let (runtime, world) =
+            Runtime::start(self.apply_pretend_hosts(roster), rank, connector, settings, costs, hooks)?;
         let group = Group::new(&runtime, world, settings.clone(), Purpose::User)?;
         let time_left = || timeout.saturating_sub(start.elapsed()).max(MIN_FORMING_TIMEOUT);
         group.with_timeout(time_left()).barrier()?;

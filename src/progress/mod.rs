@@ -42,4 +42,4 @@ pub(crate) use self::closing::{Closing, Step};
 pub(crate) use self::context::Purpose;
 pub(crate) use self::driver::Driver;
 pub(crate) use self::exit::close_at_exit;
-pub(crate) use self::runtime::{Interrupt, Runtime};
+pub(crate) use self::runtime::{Hooks, Interrupt, Runtime};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use allhands_algorithms::CostModel;
 use allhands_transport::net::{Connector, Lane};
 use allhands_transport::roster::{Cores, Roster};
-use allhands_transport::{Endpoint, Membership, Mesh, MeshOptions, ThreadPool};
+use allhands_transport::{Endpoint, ForeignPool, Membership, Mesh, MeshOptions, ThreadPool};
 use parking_lot::Mutex;
 
 use super::worker::Worker;
@@ -22,6 +22,14 @@ const STREAMS: usize = 4;
 
 /// Says whether a waiting caller should give up. See [`Builder::interrupt`](crate::Builder::interrupt).
 pub(crate) type Interrupt = Arc<dyn Fn() -> bool + Send + Sync>;
+
+/// What a rank's program has lent the library.
+#[derive(Clone)]
+pub(crate) struct Hooks {
+    pub interrupt: Interrupt,
+    pub is_interrupt_reentrant: bool,
+    pub foreign_pool: Option<Arc<dyn ForeignPool>>,
+}
 
 /// Lives from the first group's forming to the last one's close.
 pub(crate) struct Runtime {
@@ -57,8 +65,7 @@ impl Runtime {
         connector: Connector,
         settings: &Settings,
         costs: CostModel,
-        interrupt: Interrupt,
-        is_interrupt_reentrant: bool,
+        Hooks { interrupt, is_interrupt_reentrant, foreign_pool }: Hooks,
     ) -> Result<(Arc<Self>, Arc<Membership>)> {
         let failed = |error| Error::system("start the endpoint", &error);
         let core_shares = Vec::from_iter(roster.cores().into_iter().map(Cores::share));
@@ -67,13 +74,14 @@ impl Runtime {
         let (endpoint, world) =
             Endpoint::start(roster.clone(), rank, connector, settings.silence_timeout, waker(&worker))
                 .map_err(failed)?;
+        let pool = ThreadPool::new(settings.threads.unwrap_or(core_shares[rank].min(MOST_THREADS)));
         let runtime = Self {
             endpoint: Arc::new(endpoint),
             roster,
             costs,
             interrupt,
             is_interrupt_reentrant,
-            pool: Arc::new(ThreadPool::new(settings.threads.unwrap_or(core_shares[rank].min(MOST_THREADS)))),
+            pool: Arc::new(pool.with_foreign_pool(foreign_pool, core_shares[rank])),
             core_shares,
             crowded,
             backlog: settings.timeline.as_ref().map(|_| Arc::new(Backlog::new())),

@@ -4,6 +4,9 @@
 //! Helper n is always offered part n, which keeps a steady exchange's data in the same core's cache, and the caller
 //! takes back any part that has not been picked up by the time its own is done. A helper that sleeps, or has no core,
 //! thus delays nobody.
+//!
+//! A program may have threads of its own on those cores, which spin for milliseconds after each of its operations.
+//! Helpers would have to compete with them, so the pool borrows such a [`ForeignPool`] instead.
 
 use std::ops::Range;
 use std::ptr;
@@ -28,9 +31,23 @@ const SPIN_TIME: Duration = Duration::from_micros(500);
 
 type Work<'a> = &'a (dyn Fn(usize) + Sync);
 
+/// Threads that belong to the program, such as OpenMP's, and that wait for work while their leader makes a call.
+///
+/// # Safety
+/// [`run`](Self::run) keeps its contract: parts of a buffer are handed out by the indexes.
+pub unsafe trait ForeignPool: Send + Sync {
+    /// How many threads the calling thread leads, itself included.
+    fn size(&self) -> usize;
+
+    /// Calls `work` on each of those threads with its own index and their number, and returns when all are done.
+    fn run(&self, work: &(dyn Fn(usize, usize) + Sync));
+}
+
 /// The calling thread and some helpers, which start on first use.
 pub struct ThreadPool {
     threads: usize,
+    /// The program's own threads, and the cores that this rank can count on.
+    foreign: Option<(Arc<dyn ForeignPool>, usize)>,
     helpers: Mutex<Vec<Helper>>,
 }
 
@@ -53,7 +70,13 @@ const TAKEN: *mut () = ptr::without_provenance_mut(1);
 impl ThreadPool {
     /// A pool of `threads`, the caller's included.
     pub fn new(threads: usize) -> Self {
-        Self { threads: threads.max(1), helpers: Mutex::default() }
+        Self { threads: threads.max(1), foreign: None, helpers: Mutex::default() }
+    }
+
+    /// Has the pool use `foreign` in place of its helpers, on a rank that can count on this many `cores`.
+    pub fn with_foreign_pool(mut self, foreign: Option<Arc<dyn ForeignPool>>, cores: usize) -> Self {
+        self.foreign = foreign.map(|foreign| (foreign, cores));
+        self
     }
 
     /// Whether [`split`](Self::split) would make more than one part.
@@ -68,8 +91,7 @@ impl ThreadPool {
         if !self.would_split(bytes) {
             return work(0..bytes);
         }
-        let parts = self.threads.min(bytes / MIN_PART_BYTES);
-        self.run(parts, &|index| work(part(bytes, parts, index)));
+        self.run(bytes / MIN_PART_BYTES, &|index, parts| work(part(bytes, parts, index)));
     }
 
     /// Copies `bytes` from `source` to `destination`.
@@ -102,9 +124,8 @@ impl ThreadPool {
 
     /// Calls `work` on each of `items` with its index, on as many threads as there are. `work` must not panic.
     pub(crate) fn each<T: Send>(&self, items: &mut [T], work: impl Fn(usize, &mut T) + Sync) {
-        let (count, parts) = (items.len(), self.threads.min(items.len()));
-        let first = AtomicPtr::new(items.as_mut_ptr());
-        self.run(parts, &|part| {
+        let (count, first) = (items.len(), AtomicPtr::new(items.as_mut_ptr()));
+        self.run(count, &|part, parts| {
             for index in (part..count).step_by(parts) {
                 // SAFETY: the index is within `items`, and no other part has it.
                 work(index, unsafe { &mut *first.load(Relaxed).add(index) });
@@ -112,8 +133,28 @@ impl ThreadPool {
         });
     }
 
+    /// Chooses a number of parts, up to `most_parts`, and calls `work` with it and each index below it.
+    fn run(&self, most_parts: usize, work: &(dyn Fn(usize, usize) + Sync)) {
+        let parts = self.threads.min(most_parts);
+        match self.pool_to_borrow().filter(|_| parts > 1) {
+            Some(foreign) => foreign.run(&|index, size| {
+                if index < parts {
+                    work(index, parts.min(size));
+                }
+            }),
+            None => self.run_on_helpers(parts, &|index| work(index, parts)),
+        }
+    }
+
+    /// A foreign pool with more threads than the rank has cores would wait each time for those that are not running. A
+    /// small one leaves the helpers enough cores of their own.
+    fn pool_to_borrow(&self) -> Option<&dyn ForeignPool> {
+        let (foreign, cores) = self.foreign.as_ref()?;
+        (self.threads / 2 + 1..=*cores).contains(&foreign.size()).then_some(&**foreign)
+    }
+
     /// Calls `work` once for each index below `parts`, and returns when all are done.
-    fn run(&self, parts: usize, work: Work) {
+    fn run_on_helpers(&self, parts: usize, work: Work) {
         // Another group's call may have the helpers, and then there are no spare cores.
         let Some(mut helpers) = (parts > 1).then(|| self.helpers.try_lock().ok()).flatten() else {
             return (0..parts).for_each(work);
@@ -236,6 +277,33 @@ mod tests {
                 50 => pool.stop(),
                 _ => {}
             }
+        }
+    }
+
+    /// A foreign pool whose members are all played by the calling thread.
+    struct Serial(usize);
+
+    // SAFETY: it gives each index once.
+    unsafe impl ForeignPool for Serial {
+        fn size(&self) -> usize {
+            self.0
+        }
+
+        fn run(&self, work: &(dyn Fn(usize, usize) + Sync)) {
+            (0..self.0).for_each(|index| work(index, self.0));
+        }
+    }
+
+    #[test]
+    fn a_foreign_pool_is_borrowed_unless_it_is_small_or_has_more_threads_than_there_are_cores() {
+        for (size, is_borrowed) in [(1, false), (2, false), (3, true), (4, true), (6, true), (7, false)] {
+            let pool = ThreadPool::new(4).with_foreign_pool(Some(Arc::new(Serial(size))), 6);
+            let done = Mutex::new(Vec::new());
+            pool.split(1 << 20, |part| done.lock().unwrap().push(part));
+            let done = done.into_inner().unwrap();
+            assert_eq!(lock(&pool.helpers).is_empty(), is_borrowed, "a foreign pool of {size}");
+            assert_eq!(done.len(), if is_borrowed { size.min(4) } else { 4 });
+            assert_eq!(done.iter().map(Range::len).sum::<usize>(), 1 << 20);
         }
     }
 
