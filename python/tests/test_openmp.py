@@ -1,0 +1,36 @@
+"""Large calls borrow torch's OpenMP threads, unless the process is a fork that has lost them."""
+
+import os
+
+import pytest
+
+from ranks import PYTHON, run
+
+PROGRAM = """if True:
+    import os, pathlib, signal, torch, allhands
+
+    def helpers_after_a_large_call():
+        with allhands.connect(0, 1, "127.0.0.1:29500") as group:
+            output = bytearray(len(data))
+            group.all_gather(data, output)
+            assert output == data
+            names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+            return sum(name.startswith("allhands-pool") for name in names)
+
+    data = bytearray(os.urandom(4 << 20))
+    torch.set_num_threads(2)
+    torch.ones(1 << 22).sum()
+    print("parent", helpers_after_a_large_call(), flush=True)
+    if os.fork() == 0:
+        signal.alarm(60)
+        print("child", helpers_after_a_large_call(), flush=True)
+        os._exit(0)
+    assert os.wait()[1] == 0
+"""
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_a_large_call_borrows_torchs_threads_and_a_fork_starts_its_own():
+    output = run(PYTHON, "-c", PROGRAM, ALLHANDS_THREADS="2")
+    assert "parent 0" in output
+    assert "child 1" in output
