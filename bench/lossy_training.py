@@ -51,7 +51,7 @@ def main() -> None:
     torch.set_num_threads(1)
 
     dist.init_process_group("gloo")
-    groups = {"Gloo": dist.group.WORLD}
+    groups: dict[str, Any] = {"Gloo": dist.group.WORLD}
     for name in ["exact", *ENCODINGS]:
         options = allhands.Options(bf16_between_hosts=name == "bf16", int8_between_hosts=name == "int8")
         groups[name] = dist.new_group(backend="allhands", pg_options=options)
