@@ -56,6 +56,7 @@ impl Closing {
             let is_late = waited >= self.timeout;
             let succeeded = match self.stage {
                 Stage::Confirming => self.confirm(engine, is_late),
+                Stage::DeliveringCollectives if self.has_waited && self.is_unwanted(engine) => Some(true),
                 Stage::DeliveringCollectives => self.deliver(&mut engine.mesh, is_late),
                 Stage::DeliveringMessages => messages.as_mut().map_or(Some(true), |mesh| self.deliver(mesh, is_late)),
             };
@@ -94,6 +95,17 @@ impl Closing {
             (self.reporter.report)(Report::TimedOut(self.timeout, behind));
         }
         None
+    }
+
+    /// Whether the linked ranks have finished all the calls that can succeed, given that a rank has left. They will never
+    /// read what is still undelivered then, and may themselves be waiting for this rank to close.
+    fn is_unwanted(&self, engine: &Engine) -> bool {
+        let group = self.group();
+        let Some(Fault::Left { calls, .. }) = group.obstacle(group.journal().finished()) else { return false };
+        let behind = Vec::from_iter(engine.mesh.linked().iter().copied().filter(|&peer| group.progress(peer) < calls));
+        let is_unwanted = behind.is_empty();
+        (self.reporter.report)(Report::Stalled(behind));
+        is_unwanted
     }
 
     /// Whether the peers' hosts have all that was sent over `mesh`, or `None` while that is worth waiting for.

@@ -1,13 +1,16 @@
-//! Whole jobs on one thread and on virtual time: the real engine, stream links and watch, over a hostile network.
+//! Whole jobs on one thread and on virtual time: the real engine, matcher, close, stream links and watch, over a hostile network.
 //!
 //! A seed makes a `scenario`, `world` runs it, and `verdict` requires of every rank the reference result or an error
-//! that is prompt and names the right rank. `rank` and `watcher` stand in for the two threads of a process.
-//! `handover` borrows the orders for a test of the executor alone.
+//! that is prompt and names the right rank. `rank` and `watcher` stand in for the threads of a process, and
+//! `network`, `socket` and `faults` for TCP. `handover` borrows the orders for a test of the executor alone.
 //!
 //! `ALLHANDS_TEST_SEED` is the first seed and `ALLHANDS_TEST_SEEDS` their number, which is one if only the first is set.
 
 mod faults;
+mod group;
 mod handover;
+mod log;
+mod messages;
 mod network;
 mod order;
 mod random;
@@ -21,11 +24,13 @@ mod world;
 
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
+use std::time::Duration;
 use std::{env, panic};
 
+use self::log::Log;
 use self::random::Random;
-use self::rank::Log;
 use self::scenario::{Mishap, Scenario};
+use self::trouble::Damage;
 use self::verdict::judge;
 use self::world::History;
 use crate::{Algorithm, Error, ErrorKind};
@@ -91,7 +96,38 @@ fn the_verdict_refuses_a_wrong_value_a_wrong_name_a_delay_and_a_hang() {
     assert!(complaint(&|log| log.results[0].push(1)).contains("got [1]"));
     assert!(complaint(&|log| log.failure.as_mut().unwrap().1 = bystander.clone()).contains("blamed wrongly"));
     assert!(complaint(&|log| log.failure.as_mut().unwrap().0 += scenario.timeout).contains("to fail"));
+    assert!(complaint(&|log| log.recovery = Some(Ok(vec![scenario.victim, rank]))).contains("recovered"));
+    assert!(complaint(&|log| log.transfers.push((0, Ok(false)))).contains("wrong data"));
     assert!(complaint(&|log| log.ended = None).contains("hung"));
+}
+
+#[test]
+fn the_verdict_refuses_an_error_an_eviction_and_a_missing_warning_in_a_short_outage() {
+    let is_wanted = |scenario: &Scenario| {
+        scenario.mishap == Mishap::Network(Damage::Outage)
+            && scenario.must_be_survived()
+            && scenario.loss_odds.is_none()
+    };
+    let is_warned = |log: &Log| !log.warnings.is_empty();
+    let (scenario, history) = (0..)
+        .filter(|&seed| is_wanted(&Scenario::new(&mut Random(seed))))
+        .map(simulate)
+        .find(|(scenario, history)| {
+            let is_late = |log: &Log| log.closed > Some(Duration::from_secs(13));
+            scenario.victim > 0 && is_warned(&history.logs[0]) && history.logs.iter().all(is_late)
+        })
+        .unwrap();
+    assert_eq!(judge(&scenario, &history), Ok(()));
+
+    let complaint = |tamper: &dyn Fn(&mut Log)| {
+        let mut history = history.clone();
+        history.logs.iter_mut().for_each(tamper);
+        judge(&scenario, &history).unwrap_err()
+    };
+    let silent = Error::new(ErrorKind::Died, [scenario.victim], "");
+    assert!(complaint(&|log| log.late_failure = Some(silent.clone())).contains("blamed wrongly"));
+    assert!(complaint(&|log| log.departed = (0..scenario.size()).collect()).contains("for dead"));
+    assert!(complaint(&|log| log.warnings.clear()).contains("warnings"));
 }
 
 fn simulate(seed: u64) -> (Scenario, History) {

@@ -1,10 +1,11 @@
 //! Virtual time, and connections in memory that behave as TCP does at its least helpful.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use allhands_transport::net::Lane;
 use allhands_transport::watch::{DIAL_TIMEOUT, StuckLink};
 use parking_lot::Mutex;
 
@@ -45,6 +46,8 @@ pub struct Network {
     pub ends: Vec<End>,
     /// For each rank that still listens, the connections that it has yet to accept.
     backlogs: Vec<Option<Vec<usize>>>,
+    /// The ends of data links that their owners have yet to take, by owner, peer, group and lane.
+    unclaimed: BTreeMap<(usize, usize, u128, Lane), usize>,
     /// The ends of data links to which a packet has been seriously delayed.
     delayed: BTreeSet<usize>,
 }
@@ -97,9 +100,9 @@ impl End {
 impl Network {
     /// A network on which a packet takes up to `latency`, unless `faults` hold it up.
     pub fn new(latency: Duration, faults: Faults, random: Random) -> SharedNetwork {
-        let ((now, agenda, ends, delayed), size) = (Default::default(), faults.hosts.len());
+        let ((now, agenda, ends, unclaimed, delayed), size) = (Default::default(), faults.hosts.len());
         let (alarms, backlogs) = (vec![[now; 2]; size], vec![Some(Vec::new()); size]);
-        Arc::new(Mutex::new(Self { now, random, latency, faults, agenda, alarms, ends, backlogs, delayed }))
+        Arc::new(Mutex::new(Self { now, random, latency, faults, agenda, alarms, ends, backlogs, unclaimed, delayed }))
     }
 
     /// Moves the clock to the next waking.
@@ -182,9 +185,23 @@ impl Network {
     /// Refuses the connections to `rank` that it has not accepted, and all later ones.
     pub fn stop_listening(&mut self, rank: usize) {
         self.backlogs[rank].take().into_iter().flatten().for_each(|end| self.reset(end));
+        let unclaimed = self.unclaimed.iter().filter(|(key, _)| key.0 == rank).map(|(_, &end)| end);
+        unclaimed.collect::<Vec<_>>().into_iter().for_each(|end| self.reset(end));
     }
 
-    pub fn connect(&mut self, owners: [Thread; 2], group: u128, capacity_bytes: usize) -> [usize; 2] {
+    /// The end that `rank` has of its data link to `peer`. Whichever of the two asks first makes the link.
+    pub fn data_link(&mut self, group: u128, lane: Lane, [rank, peer]: [usize; 2], capacity_bytes: usize) -> usize {
+        self.unclaimed.remove(&(rank, peer, group, lane)).unwrap_or_else(|| {
+            let [end, far_end] = self.connect([rank, peer].map(Thread::Caller), group, capacity_bytes);
+            match self.backlogs[peer] {
+                Some(_) => _ = self.unclaimed.insert((peer, rank, group, lane), far_end),
+                None => self.reset(far_end),
+            }
+            end
+        })
+    }
+
+    fn connect(&mut self, owners: [Thread; 2], group: u128, capacity_bytes: usize) -> [usize; 2] {
         self.ends.extend(owners.map(|owner| {
             let (unread, under_way, ending, timeout, times_out) = Default::default();
             let (arrived_bytes, made, is_closed) = (0, self.now, false);

@@ -4,6 +4,7 @@ use std::iter;
 use std::time::Duration;
 
 use super::faults::{Faults, NEVER};
+use super::messages::Message;
 use super::order::Order;
 use super::random::Random;
 use super::trouble::{Damage, Trouble};
@@ -44,6 +45,7 @@ pub struct Scenario {
     /// The calls of every rank but the victim, from the forming barrier on.
     pub orders: Vec<Order>,
     pub victims_orders: Vec<Order>,
+    pub messages: Vec<Message>,
 }
 
 /// What happens to the victim.
@@ -120,7 +122,9 @@ impl Scenario {
             computing_time: Duration::from_micros(random.pick(&[1, 3000, 400_000])),
             victims_orders: orders.clone(),
             orders,
+            messages: Vec::new(),
         };
+        scenario.messages = Message::plan(size, calls, scenario.capacity_bytes >= 1000, random);
         let call = scenario.call;
         match mishap {
             Mishap::Mismatch => {
@@ -130,6 +134,8 @@ impl Scenario {
             Mishap::Network(damage) => scenario.plan_trouble(damage, other, random),
             _ => {}
         }
+        // The victim's close would wait for a receive that comes after a call which waits for that close.
+        scenario.messages.retain(|it| mishap != Mishap::Leave || it.from != victim || it.posted_at[1] <= call);
         if matches!(mishap, Mishap::None | Mishap::Death(_) | Mishap::Leave) || scenario.must_be_survived() {
             scenario.plan_noise(random);
         }

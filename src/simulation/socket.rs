@@ -4,8 +4,9 @@ use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
 use std::time::Duration;
 
 use allhands_transport::Pipe;
+use allhands_transport::net::Lane;
 
-use super::network::{End, SharedNetwork, Thread};
+use super::network::{End, SharedNetwork};
 use super::random::Random;
 
 /// Reads and writes are often short. Dropping it closes it.
@@ -15,10 +16,15 @@ pub struct Socket {
 }
 
 impl Socket {
-    /// A data link of `group` between two ranks, which holds `capacity_bytes` each way.
-    pub fn pair(network: &SharedNetwork, group: u128, ranks: [usize; 2], capacity_bytes: usize) -> [Self; 2] {
-        let ends = network.lock().connect(ranks.map(Thread::Caller), group, capacity_bytes);
-        ends.map(|end| Self { network: network.clone(), end })
+    /// The first of two `ranks`' end of their data link in a `lane` of `group`, which holds `capacity_bytes` each way.
+    pub fn data_link(
+        network: &SharedNetwork,
+        group: u128,
+        lane: Lane,
+        ranks: [usize; 2],
+        capacity_bytes: usize,
+    ) -> Self {
+        Self { network: network.clone(), end: network.lock().data_link(group, lane, ranks, capacity_bytes) }
     }
 
     /// A connection from one rank's watcher to another's, which may turn out to be refused or to lead nowhere.

@@ -26,6 +26,8 @@ pub struct Trouble {
     pub blockages: Vec<Blockage>,
     /// The ranks on the victim's side.
     pub side: Vec<usize>,
+    /// Those on the host of the second outage, if there is one.
+    pub second_side: Vec<usize>,
     /// How long the longest blockage lasts.
     pub length: Duration,
 }
@@ -53,8 +55,9 @@ impl Trouble {
         let spares_the_watch = matches!(damage, Damage::BlackHole(_));
         let paths = paths(&sides, random);
         let mut blockages = vec![Blockage { paths, start: Duration::ZERO, end: length, spares_the_watch }];
+        let second_side = ranks_on(&|host| damage == Damage::TwoOutages && host == other_host);
         if damage == Damage::TwoOutages {
-            let sides = [ranks_on(&|host| host == other_host), ranks_on(&|host| host != other_host)];
+            let sides = [second_side.clone(), ranks_on(&|host| host != other_host)];
             // With only two hosts, outages that overlap are one long one.
             let has_third_host = hosts.iter().any(|&host| host != hosts[victim] && host != other_host);
             let start = random.time(length + limit / 4) + if has_third_host { Duration::ZERO } else { length + limit };
@@ -63,7 +66,7 @@ impl Trouble {
         }
         let length = blockages.iter().map(|blockage| blockage.end - blockage.start).max().unwrap_or_default();
         let [side, _] = sides;
-        Self { blockages, side, length }
+        Self { blockages, side, second_side, length }
     }
 
     /// The blockages, if it strikes at `time`.

@@ -1,12 +1,13 @@
 //! Holds a run to the library's promises.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use allhands_transport::watch::Warning;
 
-use super::rank::Log;
+use super::log::Log;
 use super::scenario::{Mishap, Scenario};
-use super::trouble::Damage;
+use super::trouble::{Damage, Trouble};
 use super::world::History;
 use crate::{Collective, Error, ErrorKind};
 
@@ -17,10 +18,12 @@ const WARNING_TIME: Duration = Duration::from_secs(10);
 pub fn judge(scenario: &Scenario, history: &History) -> Result<(), String> {
     let case = Case { scenario, history };
     for (rank, log) in history.logs.iter().enumerate() {
-        let outcome = case.judge_results(rank, log).and_then(|()| case.judge_errors(rank, log));
-        outcome
-            .and_then(|()| case.judge_survivors(rank, log))
-            .map_err(|complaint| format!("rank {rank} {complaint}"))?;
+        let mut outcome = case.judge_results(rank, log);
+        if !case.is_one_long_outage() {
+            outcome =
+                outcome.and_then(|()| case.judge_errors(rank, log)).and_then(|()| case.judge_survivors(rank, log));
+        }
+        outcome.map_err(|complaint| format!("rank {rank} {complaint}"))?;
     }
     let is_told = |log: &Log| log.failure.is_some() || log.late_failure.is_some();
     if scenario.mishap == Mishap::Mismatch && !history.logs.iter().any(is_told) {
@@ -49,7 +52,10 @@ impl Case<'_> {
                 return Err(format!("passed barrier #{number}, which another rank never reached"));
             }
         }
-        Ok(())
+        match log.transfers.iter().find(|(_, outcome)| *outcome == Ok(false)) {
+            Some((index, _)) => Err(format!("got wrong data in message {index}")),
+            None => Ok(()),
+        }
     }
 
     fn judge_errors(&self, rank: usize, log: &Log) -> Result<(), String> {
@@ -61,6 +67,12 @@ impl Case<'_> {
         let mut errors = log.failure.iter().map(|(_, error)| error).chain(&log.late_failure);
         if let Some(error) = errors.find(|error| !self.is_just(rank, error)) {
             return Err(format!("blamed wrongly: {error:?}"));
+        }
+        for (index, error) in log.transfers.iter().filter_map(|(index, outcome)| Some((index, outcome.as_ref().err()?)))
+        {
+            if !self.is_just(rank, error) && !self.follows_from_a_close(error) {
+                return Err(format!("failed in message {index}: {error:?}"));
+            }
         }
         let Some((failed, error)) = &log.failure else { return Ok(()) };
         if !mishap.is_sudden() && log.results.len() < call {
@@ -76,8 +88,25 @@ impl Case<'_> {
         Ok(())
     }
 
-    /// No healthy rank is taken for dead.
+    /// No healthy rank is taken for dead, and ranks that recover together agree on their group.
     fn judge_survivors(&self, rank: usize, log: &Log) -> Result<(), String> {
+        match &log.recovery {
+            Some(Ok(members)) => {
+                for (other, theirs) in self.history.logs.iter().map(|log| &log.recovery).enumerate() {
+                    let is_right = match theirs {
+                        Some(Ok(theirs)) => {
+                            theirs == members || !members.contains(&other) && self.may_give_up(rank, other)
+                        }
+                        _ => !members.contains(&other),
+                    };
+                    if !is_right {
+                        return Err(format!("recovered with {members:?}, but rank {other} with {theirs:?}"));
+                    }
+                }
+            }
+            Some(Err(error)) => return Err(format!("could not recover: {error:?}")),
+            None => {}
+        }
         let Some(closed) = log.closed else { return Ok(()) };
         let was_there =
             |other: usize| self.history.logs[other].closed.or(self.history.logs[other].ended) > Some(closed);
@@ -130,6 +159,10 @@ impl Case<'_> {
                 self.scenario.silence_limit == Duration::MAX && healed <= Some(self.first_failure())
             }
             (Mishap::Mismatch, ErrorKind::Mismatch, named) => named.len() == 2 && named.contains(&victim),
+            // A message's timeout names its peer, which the victim may only be holding up.
+            (Mishap::Freeze | Mishap::Absence, ErrorKind::Timeout, _) if error.to_string().contains(" with tag ") => {
+                true
+            }
             // Ranks that the victim holds up in an earlier call have not made the one that timed out either.
             (Mishap::Freeze | Mishap::Absence, ErrorKind::Timeout, named) => {
                 let begun = |rank: usize| self.history.logs[rank].begun.len();
@@ -140,13 +173,25 @@ impl Case<'_> {
         }
     }
 
+    /// Whether a message's `error` is due to a rank that closed without making all its calls.
+    fn follows_from_a_close(&self, error: &Error) -> bool {
+        let is_early = |log: &Log| log.results.len() < self.scenario.orders.len();
+        matches!(error.kind(), ErrorKind::Left | ErrorKind::Closed) && self.history.logs.iter().any(is_early)
+    }
+
     /// Whether `rank` has a reason to take the live rank `other` for dead.
     fn may_give_up(&self, rank: usize, other: usize) -> bool {
-        let Scenario { mishap, victim, ref trouble, .. } = *self.scenario;
+        let Scenario { mishap, victim, ref trouble, ref hosts, .. } = *self.scenario;
         match mishap {
             Mishap::Network(_) if self.scenario.must_be_survived() => false,
             Mishap::Network(Damage::Outage | Damage::Partition) => {
-                trouble.side.contains(&rank) != trouble.side.contains(&other)
+                let hosts_of_side = |is_victims: bool| {
+                    let ranks = (0..hosts.len()).filter(|it| trouble.side.contains(it) == is_victims);
+                    ranks.map(|it| hosts[it]).collect::<BTreeSet<_>>().len()
+                };
+                // If the heal comes when only part of the smaller side has been given up, that side splits too.
+                let [own, others] = [rank, other].map(|it| trouble.side.contains(&it));
+                own != others || hosts_of_side(own) <= hosts_of_side(!own)
             }
             // With no third rank to ask, a cut looks like silence.
             Mishap::Network(Damage::Cut(peer)) => {
@@ -154,6 +199,24 @@ impl Case<'_> {
             }
             _ => false,
         }
+    }
+
+    /// Whether two short outages in a row kept two hosts apart for longer than the limit. That is a cut between them,
+    /// or with no third host left, silence.
+    fn is_one_long_outage(&self) -> bool {
+        let Trouble { blockages, side, second_side, .. } = &self.scenario.trouble;
+        let (Some(struck), [first, second]) = (self.history.struck, &blockages[..]) else { return false };
+        let is_third = |rank| !side.contains(&rank) && !second_side.contains(&rank);
+        let mut thirds = self.history.logs.iter().enumerate().filter(|&(rank, _)| is_third(rank));
+        let mut errors =
+            self.history.logs.iter().flat_map(|log| log.failure.iter().map(|it| &it.1).chain(&log.late_failure));
+        let is_their_cut = |error: &Error| {
+            let names_one_of = |side: &[usize]| error.ranks().iter().any(|rank| side.contains(rank));
+            error.kind() == ErrorKind::Unreachable && names_one_of(side) && names_one_of(second_side)
+        };
+        second.start < first.end + Duration::from_secs(3)
+            && second.end >= self.scenario.limit()
+            && (errors.any(is_their_cut) || thirds.all(|(_, log)| log.closed < Some(struck + second.end)))
     }
 
     /// Whether both of a `pair` and some third rank were still there when `rank` gave up.

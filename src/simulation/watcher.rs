@@ -29,7 +29,8 @@ pub struct Watcher {
     /// Where virtual time starts. Only differences from it have any effect.
     origin: Instant,
     links: BTreeMap<usize, Link>,
-    has_stuck_links: bool,
+    /// When the data links are next checked, while any is stuck.
+    next_check: Option<Duration>,
     /// When each warning was given.
     pub warnings: Vec<(Duration, Warning)>,
 }
@@ -46,7 +47,7 @@ impl Watcher {
         let mut watch = Watch::new(rank, &scenario.hosts, scenario.silence_limit);
         watch.enter(world, origin);
         let (links, warnings) = Default::default();
-        Self { watch, rank, network, origin, links, has_stuck_links: false, warnings }
+        Self { watch, rank, network, origin, links, next_check: None, warnings }
     }
 
     pub fn watch(&self) -> &Watch {
@@ -72,7 +73,8 @@ impl Watcher {
             self.act();
         }
         let stuck = self.network.lock().stuck_links(self.rank, self.origin);
-        if std::mem::replace(&mut self.has_stuck_links, !stuck.is_empty()) || self.has_stuck_links {
+        let next_check = (!stuck.is_empty()).then(|| self.network.lock().now + STUCK_INTERVAL);
+        if std::mem::replace(&mut self.next_check, next_check).or(next_check).is_some() {
             self.with(|watch, now| watch.set_stuck_links(&stuck, now));
         }
         self.with(Watch::tick);
@@ -158,7 +160,7 @@ impl Watcher {
         }
         failures.into_iter().for_each(|(group, fault)| group.fail(fault));
         let timer = self.watch.next_deadline().map(|due| due - self.origin);
-        if let Some(due) = timer.into_iter().chain(self.has_stuck_links.then_some(now + STUCK_INTERVAL)).min() {
+        if let Some(due) = timer.into_iter().chain(self.next_check).min() {
             self.network.lock().set_alarm(Thread::Watcher(self.rank), due);
         }
     }

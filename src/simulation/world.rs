@@ -3,13 +3,11 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
-use allhands_transport::{Membership, Pipe};
-
+use super::log::Log;
 use super::network::{Network, SharedNetwork, Thread};
 use super::random::Random;
-use super::rank::{Log, Rank};
+use super::rank::Rank;
 use super::scenario::{Mishap, Scenario};
-use super::socket::Socket;
 use crate::ErrorKind;
 
 /// A run that lasts longer, or wakes its threads more often, has hung.
@@ -72,24 +70,13 @@ impl<'a> World<'a> {
     fn new(scenario: &'a Scenario, random: Random) -> Self {
         let size = scenario.size();
         let network = Network::new(scenario.latency, scenario.faults(), random);
-        let mut pipes: Vec<Vec<(usize, Box<dyn Pipe>)>> = (0..size).map(|_| Vec::new()).collect();
-        for one in 0..size {
-            for other in 0..one {
-                let [near, far] = Socket::pair(
-                    &network,
-                    Membership::derive_id(0, &Vec::from_iter(0..size), 0),
-                    [one, other],
-                    scenario.capacity_bytes,
-                );
-                pipes[one].push((other, Box::new(near)));
-                pipes[other].push((one, Box::new(far)));
-            }
+        for rank in 0..size {
             let mut network = network.lock();
             let start = network.random.time(scenario.latency);
-            network.signal(Thread::Watcher(one), start);
-            network.signal(Thread::Caller(one), start);
+            network.signal(Thread::Watcher(rank), start);
+            network.signal(Thread::Caller(rank), start);
         }
-        let ranks = (0..).zip(pipes).map(|(rank, pipes)| Some(Rank::new(rank, scenario, &network, pipes))).collect();
+        let ranks = (0..size).map(|rank| Some(Rank::new(rank, scenario, &network))).collect();
         let history = History { logs: vec![Log::default(); size], struck: None, trace: 0 };
         Self { scenario, network, ranks, history, thaw: Duration::ZERO, resets: Vec::new() }
     }

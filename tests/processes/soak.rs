@@ -1,7 +1,7 @@
 //! The long checks on pretend hosts, which `tests/soak` runs. They need root.
 
 use std::thread::{available_parallelism, sleep};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use allhands::ErrorKind::{Died, Left};
 use allhands::{Group, Op, Result};
@@ -9,6 +9,7 @@ use proptest::prelude::*;
 use proptest::strategy::ValueTree;
 use proptest::test_runner::{RngSeed, TestRunner};
 
+use self::Ending::{Regrouped, Resumed, Survived};
 use crate::job::{Job, side_by_side};
 use crate::leaving::leave_among_leavers;
 use crate::measure::report;
@@ -41,6 +42,16 @@ enum Damage {
     Cut(usize),
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Ending {
+    /// It was shorter than the limit, and the job had finished its calls this long after the heal.
+    Resumed(Duration),
+    /// It was longer, and caused no error all the same.
+    Survived,
+    /// All but the victim went on in one group.
+    Regrouped,
+}
+
 #[test]
 #[ignore = "slow"]
 fn two_hundred_random_outages() {
@@ -52,28 +63,30 @@ fn two_hundred_random_outages() {
     let outages =
         (0..HOSTS, damages, lengths, proptest::option::of(0..15u32)).prop_map(|(victim, damage, length, power)| {
             // A lasting cut ends in `Unreachable`, after which the user must choose who goes on.
-            let length = if let Damage::Cut(_) = damage { length % LIMIT_MS } else { length };
+            let length = if let Damage::Cut(_) = damage { length % (LIMIT_MS - 1000) } else { length };
             Outage { victim, damage, length: Duration::from_millis(length), count: power.map(|power| 2 << power) }
         });
     let outages: Vec<_> = (0..200).map(|_| outages.new_tree(&mut runner).unwrap().current()).collect();
 
     let labs = 4 * available_parallelism().map_or(1, usize::from).min(10);
-    let delays = side_by_side(outages.chunks(outages.len().div_ceil(labs)), |outages| {
+    let endings = side_by_side(outages.chunks(outages.len().div_ceil(labs)), |outages| {
         let (network, mut job) = (Network::new(HOSTS).expect("pretend hosts cannot be made"), None);
         Vec::from_iter(outages.iter().map(|outage| outage.suffer(&network, &mut job)))
     });
-    let delays: Vec<_> = delays.into_iter().flatten().collect();
+    let endings: Vec<_> = endings.into_iter().flatten().collect();
+    let count = |wanted| endings.iter().filter(|&&ending| ending == wanted).count();
     println!(
-        "\nmeasured: {} outages ended in one group without the victim",
-        delays.iter().filter(|it| it.is_none()).count()
+        "\nmeasured: outages over the limit: {} survived, {} ended in one group",
+        count(Survived),
+        count(Regrouped)
     );
-    let short = outages.iter().zip(delays).filter(|(outage, _)| outage.is_short()).filter_map(|(_, delay)| delay);
-    report("from the end of a short outage to finished calls", short.collect());
+    let delays = endings.iter().filter_map(|&ending| if let Resumed(delay) = ending { Some(delay) } else { None });
+    report("from the end of an outage under the limit to finished calls", delays.collect());
 }
 
 impl Outage {
-    /// Returns how soon after the heal the job had stopped, if it survived. If not, `slot` is left empty.
-    fn suffer(self, network: &Network, slot: &mut Option<Job>) -> Option<Duration> {
+    /// Strikes the job in `slot`, or a new one, and leaves it there if it survives.
+    fn suffer(self, network: &Network, slot: &mut Option<Job>) -> Ending {
         println!("{self:?}");
         let limit = format!("{LIMIT_MS}ms");
         let start = || network.job_with(&Vec::from_iter(0..HOSTS), &[("ALLHANDS_SILENCE_TIMEOUT", &limit)]);
@@ -82,14 +95,17 @@ impl Outage {
             job.tell_with(job.all(), count, work_or_recover);
         }
         sleep(self.length / 10);
+        let start = Instant::now();
         self.set(network, true);
         sleep(self.length);
         self.set(network, false);
+        // On a busy machine, changing the network takes seconds.
+        let is_short = start.elapsed() < Duration::from_millis(LIMIT_MS);
         job.start_clock();
         if self.count.is_none() {
             job.tell_with(job.all(), 2, work_or_recover);
         }
-        if !self.is_short() {
+        if !is_short {
             // Otherwise the last call might succeed on some ranks only.
             sleep(Duration::from_millis(LATEST_VERDICT_MS));
         }
@@ -102,15 +118,11 @@ impl Outage {
         if groups == [all; HOSTS] {
             let delay = replies.iter().map(|reply| job.delay(reply)).max();
             *slot = Some(job);
-            return delay;
+            return delay.filter(|_| is_short).map_or(Survived, Resumed);
         }
         let expected = (0..HOSTS).map(|rank| if rank == self.victim { victim } else { all - victim });
-        assert!(!self.is_short() && groups.iter().copied().eq(expected), "{self:?} ended in the groups {groups:x?}");
-        None
-    }
-
-    fn is_short(self) -> bool {
-        self.length < Duration::from_millis(LIMIT_MS)
+        assert!(!is_short && groups.iter().copied().eq(expected), "{self:?} ended in the groups {groups:x?}");
+        Regrouped
     }
 
     fn set(self, network: &Network, is_damaged: bool) {

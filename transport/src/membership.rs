@@ -137,6 +137,11 @@ impl Membership {
         self.parent == parent.id && self.journal.finished() == 0
     }
 
+    /// Whether it is still in its first call, the barrier in which it forms, and that has not failed.
+    pub(crate) fn is_forming(&self) -> bool {
+        self.journal.finished() == 0 && self.obstacle(0).is_none()
+    }
+
     /// How many calls `rank` finished, if it has closed the group.
     pub fn left(&self, rank: usize) -> Option<u64> {
         lock(&self.state).left.get(&rank).copied()

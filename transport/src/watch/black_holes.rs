@@ -5,28 +5,15 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use super::Watch;
+use super::events::StuckLink;
 use super::message::{Stage, Subject};
+use super::state::Watch;
 use crate::fault::Fault;
 
 /// How long a data link must be stuck to be suspected. In an outage, the watch's own link times out before.
 const SUSPICION_TIME: Duration = Duration::from_millis(5500);
 /// By how much the times of a stuck link may be off, since they are only checked now and then.
 const CHECK_TIME: Duration = Duration::from_millis(500);
-
-/// A data link on which the peer's host acknowledges nothing, or that cannot be made for want of an answer. A link is
-/// not stuck merely because its peer does not read.
-#[derive(Clone, Copy, Debug)]
-pub struct StuckLink {
-    /// The identity of its group.
-    pub group: u128,
-    /// The other end.
-    pub peer: usize,
-    /// Since when it has been so.
-    pub since: Instant,
-    /// When a try was last made that is known to have failed. TCP may pause for long between tries.
-    pub last_try: Instant,
-}
 
 impl Watch {
     /// Takes all the data links that are stuck now. Repeat it, about twice a second, until there are none.

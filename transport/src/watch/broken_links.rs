@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::groups::is_forming;
-use super::outages::REFUSAL_GRACE;
-use super::{Loss, Timer, Watch};
+use super::events::Loss;
+use super::state::{Timer, Watch};
+use super::times::REFUSAL_GRACE;
 use crate::fault::Fault;
 use crate::membership::Membership;
 
@@ -57,6 +57,6 @@ impl Watch {
     }
 
     fn forming_world(&self) -> Option<&Arc<Membership>> {
-        self.groups.entered().find(|group| group.parent == 0 && is_forming(group))
+        self.groups.entered().find(|group| group.parent == 0 && group.is_forming())
     }
 }

@@ -12,9 +12,9 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use super::message::{Stage, Subject};
-use super::suspicions::OBJECTION_TIME;
-use super::{Departure, Message, Timer, Watch};
+use super::message::{Departure, Message, Stage, Subject};
+use super::state::{Timer, Watch};
+use super::times::OBJECTION_TIME;
 use crate::fault::Fault;
 use crate::membership::Membership;
 

@@ -1,126 +1,28 @@
-//! The watch's work for groups: which of them a departure ends, and what is remembered of those that ended.
+//! The watch's work for groups: their callers' reports, news of their closes and faults, and which a departure ends.
 
-use std::collections::{BTreeMap, VecDeque};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::departures::Blame;
-use super::origins::{Origin, Origins};
-use super::outages::REFUSAL_GRACE;
-use super::{Action, Departure, Message, Timer, Watch};
+use super::events::{Action, Report};
+use super::message::{Departure, Message};
+use super::origins::Origin;
+use super::state::{Record, Timer, Watch};
+use super::times::REFUSAL_GRACE;
 use crate::fault::Fault;
 use crate::frame::Stamp;
 use crate::membership::Membership;
 
 /// How long a broken link waits for a better explanation, so that nobody blames a neighbour that merely gave up.
 const BROKEN_LINK_GRACE: Duration = Duration::from_secs(2);
-/// How many ended groups are remembered for members that come late, beyond those that this rank is in.
-const KEPT_RECORDS: usize = 4096;
 /// How many of the groups that this rank has closed are repeated to new neighbours.
 const KEPT_CLOSED: usize = 64;
 /// A group with no more members left than this may be too few to carry a flood, if the rest of the job is leaving.
 const FEW_MEMBERS: usize = 16;
 
-/// What a group's callers tell the watch. Ranks are numbered within the group.
-#[derive(Clone, Debug)]
-pub enum Report {
-    /// The latest call is waiting for these ranks. Repeat it while that lasts.
-    Stalled(Vec<usize>),
-    /// A send or receive is waiting for these ranks, or for any if none is listed. Repeat it while that lasts.
-    Expecting(Vec<usize>),
-    /// The link to this rank broke or could not be made, for this reason.
-    Broken(usize, String),
-    /// The latest call has waited this long, lately for these ranks, and gives up. Or it has finished here, and a close
-    /// gives up waiting for these ranks to finish it.
-    TimedOut(Duration, Vec<usize>),
-    /// Something other than a collective has timed out. The group must fail on all ranks: with this fault, unless the
-    /// network is to blame.
-    GaveUp(Fault),
-    /// The group must fail on all ranks.
-    Failed(Fault),
-    /// The same, because of a frame that the given rank sent. That rank may believe that its call succeeded, so it is
-    /// probed until it answers that it knows of the fault.
-    Differs(usize, Fault),
-    /// This rank is done with the group.
-    Closed,
-}
-
-impl Report {
-    /// Whether it says that a call has been waiting for a while.
-    pub(crate) fn is_of_a_wait(&self) -> bool {
-        matches!(self, Self::Stalled(ranks) if !ranks.is_empty()) || matches!(self, Self::Expecting(_))
-    }
-}
-
-#[derive(Default)]
-pub(super) struct Groups {
-    entered: BTreeMap<u128, Arc<Membership>>,
-    records: BTreeMap<u128, Record>,
-    oldest_first: VecDeque<u128>,
-    /// The groups that this rank closed last, each with the members that were still in it, if those were few.
-    closed_here: VecDeque<(u128, Vec<usize>)>,
-    has_closed_a_failed_group: bool,
-    origins: Origins,
-}
-
-/// What has been flooded about a group, whether or not this rank is in it.
-#[derive(Default)]
-struct Record {
-    fault: Option<Fault>,
-    /// The last call of each rank that closed it.
-    closed: BTreeMap<usize, Option<Stamp>>,
-}
-
-impl Groups {
-    pub fn is_any_entered(&self) -> bool {
-        !self.entered.is_empty()
-    }
-
-    pub fn entered(&self) -> impl Iterator<Item = &Arc<Membership>> {
-        self.entered.values()
-    }
-
-    /// Whether a fault of `group` has been flooded.
-    pub fn has_failed(&self, group: u128) -> bool {
-        self.records.get(&group).is_some_and(|record| record.fault.is_some())
-    }
-
-    /// If `member` has closed `group`, the last call that it finished, if any.
-    pub fn last_call(&self, group: u128, member: usize) -> Option<Option<Stamp>> {
-        self.records.get(&group)?.closed.get(&member).copied()
-    }
-
-    /// The ranks that may still be in a group that this rank has closed, for each group in which few are left.
-    pub fn remaining_members(&self) -> impl Iterator<Item = usize> {
-        self.closed_here.iter().flat_map(move |(id, members)| {
-            members.iter().copied().filter(move |&member| self.last_call(*id, member).is_none())
-        })
-    }
-
-    pub fn has_closed_a_failed_group(&self) -> bool {
-        self.has_closed_a_failed_group
-    }
-
-    fn record(&mut self, group: u128) -> &mut Record {
-        if !self.records.contains_key(&group) {
-            if self.oldest_first.len() >= KEPT_RECORDS + self.entered.len() {
-                let oldest = self.oldest_first.iter().position(|id| !self.entered.contains_key(id));
-                oldest.and_then(|place| self.oldest_first.remove(place)).and_then(|id| self.records.remove(&id));
-            }
-            self.oldest_first.push_back(group);
-        }
-        self.records.entry(group).or_default()
-    }
-}
-
 fn calls_through(last: Option<Stamp>) -> u64 {
     last.map_or(0, |stamp| stamp.number.saturating_add(1))
-}
-
-/// A group's first call is the barrier in which it forms.
-pub(super) fn is_forming(group: &Membership) -> bool {
-    group.journal().finished() == 0 && group.obstacle(0).is_none()
 }
 
 impl Watch {

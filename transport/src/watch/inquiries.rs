@@ -1,55 +1,20 @@
 //! Finds out why a call is stuck: a probe asks one rank where it is, and a census asks them all.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use super::departures::Blame;
-use super::groups::is_forming;
-use super::outages::REFUSAL_GRACE;
-use super::{Answer, Message, Timer, Watch};
+use super::message::{Answer, Message};
+use super::state::{Census, Timer, Watch};
+use super::times::{CENSUS_PATIENCE, REFUSAL_GRACE};
 use crate::fault::{Fault, Whereabouts};
 use crate::frame::Stamp;
 use crate::membership::Membership;
 
-/// How long a rank that timed out waits for the others to say where they are.
-pub(super) const CENSUS_PATIENCE: Duration = Duration::from_millis(500);
 /// How many of the ranks that have not answered halfway through a census are dialled.
 const MOST_ASKED_DIRECTLY: usize = 64;
 /// How long a census may be held open to learn whether a suspected member is dead.
 const LONGEST_CENSUS: Duration = Duration::from_secs(6);
-
-#[derive(Default)]
-pub(super) struct Inquiries {
-    /// The peer and group of each unanswered probe. With one at most for each, a stopped peer's socket never fills.
-    /// One for a link that is being dialled goes out when that opens.
-    probes: BTreeSet<(usize, u128)>,
-    censuses: BTreeMap<u128, Census>,
-    /// For each rank, the serial of its latest census and the neighbour by which that came.
-    routes: BTreeMap<usize, (u64, usize)>,
-    census_serial: u64,
-}
-
-struct Census {
-    began: Instant,
-    /// The call that timed out.
-    number: u64,
-    /// Whether that had finished here, so that it is a close that waits for the others to finish it.
-    is_of_a_close: bool,
-    after: Duration,
-    awaited: Vec<usize>,
-    answers: BTreeMap<usize, Whereabouts>,
-}
-
-impl Inquiries {
-    pub fn forget_peer(&mut self, peer: usize) {
-        self.probes.retain(|&(probed, _)| probed != peer);
-    }
-
-    pub fn forget_group(&mut self, id: u128) {
-        self.probes.retain(|&(_, group)| group != id);
-        self.censuses.remove(&id);
-    }
-}
 
 impl Watch {
     /// Whether `peer` has yet to answer a probe about the group of this identity.
@@ -65,15 +30,21 @@ impl Watch {
             if let Some(last) = last.filter(|last| last.number == stamp.number && *last != stamp) {
                 self.fail_mismatch(group, stamp, rank, last);
             }
-        } else if is_forming(group) && has_left {
-            // It never entered the group, so nobody else will say that it has left it.
-            self.note_closed(group.id, peer, None);
+        } else if let Some(leaver) = self.leaver_that_never_entered(group) {
+            // Nobody else will say that it has left the group. `peer` may have seen it go, and be forming another.
+            self.note_closed(group.id, leaver, None);
         } else if stamp.number < group.journal().finished() && (has_left || self.links.has_vanished(peer)) {
             self.set_timer(now + REFUSAL_GRACE, Timer::AssumeFinished { group: group.id, rank });
         } else {
             self.expect(peer, now);
             self.ask(group, peer);
         }
+    }
+
+    /// A member of a `group` that is forming, which has left the job without having closed it.
+    fn leaver_that_never_entered(&self, group: &Membership) -> Option<usize> {
+        let mut departed = self.departed.keys().copied().take_while(|_| group.is_forming());
+        departed.find(|&member| self.has_left(member) && self.active_rank(group, member).is_some())
     }
 
     /// Stops waiting for a rank that is gone to confirm a call that has finished here. Nobody saw it die, so its
@@ -121,7 +92,7 @@ impl Watch {
             }
             None => {
                 let mut siblings = self.groups.entered().filter(|group| group.parent == parent);
-                let instead = siblings.find(|group| is_forming(group) && group.rank_of(peer).is_some());
+                let instead = siblings.find(|group| group.is_forming() && group.rank_of(peer).is_some());
                 answer.forming = instead.map(|group| (group.id, group.members().to_vec()));
             }
         }
@@ -160,7 +131,7 @@ impl Watch {
         // The peer is forming a sibling with other members. That is no mismatch if this rank is in that group too, or
         // if either group holds a rank that is gone, since that group is about to fail.
         if let Some((other, members)) = answer.forming
-            && is_forming(&group)
+            && group.is_forming()
             && members != group.members()
             && self.group(other).is_none()
             && !self.has_ended(other)

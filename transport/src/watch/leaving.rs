@@ -6,33 +6,24 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use super::outages::{HEALING_TIME, PAUSE_AFTER_DIAL};
-use super::{Departure, Loss, Message, Timer, Watch};
+use super::events::Loss;
+use super::message::{Departure, Message};
+use super::state::{Leaving, LinkState, Timer, Watch};
+use super::times::{HEALING_TIME, PAUSE_AFTER_DIAL};
 
-/// How long a rank waits to tell a peer that is stopped, or that it has never had a link to. After a group has failed
+/// How long a rank waits to tell a peer that is stopped, that is cut from it, or that it has never had a link to. After a group has failed
 /// it waits no longer for anyone, since its user is probably trying to end the job.
 const SHORT_WAIT: Duration = Duration::from_secs(2);
 /// How long it waits for a neighbour's outage to end, unless the silence limit is shorter.
 const LONG_WAIT: Duration = Duration::from_secs(60);
-
-pub(super) struct Leaving {
-    /// The peers that must be told, and have no open link.
-    untold: BTreeSet<usize>,
-    short_deadline: Instant,
-    deadline: Instant,
-}
 
 impl Watch {
     /// Tells everyone that this rank is leaving. Serve the watch as before until [`may_exit`](Self::may_exit).
     pub fn say_goodbye(&mut self, now: Instant) {
         self.flood(None, self.goodbye());
         let neighbours = self.outages.peers().filter(|&peer| self.links.is_acquainted_with(peer));
-        let is_untold = |&peer: &usize| {
-            !(self.links.is_open(peer)
-                || self.links.has_vanished(peer)
-                || self.has_departed(peer)
-                || self.has_objected(peer))
-        };
+        let is_untold =
+            |&peer: &usize| !(self.is_greeted(peer) || self.links.has_vanished(peer) || self.has_departed(peer));
         let untold: BTreeSet<_> = neighbours.chain(self.groups.remaining_members()).filter(is_untold).collect();
         untold.iter().for_each(|&peer| self.redial(peer));
 
@@ -44,36 +35,45 @@ impl Watch {
     /// Whether the goodbye is done with, given whether all that was sent on open links `is_delivered` to their hosts.
     pub fn may_exit(&self, is_delivered: bool, now: Instant) -> bool {
         let Some(Leaving { untold, short_deadline, deadline }) = &self.leaving else { return false };
-        let is_in_outage = |peer| self.links.is_acquainted_with(peer) && !self.links.reaches(peer);
-        let is_awaited = |&peer: &usize| !self.has_departed(peer) && (now < *short_deadline || is_in_outage(peer));
+        let is_in_outage =
+            |peer| self.links.is_acquainted_with(peer) && !self.links.reaches(peer) && !self.has_objected(peer);
+        let is_awaited = |&peer: &usize| {
+            !self.has_departed(peer) && !self.is_greeted(peer) && (now < *short_deadline || is_in_outage(peer))
+        };
         now >= *deadline || is_delivered && !untold.iter().any(is_awaited)
     }
 
     /// Ends a new link's first messages with the goodbye, if this rank is leaving.
     pub(super) fn repeat_goodbye(&mut self, peer: usize) {
-        if let Some(leaving) = &mut self.leaving {
-            leaving.untold.remove(&peer);
+        if self.leaving.is_some() {
             self.send(peer, self.goodbye());
         }
     }
 
     pub(super) fn note_goodbye_heard(&mut self, peer: usize) {
-        if self.leaving.is_some() {
+        if let Some(leaving) = &mut self.leaving {
+            leaving.untold.remove(&peer);
             self.hang_up(peer);
         }
     }
 
-    pub(super) fn lose_link_while_leaving(&mut self, peer: usize, loss: Loss, now: Instant) {
+    pub(super) fn lose_link_while_leaving(&mut self, peer: usize, state: LinkState, loss: Loss, now: Instant) {
         let Some(Leaving { untold, .. }) = &mut self.leaving else { return };
         let is_wanted = untold.remove(&peer) || self.links.is_acquainted_with(peer);
-        // A peer that has read the goodbye closes the link.
         let pause = match loss {
-            Loss::Reset if is_wanted => Duration::ZERO,
+            // A peer that has read the goodbye closes the link.
+            Loss::Closed if state == LinkState::Greeted => return,
+            Loss::Closed | Loss::Reset if is_wanted => Duration::ZERO,
             Loss::Silent(_) if is_wanted => PAUSE_AFTER_DIAL,
             _ => return,
         };
         untold.insert(peer);
         self.set_timer(now + pause, Timer::Redial(peer));
+    }
+
+    /// Whether `peer` has a link that it is known to read.
+    fn is_greeted(&self, peer: usize) -> bool {
+        self.links.state(peer) == Some(LinkState::Greeted)
     }
 
     fn goodbye(&self) -> Message {

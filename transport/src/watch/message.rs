@@ -28,6 +28,10 @@ pub enum Message {
     Census { group: u128, asker: usize, serial: u64 },
     /// Answers a probe, or a census along the path by which that came.
     Answer(Answer),
+    /// Asks for a `Pong`, which shows that the link works now, and that all earlier news on it has arrived.
+    Ping,
+    /// Answers a `Ping`.
+    Pong,
     /// The sender has read this many bytes from the link in all. It is for the link's flow control, not for the watch.
     Credit(u64),
 }
@@ -75,7 +79,7 @@ pub struct Suspicion {
 
 /// What a witness cannot reach.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) enum Subject {
+pub enum Subject {
     /// The rank's host, by any connection.
     Host,
     /// The far end of a data link, while the watch's link works.
@@ -84,7 +88,7 @@ pub(super) enum Subject {
 
 /// How far a suspicion has got. It never goes back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) enum Stage {
+pub enum Stage {
     /// Nothing has been heard of the rank.
     Silent,
     /// The rank is known to live, but the trouble lasts.

@@ -11,108 +11,22 @@
 //! A peer that objects, through other ranks, is alive but **cut** from this one. If that lasts for the silence limit
 //! it fails the groups that hold both, and nobody is taken for dead. The dials go on, so a cut can always heal.
 
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::links::LinkState;
-use super::message::{Stage, Subject};
-use super::suspicions::OBJECTION_TIME;
-use super::{Departure, Timer, Watch};
+use super::events::Loss;
+use super::message::{Departure, Message, Stage, Subject};
+use super::state::{LinkState, Outage, Timer, Watch};
+use super::times::{
+    HEALING_TIME, KEEP_ALIVE_INTERVAL, LINK_TIMEOUT, OBJECTION_TIME, PAUSE_AFTER_DIAL, REFUSAL_GRACE, SUSPICION_TIME,
+    SUSPICION_TIME_FROM_FAILURE,
+};
 
-/// How long a dial waits for the peer's host. TCP repeats its first packet ever more rarely, and a new dial does not.
-pub const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
-/// The time within which a rank notices that the network has healed: a dial's timeout, a pause and a handshake.
-pub(super) const HEALING_TIME: Duration = Duration::from_millis(2500);
-/// How long a rank whose host refuses connections has to object. It is nearly always dead, which must be told quickly.
-pub(super) const REFUSAL_GRACE: Duration = Duration::from_millis(300);
-/// How often the kernel asks after a quiet link. An outage may have begun this long after the last answer.
-const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(1);
-/// How long a link may be silent before it is dropped and dialled again, unless the silence limit is shorter.
-const LINK_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long a peer must have been silent to be suspected. It is longer than a link's timeout, so a rank that is cut off
-/// has lost all its links, and knows of its plight, before it suspects anybody.
-const SUSPICION_TIME: Duration = Duration::from_secs(6);
-/// The same from the first failure of a dial or a reset, before which the peer was not known to be silent.
-const SUSPICION_TIME_FROM_FAILURE: Duration = Duration::from_millis(4500);
 /// How long the host of a peer that closed its link has to refuse a new one. A container may be gone by then.
 const REFUSAL_TIME: Duration = Duration::from_millis(200);
-/// The pauses before dialling again, after a link was reset and after a dial failed.
+/// The pause before a link that was reset is dialled again.
 const PAUSE_AFTER_RESET: Duration = Duration::from_millis(20);
-pub(super) const PAUSE_AFTER_DIAL: Duration = Duration::from_millis(250);
-/// A link that is reset after this much silence has timed out at the other end.
-const LONG_SILENCE: Duration = Duration::from_millis(1500);
-
-/// How a link ended, or why it could not be made.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Loss {
-    /// The peer closed the link in good order. A live rank does so only after saying why.
-    Closed,
-    /// The peer, or something on the way, reset the link.
-    Reset,
-    /// The peer's host answered nothing. On a link that was for this long; a dial gives zero.
-    Silent(Duration),
-    /// The peer's host refused the dial, or another process has its port.
-    Refused,
-    /// The dial failed in a way that says nothing of the peer, such as for want of a descriptor.
-    Inconclusive,
-}
-
-impl Loss {
-    /// The loss of a link that was reset when its peer's host had answered nothing for `silence`.
-    pub fn reset_after(silence: Duration) -> Self {
-        if silence >= LONG_SILENCE { Self::Silent(silence) } else { Self::Reset }
-    }
-}
-
-#[derive(Default)]
-pub(super) struct Outages {
-    by_peer: BTreeMap<usize, Outage>,
-    /// When this rank last reached a host that it had no link to. More such news may be about to follow.
-    last_new_contact: Option<Instant>,
-    /// For each peer that has had an outage, until when TCP's back-off may keep its data links quiet.
-    back_off_ends: BTreeMap<usize, Instant>,
-}
-
-/// A time in which this rank cannot reach a peer.
-struct Outage {
-    began: Instant,
-    /// How the peer will be said to have gone, if there is more than silence against it.
-    sign_of_death: Option<Departure>,
-    /// Whether it has outlasted the silence limit with the peer alive.
-    is_lasting_cut: bool,
-}
-
-impl Outages {
-    pub fn has(&self, peer: usize) -> bool {
-        self.by_peer.contains_key(&peer)
-    }
-
-    pub fn count(&self) -> usize {
-        self.by_peer.len()
-    }
-
-    pub fn peers(&self) -> impl Iterator<Item = usize> {
-        self.by_peer.keys().copied()
-    }
-
-    pub fn began_with_a_close(&self, peer: usize) -> bool {
-        self.sign_of_death(peer) == Some(Departure::Died)
-    }
-
-    /// Whether the network may be healing at this moment, so that this rank's view of it is about to change.
-    pub fn is_unsettled(&self, now: Instant) -> bool {
-        self.last_new_contact.is_some_and(|contact| now < contact + OBJECTION_TIME)
-    }
-
-    pub fn back_off_end(&self, peer: usize) -> Option<Instant> {
-        self.back_off_ends.get(&peer).copied()
-    }
-
-    fn sign_of_death(&self, peer: usize) -> Option<Departure> {
-        self.by_peer.get(&peer)?.sign_of_death
-    }
-}
-
+/// The pause before a peer that could not yet be given up is looked at again.
+const RECHECK_PAUSE: Duration = Duration::from_millis(100);
 impl Watch {
     /// For how long the host at the other end of a link may answer nothing before that is a [`Loss::Silent`].
     pub fn link_timeout(&self) -> Duration {
@@ -125,7 +39,7 @@ impl Watch {
         self.hang_up(peer);
         let Some(state) = state else { return };
         if self.leaving.is_some() {
-            return self.lose_link_while_leaving(peer, loss, now);
+            return self.lose_link_while_leaving(peer, state, loss, now);
         }
         let (was_open, is_acquainted) = (state >= LinkState::Open, self.links.is_acquainted_with(peer));
         let mut pause = if was_open { PAUSE_AFTER_RESET } else { PAUSE_AFTER_DIAL };
@@ -168,7 +82,12 @@ impl Watch {
             self.set_timer(suspicion_due, Timer::Suspect(peer));
             self.start_silence_limit(peer, began);
         }
-        self.outages.by_peer.entry(peer).or_insert(Outage { began, sign_of_death: None, is_lasting_cut: false })
+        self.outages.by_peer.entry(peer).or_insert(Outage {
+            began,
+            sign_of_death: None,
+            pinged: None,
+            is_lasting_cut: false,
+        })
     }
 
     fn start_silence_limit(&mut self, peer: usize, last_heard: Instant) {
@@ -215,16 +134,20 @@ impl Watch {
         if self.begin_outage(peer, now, now).sign_of_death.replace(Departure::Refused).is_some() {
             return;
         }
+        // It may have died since it last objected, so it must do so again.
+        self.set_own_suspicion(peer, Subject::Host, Stage::Ended, now);
         self.suspect(peer, now);
         self.set_timer(now + PAUSE_AFTER_DIAL, Timer::Redial(peer));
         // It may have said goodbye during an outage, and the ranks that heard it may take a while to reach this one.
-        let grace = if self.has_a_silent_peer() { HEALING_TIME } else { REFUSAL_GRACE };
+        let grace = if self.has_a_silent_peer(now) { HEALING_TIME } else { REFUSAL_GRACE };
         self.set_timer(now + grace, Timer::DeclareDead(peer, Departure::Refused));
     }
 
-    /// Whether this rank has lost a peer of which nothing at all has been heard since.
-    fn has_a_silent_peer(&self) -> bool {
-        self.outages.peers().any(|peer| self.outages.sign_of_death(peer).is_none() && !self.has_objected(peer))
+    /// Whether this rank has lost a peer of which nothing has been heard since, though it has had time to refuse.
+    fn has_a_silent_peer(&self, now: Instant) -> bool {
+        self.outages.by_peer.iter().any(|(&peer, outage)| {
+            outage.sign_of_death.is_none() && now >= outage.began + REFUSAL_TIME && !self.has_objected(peer)
+        })
     }
 
     pub(super) fn suspect(&mut self, peer: usize, now: Instant) {
@@ -242,6 +165,7 @@ impl Watch {
     /// The outage has now surely lasted for the silence limit. If it ended just before, the next dial will show that.
     /// The wait for that dial counts from now, as this process may itself have been stopped.
     pub(super) fn pass_limit(&mut self, peer: usize, now: Instant) {
+        self.outages.by_peer.entry(peer).and_modify(|outage| outage.pinged = None);
         self.suspect(peer, now);
         self.set_timer(now + HEALING_TIME, Timer::GiveUpPeer(peer));
     }
@@ -249,8 +173,9 @@ impl Watch {
     pub(super) fn give_up_peer(&mut self, peer: usize, now: Instant) {
         let Some(objected) = self.objection_time(peer) else {
             let suspected_for = self.silence_limit.saturating_sub(SUSPICION_TIME_FROM_FAILURE);
-            if !self.declare_silent(vec![peer], suspected_for.max(OBJECTION_TIME), now) {
-                self.set_timer(now + PAUSE_AFTER_DIAL, Timer::GiveUpPeer(peer));
+            if !(self.is_in_touch(peer, now) && self.declare_silent(vec![peer], suspected_for.max(OBJECTION_TIME), now))
+            {
+                self.set_timer(now + RECHECK_PAUSE, Timer::GiveUpPeer(peer));
             }
             return;
         };
@@ -261,12 +186,30 @@ impl Watch {
         let due = objected + HEALING_TIME + if was_late { self.silence_limit } else { Duration::ZERO };
         if now < due {
             self.set_timer(due, Timer::GiveUpPeer(peer));
-        } else if self.has_a_silent_peer() || self.is_in_doubt(peer, now) {
+        } else if self.has_a_silent_peer(now) || self.is_in_doubt(peer, now) {
             // One of the two may be in an outage, which is no cut.
             self.start_silence_limit(peer, now);
         } else {
             self.outages.by_peer.entry(peer).and_modify(|outage| outage.is_lasting_cut = true);
             self.fail_groups_cut_from(peer);
+        }
+    }
+
+    /// Whether this rank would have heard of it, had `peer` come back. Its links to other hosts may look sound only
+    /// because its own outage has just begun. So it pings them, and waits for an answer or for the links to time out.
+    fn is_in_touch(&mut self, peer: usize, now: Instant) -> bool {
+        let others: Vec<_> =
+            self.neighbours(None).filter(|&other| self.hosts[other] != self.hosts[self.rank]).collect();
+        match self.outages.by_peer.get_mut(&peer).filter(|_| !others.is_empty()) {
+            None => true,
+            Some(&mut Outage { pinged: Some(pinged), .. }) => {
+                self.outages.last_pong >= Some(pinged) || now >= pinged + self.link_timeout() + KEEP_ALIVE_INTERVAL
+            }
+            Some(outage) => {
+                outage.pinged = Some(now);
+                others.into_iter().for_each(|other| self.send(other, Message::Ping));
+                false
+            }
         }
     }
 

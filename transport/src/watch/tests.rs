@@ -1,8 +1,13 @@
 //! One rank's watch, with its peers played by the test.
 
-use super::inquiries::CENSUS_PATIENCE;
-use super::outages::REFUSAL_GRACE;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::message::{Stage, Subject};
+use super::times::{CENSUS_PATIENCE, REFUSAL_GRACE};
 use super::*;
+use crate::fault::Fault;
+use crate::membership::Membership;
 
 const LIMIT: Duration = Duration::from_secs(20);
 
@@ -10,6 +15,8 @@ const LIMIT: Duration = Duration::from_secs(20);
 struct Rank {
     watch: Watch,
     group: Arc<Membership>,
+    /// The peers that have been dialled and not answered.
+    dialled: Vec<usize>,
     now: Instant,
 }
 
@@ -19,7 +26,7 @@ impl Rank {
         let mut watch = Watch::new(0, 0..6, LIMIT);
         watch.enter(group.clone(), Instant::now());
         group.journal().begin([0; 2]);
-        Self { watch, group, now: Instant::now() }
+        Self { watch, group, dialled: Vec::new(), now: Instant::now() }
     }
 
     fn in_first_call() -> Self {
@@ -38,6 +45,44 @@ impl Rank {
         self.wait(Duration::ZERO);
     }
 
+    /// Opens links to all neighbours.
+    fn linked() -> Self {
+        let mut rank = Self::in_first_call();
+        [1, 2, 4, 5].into_iter().for_each(|peer| rank.link(peer));
+        rank
+    }
+
+    fn link(&mut self, peer: usize) {
+        self.watch.link_opened(peer, self.now);
+        self.hear(peer, Message::Departed(Vec::new()));
+        self.dialled.retain(|&dialled| dialled != peer);
+    }
+
+    fn hear(&mut self, peer: usize, message: Message) {
+        self.watch.receive(peer, message, self.now);
+        self.wait(Duration::ZERO);
+    }
+
+    fn lose(&mut self, peer: usize, loss: Loss) {
+        self.watch.link_lost(peer, loss, "lost", self.now);
+        self.wait(Duration::ZERO);
+    }
+
+    /// Lets `time` pass, in which every dial fails for want of an answer.
+    fn dial_in_vain(&mut self, time: Duration) {
+        let end = self.now + time;
+        while self.now < end {
+            std::mem::take(&mut self.dialled)
+                .into_iter()
+                .for_each(|peer| self.lose(peer, Loss::Silent(Duration::ZERO)));
+            self.wait(Duration::from_millis(50));
+        }
+    }
+
+    fn departed(&self) -> Vec<usize> {
+        (0..6).filter(|&rank| self.watch.has_departed(rank)).collect()
+    }
+
     /// Lets time pass. Rank 3 refuses connections, and the others never answer.
     fn wait(&mut self, time: Duration) {
         self.now += time;
@@ -45,6 +90,7 @@ impl Rank {
         while let Some(action) = self.watch.next_action() {
             match action {
                 Action::Dial(3) => self.watch.link_lost(3, Loss::Refused, "refused", self.now),
+                Action::Dial(peer) => self.dialled.push(peer),
                 Action::Fail(group, fault) => group.fail(fault),
                 _ => {}
             }
@@ -82,4 +128,91 @@ fn a_rank_that_is_gone_without_a_word_fails_only_a_call_that_needs_it() {
         rank.wait(REFUSAL_GRACE);
         assert_eq!((rank.group.fault(), rank.group.progress(3) == 2), (fault, has_finished));
     }
+}
+
+fn suspicion(rank: usize, witness: usize, stage: Stage) -> Message {
+    Message::Suspicions(vec![Suspicion { rank, witness, subject: Subject::Host, serial: 0, stage }])
+}
+
+#[test]
+fn silence_at_the_start_is_a_matter_of_settings_only_if_no_link_was_made() {
+    let unreachable = Fault::Unreachable { from: 0, to: 1, reason: "lost".into() };
+    for (was_made, fault) in [(false, Some(unreachable)), (true, None)] {
+        let mut rank = Rank::forming();
+        [2, 4].into_iter().chain(was_made.then_some(1)).for_each(|peer| rank.link(peer));
+        rank.dialled.clear();
+        rank.lose(1, Loss::Silent(Duration::ZERO));
+        rank.dial_in_vain(LIMIT / 2);
+        assert_eq!(rank.group.fault(), fault);
+    }
+}
+
+#[test]
+fn a_link_that_cannot_be_made_waits_for_the_verdict_of_a_rank_that_had_one() {
+    let unreachable = Fault::Unreachable { from: 0, to: 1, reason: "lost".into() };
+    let dead = Message::Departed(vec![(1, Departure::Silent)]);
+    for (news, fault) in [(dead, Fault::Silent { rank: 1 }), (suspicion(1, 2, Stage::Alive), unreachable)] {
+        let mut rank = Rank::forming();
+        [2, 4].into_iter().for_each(|peer| rank.link(peer));
+        rank.hear(2, suspicion(1, 2, Stage::Silent));
+        rank.dial_in_vain(LIMIT);
+        assert_eq!(rank.group.fault(), None);
+        rank.hear(2, news);
+        rank.dial_in_vain(LIMIT / 2);
+        assert_eq!(rank.group.fault(), Some(fault));
+    }
+}
+
+#[test]
+fn a_closed_link_is_a_death_only_if_a_new_one_cannot_be_made() {
+    let died = Some(Fault::Died { rank: 1 });
+    let [mut refused, mut unanswered, mut answered] = [(); 3].map(|()| Rank::linked());
+    [&mut refused, &mut unanswered, &mut answered].into_iter().for_each(|rank| rank.lose(1, Loss::Closed));
+    refused.lose(1, Loss::Refused);
+    answered.link(1);
+    assert_eq!(refused.group.fault(), died);
+    [&mut unanswered, &mut answered].into_iter().for_each(|rank| rank.wait(2 * REFUSAL_GRACE));
+    assert_eq!((unanswered.group.fault(), answered.group.fault()), (died, None));
+}
+
+#[test]
+fn a_rank_may_refute_a_refusal() {
+    for (objects, departed) in [(false, vec![1]), (true, Vec::new())] {
+        let mut rank = Rank::linked();
+        rank.lose(1, Loss::Reset);
+        rank.wait(REFUSAL_GRACE);
+        rank.lose(1, Loss::Refused);
+        if objects {
+            rank.hear(2, suspicion(1, 0, Stage::Alive));
+        }
+        rank.wait(REFUSAL_GRACE);
+        assert_eq!(rank.departed(), departed);
+    }
+}
+
+#[test]
+fn a_rank_that_was_stopped_past_the_limit_dials_once_more_before_it_blames() {
+    let mut rank = Rank::linked();
+    rank.lose(1, Loss::Silent(Duration::MAX));
+    rank.wait(10 * LIMIT);
+    rank.watch.host_answered(1, rank.now);
+    rank.wait(10 * LIMIT);
+    assert_eq!((rank.group.fault(), rank.watch.suspected(rank.now)), (None, Vec::new()));
+}
+
+#[test]
+fn a_rank_that_is_cut_off_gives_up_on_all_others_at_once() {
+    let mut rank = Rank::linked();
+    [1, 2, 4, 5].into_iter().for_each(|peer| rank.lose(peer, Loss::Silent(Duration::ZERO)));
+    while rank.departed().is_empty() {
+        rank.dial_in_vain(Duration::from_millis(1));
+    }
+    assert_eq!(rank.departed(), [1, 2, 3, 4, 5]);
+}
+
+#[test]
+fn a_rank_that_finds_itself_listed_gives_up_on_the_side_that_listed_it() {
+    let mut rank = Rank::linked();
+    rank.hear(5, Message::Departed([0, 1, 2, 3].map(|listed| (listed, Departure::Silent)).into()));
+    assert_eq!((rank.departed(), rank.group.fault()), (vec![4, 5], Some(Fault::Split { rank: 5 })));
 }

@@ -6,25 +6,13 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use super::message::{Stage, Subject};
-use super::suspicions::OBJECTION_TIME;
-use super::{Action, Suspicion, Timer, Watch};
+use super::events::{Action, Warning};
+use super::message::{Stage, Subject, Suspicion};
+use super::state::{Timer, Watch};
+use super::times::OBJECTION_TIME;
 
 /// How often the warnings are reviewed while any suspicion is open.
 const REVIEW_INTERVAL: Duration = Duration::from_millis(250);
-
-/// Trouble that has not ended anything yet. A host is named by the lowest rank on it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Warning {
-    /// This host is silent.
-    Silent(usize),
-    /// This rank reaches none of the several other hosts.
-    Isolated,
-    /// These two hosts are alive, and cannot reach each other.
-    Cut([usize; 2]),
-    /// These two hosts reach each other, but a data link between them is stuck.
-    BlackHole([usize; 2]),
-}
 
 impl Watch {
     pub(super) fn review_warnings(&mut self, now: Instant) {
@@ -47,6 +35,9 @@ impl Watch {
 
         let confirmed = self.suspicions.in_stage(Stage::Silent, OBJECTION_TIME, now).chain(self.suspicions.cuts(now));
         let mut due: BTreeSet<_> = confirmed.map(|entry| self.warning_of(entry)).collect();
+        // A host that still hears, but is not heard, objects to suspicions as if it were only cut.
+        let is_silent = |host| silent_hosts.contains(&host) || is_isolated;
+        due.retain(|warning| !matches!(warning, Warning::Cut(hosts) if hosts.iter().copied().any(is_silent)));
         if due.is_empty() || self.outages.is_unsettled(now) {
             return;
         }
