@@ -218,6 +218,8 @@ def test_a_handler_may_destroy_the_group_in_the_middle_of_a_call():
         raise SystemExit
 
     def body(rank):
+        # The first call may take longer to begin than the signal does to come.
+        dist.barrier()
         if rank == 1:
             return failure(lambda: dist.recv(torch.ones(1), 0), "aborted", (0,), "signal handler").kind
         signal.signal(signal.SIGINT, leave)

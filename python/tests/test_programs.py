@@ -39,11 +39,16 @@ def test_the_example_reaches_the_accuracy_of_gloo(device):
 @pytest.mark.parametrize(
     ("backend", "selection", "summary"),
     [
-        ("gloo", ["--list", HERE / "gloo_passes.txt"], "112 passed, 0 failed"),
+        (
+            "gloo",
+            ["--list", HERE / "gloo_passes.txt", "--match", "^(?!test_ddp_logging_data_cpu)"],
+            "111 passed, 0 failed",
+        ),
         ("allhands", ["--like", "mpi", "--match", "all_to_all"], "12 passed, 0 failed"),
     ],
     ids=["in_gloos_place", "all_to_all"],
 )
 def test_the_suite_of_torch(backend, selection, summary):
+    """DDP logs every backend that is not built into torch as "custom", which fails the one test left out."""
     command = PYTHON, HERE / "torch_suite.py", backend, "--world", 3, "--verbose", *selection
     assert summary in run(*command, ALLHANDS_REPLACE_GLOO="1")

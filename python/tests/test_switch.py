@@ -59,6 +59,17 @@ def test_every_spelling_is_ours(backend):
     with_gloo_replaced(body, backend=backend)
 
 
+def test_ddp(device):
+    def body(rank):
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1, bias=False, device=device))
+        model(torch.full((2,), 2.0 * rank, device=device)).backward()
+        assert (model.module.weight.grad.tolist(), dist.group.WORLD.name()) == ([[1, 1]], "gloo")
+        # It could only have come from memory that is not Gloo's.
+        assert "gloo_num_threads" not in model._get_ddp_logging_data()
+
+    with_gloo_replaced(body)
+
+
 def test_it_is_off_by_default():
     with_torch(lambda rank: check_is_real(dist.group.WORLD), 2, backend="gloo")
 

@@ -136,8 +136,14 @@ class ProcessGroup(Collectives, Messages, c10d.ProcessGroup):
     def _get_backend(self, device: torch.device) -> Any:
         return self
 
-    def _get_backend_name(self) -> str:
+    def name(self) -> str:
         return self.origin.backend_name
+
+    _get_backend_name = name
+
+    def getBackendName(self) -> str:
+        """This is what C++ is told. Given "gloo", DDP's logger would look for Gloo's class."""
+        return "allhands"
 
     def _has_hooks(self) -> bool:
         return False

@@ -1,10 +1,7 @@
-"""DDP's built-in hook that compresses to 16 bits, for groups of ours.
-
-Its C++ asserts that a future holds a C++ list, which no future that Python completes does. Torch has the same hook in
-Python, so that is registered in its place.
-"""
+"""Steers DDP around the two parts of its C++ that cannot work with a backend in Python."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -15,7 +12,32 @@ from allhands.torch._member import member_of
 
 @functools.cache
 def install() -> None:
-    register = DistributedDataParallel._register_builtin_comm_hook
+    ddp: Any = DistributedDataParallel
+    ddp._ddp_init_helper = _hiding_gloos_name(ddp._ddp_init_helper)
+    ddp._register_builtin_comm_hook = _compressing_in_python(ddp._register_builtin_comm_hook)
+
+
+def _hiding_gloos_name(initialise: Callable[..., None]) -> Callable[..., None]:
+    """DDP's logger casts the backend of a group named "gloo" to Gloo's class, unchecked, and reads its fields."""
+
+    @functools.wraps(initialise)
+    def method(model: Any, *arguments: Any, **named: Any) -> None:
+        group, types = model.process_group, dist.ProcessGroup.BackendType
+        # A group that is ours as a whole never gives C++ that name.
+        is_misnamed = member_of(group) not in (None, group) and group.name() == "gloo"
+        if is_misnamed:
+            group._set_default_backend(types.CUSTOM)
+        try:
+            initialise(model, *arguments, **named)
+        finally:
+            if is_misnamed:
+                group._set_default_backend(types.GLOO)
+
+    return method
+
+
+def _compressing_in_python(register: Callable[..., None]) -> Callable[..., None]:
+    """The built-in hook asserts that a future holds a C++ list, which none does that Python completes."""
 
     @functools.wraps(register)
     def method(model: Any, comm_hook_type: Any) -> None:
@@ -27,4 +49,4 @@ def install() -> None:
         model.register_comm_hook(model.process_group, fp16_compress_hook)
         model.logger._set_comm_hook_name(str(comm_hook_type))
 
-    DistributedDataParallel._register_builtin_comm_hook = method  # type: ignore[method-assign]
+    return method
