@@ -120,8 +120,13 @@ def timeout_set_by(name):
     return probe
 
 
+def on_the_cpu(ranks):
+    return dist.new_group(ranks, backend=f"cpu:{dist.get_backend()}")
+
+
 def split(target):
-    child = target.split_group([1, 0], timeout=MINUTE, group_name="reversed", group_desc="both")
+    # Earlier versions change the options of the group that is split, and can hang if Gloo serves it two devices.
+    child = on_the_cpu([0, 1]).split_group([1, 0], timeout=MINUTE, group_name="reversed", group_desc="both")
     child.broadcast([result := own()]).wait()
     return child.rank(), child.group_name, child.group_desc, result
 
@@ -179,7 +184,7 @@ PROBES = {
 
 def merged(target):
     """Each rank is a group of one, and the two become one group."""
-    alone = [dist.new_group([rank]) for rank in range(2)][target.rank()]
+    alone = [on_the_cpu([rank]) for rank in range(2)][target.rank()]
     both = alone.merge_remote_group(dist.PrefixStore("merge", target.get_group_store()), 2, MINUTE, "merged")
     both.allreduce([result := own()]).wait()
     return both.size(), result
@@ -201,8 +206,6 @@ DIFFERENCES = {"supports_reconfigure"}
 DIFFERENCES_UNDER_OUR_NAME = {"name", "_get_backend_name"}
 if _bases.Base is _bases.ProcessGroup:
     DIFFERENCES |= {"supports_splitting"}
-    # Gloo hangs in it there. `test_groups.py` has ours.
-    NOT_WALKED |= {"merge_remote_group"}
 
 
 def plain(value):
@@ -279,8 +282,9 @@ def gloo():
 
 def test_every_member_is_really_called(gloo):
     """A member that needs arguments and has no probe would raise alike on both, and so be left out."""
-    has_probe = PROBES.keys() | {name for _, name, index in gloo[0] if index}
-    assert not [key for key, answer in gloo[0].items() if "TypeError" in answer and key[1] not in has_probe]
+    has_forms = {name for _, name, index in gloo[0] if index}
+    refused = {name for (_, name, _), answer in gloo[0].items() if "incompatible function arguments" in answer}
+    assert refused <= has_forms
 
 
 @pytest.mark.parametrize("name", ["allhands", "gloo"])

@@ -70,10 +70,10 @@ def test_ranks_may_destroy_or_abort_a_group_at_different_times(backend):
 
 def test_split_group():
     def body(rank):
-        split = dist.group.WORLD.split_group([2, 0], timeout=timedelta(seconds=77), group_name="pair")
+        split = dist.group.WORLD.split_group([0, 2], timeout=timedelta(seconds=77), group_name="pair")
         assert (split is None) == (rank == 1)
         if split is not None:
-            assert (split.rank(), split.group_name, total(10**rank, split)) == (1 - rank // 2, "pair", 101)
+            assert (split.rank(), split.group_name, total(10**rank, split)) == (rank // 2, "pair", 101)
             assert allhands.torch.group_of(split).timeout == 77
         # Earlier versions split only a default group that is bound to an accelerator.
         if torch.__version__ >= "2.15":

@@ -73,6 +73,8 @@ class ProcessGroup(Collectives, Messages, c10d.ProcessGroup):
     ) -> "ProcessGroup | None":
         if self._rank not in ranks:
             return None
+        # These versions of torch number the members in their old order.
+        ranks = sorted(ranks)
         name = group_name or f"{self._name}:split:{list(ranks)}"
         store = dist.PrefixStore(f"{name}/", self.origin.store)
         child = self._split_off(store, ranks, name, timeout or (opts or self.options)._timeout)

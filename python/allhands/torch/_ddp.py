@@ -24,14 +24,19 @@ def _hiding_gloos_name(initialise: Callable[..., None]) -> Callable[..., None]:
     def method(model: Any, *arguments: Any, **named: Any) -> None:
         group, types = model.process_group, dist.ProcessGroup.BackendType
         # A group that is ours as a whole never gives C++ that name.
-        is_misnamed = member_of(group) not in (None, group) and group.name() == "gloo"
-        if is_misnamed:
-            group._set_default_backend(types.CUSTOM)
+        if member_of(group) in (None, group) or group.name() != "gloo":
+            initialise(model, *arguments, **named)
+            return
+        # A group's name is that of its default backend's type.
+        device = next(device for device in group._device_types if member_of(group, [device]))
+        backend = group._get_backend(device)
+        group._register_backend(device, types.CUSTOM, backend)
+        group._set_default_backend(types.CUSTOM)
         try:
             initialise(model, *arguments, **named)
         finally:
-            if is_misnamed:
-                group._set_default_backend(types.GLOO)
+            group._register_backend(device, types.GLOO, backend)
+            group._set_default_backend(types.GLOO)
 
     return method
 
