@@ -6,7 +6,7 @@ use super::interface::Body;
 use super::term::{Term, total_weight};
 use super::vector::{Element, Float, Holds, Vector};
 
-/// Folds floats `E` by rule `R`, in elements `L` and then singly.
+/// Folds floats `E` by rule `R`, a vector `L` at a time and then singly.
 ///
 /// Each step takes all the terms through registers before it stores. So 16-bit floats are rounded only once, and the
 /// destination may be any term.

@@ -7,6 +7,8 @@ use half::{bf16, f16};
 use super::floats::{self, FloatFold};
 use super::integers::{self, Integer, IntegerFold};
 use super::interface::{Body, Entry, Instructions};
+#[cfg(target_arch = "aarch64")]
+use super::neon::Neon;
 use super::vector::{Element, Holds};
 #[cfg(target_arch = "x86_64")]
 use super::x86::{Avx2, Avx512};
@@ -26,6 +28,8 @@ pub(super) static INSTRUCTION_SETS: &[InstructionSet] = &[
     InstructionSet::of::<Avx512>("avx512"),
     #[cfg(target_arch = "x86_64")]
     InstructionSet::of::<Avx2>("avx2"),
+    #[cfg(target_arch = "aarch64")]
+    InstructionSet::of::<Neon>("neon"),
     InstructionSet::of::<Portable>("portable"),
 ];
 
@@ -56,7 +60,7 @@ impl InstructionSet {
     }
 }
 
-/// Whatever the build's target always has: SSE2 on x86-64, NEON on AArch64.
+/// Plain arrays, which the compiler may vectorise with what the build's target always has.
 struct Portable;
 
 impl Instructions for Portable {

@@ -5,7 +5,8 @@
 //!
 //! The built-in kernels in `floats` and `integers` are written once and compiled for each instruction set, and
 //! `instructions` picks a set at run time. The compiler vectorises the integers' plain loops. Floats are converted and
-//! held in registers across terms, which it does poorly, so they use the explicit vectors of `vector` and `x86`.
+//! held in registers across terms, which it does poorly, so they use the explicit vectors of `vector`, `x86`
+//! and `neon`.
 
 /// `for index in 0..count`, but several times faster in an unoptimised build, where a range is a chain of calls.
 macro_rules! each {
@@ -18,11 +19,30 @@ macro_rules! each {
     }};
 }
 
+/// An expression for each half of a pair. A closure would not be compiled with its caller's instructions.
+#[cfg(any(target_arch = "aarch64", target_arch = "x86_64"))]
+macro_rules! both {
+    ($half:ident => $value:expr) => {
+        [
+            {
+                let $half = 0;
+                $value
+            },
+            {
+                let $half = 1;
+                $value
+            },
+        ]
+    };
+}
+
 mod custom;
 mod floats;
 mod instructions;
 mod integers;
 mod interface;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod op;
 mod term;
 #[cfg(test)]

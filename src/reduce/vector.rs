@@ -17,8 +17,8 @@ pub(super) trait Vector: Copy {
 
     /// NaN wins, and −0 is less than +0.
     ///
-    /// It joins the bits of `a < b ? a : b` and `b < a ? b : a`. They agree unless the operands are zeros or one is
-    /// NaN, and then they are the two operands, whose union keeps the minus sign or the NaN.
+    /// Where no instruction does that, it joins the bits of `a < b ? a : b` and `b < a ? b : a`. They agree unless the
+    /// operands are zeros or one is NaN, and then they are the two operands, whose union keeps the minus sign or the NaN.
     unsafe fn least(self, other: Self) -> Self;
 
     #[inline(always)]
@@ -176,11 +176,11 @@ impl<F: Float, const COUNT: usize> Vector for [F; COUNT] {
     }
 }
 
-/// Vector of `f32` and `f64` are their own elements.
+/// `f32` and `f64` need no conversion.
 impl<F: Float, L: Vector<Float = F>> Holds<F> for L {
     #[inline(always)]
     unsafe fn load(source: *const F) -> Self {
-        // SAFETY: the caller vouches for `COUNT` floats, which is all that elements are made of.
+        // SAFETY: the caller vouches for `COUNT` floats, and a vector is nothing else.
         unsafe { source.cast::<Self>().read_unaligned() }
     }
 

@@ -1,4 +1,4 @@
-//! AVX2 and AVX-512. Vector are pairs of vectors, since one vector of 16-bit floats widens to two.
+//! AVX2 and AVX-512. A [`Vector`] is a pair of registers, since one register of 16-bit floats widens to two.
 //!
 //! Nothing here but `enter` has a `target_feature`, which would rule out `inline(always)`.
 
@@ -49,14 +49,14 @@ impl Instructions for Avx512 {
     }
 }
 
-/// Implements [`Vector`] for a pair of vectors. A comparison gives a mask, which `bits` turns into one bit a element, and
-/// by which `blend` takes its second vector rather than its first.
-macro_rules! elements {
+/// Implements [`Vector`] for a pair of registers. A comparison gives a mask, which `bits` turns into one bit for each
+/// element, and by which `blend` takes its second register rather than its first.
+macro_rules! vector {
     (
-        $vector:ty: $float:ty, $splat:ident, $add:ident, $multiply:ident, $divide:ident, $min:ident, $or:ident,
+        $register:ty: $float:ty, $splat:ident, $add:ident, $multiply:ident, $divide:ident, $min:ident, $or:ident,
         $and_not:ident, $compare:ident, bits: $bits:expr, blend: $blend:ident
     ) => {
-        impl Vector for [$vector; 2] {
+        impl Vector for [$register; 2] {
             type Float = $float;
             const COUNT: usize = size_of::<Self>() / size_of::<$float>();
 
@@ -112,7 +112,7 @@ macro_rules! elements {
             unsafe fn canonical(self) -> Self {
                 // SAFETY: the caller vouches for the processor.
                 unsafe {
-                    // One comparison finds a NaN in either vector, and there is seldom one.
+                    // One comparison finds a NaN in either register, and there is seldom one.
                     if $bits($compare::<_CMP_UNORD_Q>(self[0], self[1])) == 0 {
                         return self;
                     }
@@ -124,35 +124,19 @@ macro_rules! elements {
     };
 }
 
-/// An expression for each half of a pair. A closure would not be compiled with its caller's instructions.
-macro_rules! both {
-    ($half:ident => $value:expr) => {
-        [
-            {
-                let $half = 0;
-                $value
-            },
-            {
-                let $half = 1;
-                $value
-            },
-        ]
-    };
-}
-
-elements! {
+vector! {
     __m256: f32, _mm256_set1_ps, _mm256_add_ps, _mm256_mul_ps, _mm256_div_ps, _mm256_min_ps, _mm256_or_ps,
     _mm256_andnot_ps, _mm256_cmp_ps, bits: _mm256_movemask_ps, blend: blend_singles
 }
-elements! {
+vector! {
     __m256d: f64, _mm256_set1_pd, _mm256_add_pd, _mm256_mul_pd, _mm256_div_pd, _mm256_min_pd, _mm256_or_pd,
     _mm256_andnot_pd, _mm256_cmp_pd, bits: _mm256_movemask_pd, blend: blend_doubles
 }
-elements! {
+vector! {
     __m512: f32, _mm512_set1_ps, _mm512_add_ps, _mm512_mul_ps, _mm512_div_ps, _mm512_min_ps, _mm512_or_ps,
     _mm512_andnot_ps, _mm512_cmp_ps_mask, bits: u16::from, blend: _mm512_mask_blend_ps
 }
-elements! {
+vector! {
     __m512d: f64, _mm512_set1_pd, _mm512_add_pd, _mm512_mul_pd, _mm512_div_pd, _mm512_min_pd, _mm512_or_pd,
     _mm512_andnot_pd, _mm512_cmp_pd_mask, bits: u8::from, blend: _mm512_mask_blend_pd
 }
@@ -206,7 +190,7 @@ impl Holds<f16> for [__m512; 2] {
     }
 }
 
-/// The first vector holds the even elements and the second the odd, which takes no shuffle.
+/// The first register holds the even elements and the second the odd, which takes no shuffle.
 impl Holds<bf16> for [__m256; 2] {
     #[inline(always)]
     unsafe fn load(source: *const bf16) -> Self {
@@ -218,7 +202,7 @@ impl Holds<bf16> for [__m256; 2] {
         }
     }
 
-    /// Gathers the bits to keep into one vector and those to drop into another, and so rounds all elements at once.
+    /// Gathers the bits to keep into one register and those to drop into another, and so rounds all elements at once.
     #[inline(always)]
     unsafe fn store(self, destination: *mut bf16) {
         // SAFETY: the caller vouches for sixteen elements and the processor.

@@ -130,7 +130,7 @@ mod tests {
     #[test]
     fn a_long_copy_is_exact_at_every_alignment() {
         let source: Vec<u8> = (0..5000u32).map(|at| (at % 251) as u8 + 1).collect();
-        for (start, bytes) in (0..LINE_BYTES).flat_map(|start| (4090..4170).map(move |bytes| (start, bytes))) {
+        for (start, bytes) in (0..64).flat_map(|start| (4090..4170).map(move |bytes| (start, bytes))) {
             let cache_policy = if bytes % 2 == 0 { CachePolicy::Bypass } else { CachePolicy::Keep };
             let mut destination = vec![0; 5000];
             // SAFETY: both ranges lie within their vectors.
