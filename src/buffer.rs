@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::fmt;
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use allhands_transport::Run;
@@ -93,6 +94,14 @@ impl RawBuffer {
             _ => View::of_runs(regions.iter().map(run).collect::<Result<Vec<_>>>()?, element, place)?,
         };
         Ok(Self { view, _owner: Box::new(owner) })
+    }
+
+    /// The same memory as elements of `bytes` each that are no numbers, if it holds a whole number of them. It is for
+    /// the C interface, with [`Reduction::untyped`](crate::Reduction::untyped).
+    #[doc(hidden)]
+    pub fn untyped(mut self, bytes: NonZeroUsize) -> Option<Self> {
+        self.view.element = Element { dtype: None, bytes: bytes.get() };
+        (self.view.bytes() % bytes == 0).then_some(self)
     }
 
     /// The number of elements in all regions.

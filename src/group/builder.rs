@@ -285,6 +285,19 @@ impl Builder {
         self.config.settings.field(name)
     }
 
+    /// Changes the setting of this name to what `text` would mean in its variable, for the C interface.
+    #[doc(hidden)]
+    pub fn parse_setting(mut self, name: &str, text: &str) -> Self {
+        let field = self.field(name).ok_or_else(|| format!("there is no setting called {name:?}"));
+        if let Err(error) = field.and_then(|field| field.parse(name, text)) {
+            self.error.get_or_insert(error);
+        }
+        if let ("store", Some(store)) = (name, &self.config.settings.store) {
+            self.config.rendezvous = Rendezvous::Named(store.clone());
+        }
+        self
+    }
+
     fn checked(self) -> Result<Config> {
         self.error.map_or(Ok(self.config), |text| Err(Error::new(ErrorKind::Settings, [], text)))
     }

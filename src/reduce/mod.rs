@@ -52,6 +52,7 @@ mod vector;
 mod x86;
 
 use std::fmt;
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use allhands_transport::{Run, ThreadPool};
@@ -99,6 +100,17 @@ impl Reduction {
     /// slice always holds the lower ones. That rules out some of the faster algorithms.
     pub fn ordered<T: Pod>(function: impl Fn(&mut [T], &[T]) + Send + Sync + 'static) -> Self {
         Self(Kind::Custom(Arc::new(Custom::new(function, true))))
+    }
+
+    /// A reduction of elements whose size is known only at run time, for the C interface. `function` is given the left
+    /// elements, the right ones and their number. Both lists are aligned for any type of that size, up to 64 bytes.
+    #[doc(hidden)]
+    pub fn untyped(
+        element_bytes: NonZeroUsize,
+        is_ordered: bool,
+        function: impl Fn(*mut u8, *const u8, usize) + Send + Sync + 'static,
+    ) -> Self {
+        Self(Kind::Custom(Arc::new(Custom::untyped(element_bytes.get(), is_ordered, function))))
     }
 
     /// The op, unless this is a user's function.

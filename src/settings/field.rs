@@ -63,6 +63,11 @@ impl Field<'_> {
         outcome.map_err(|error| format!("{variable}: {error}"))
     }
 
+    /// Takes `text` as it would a variable's. An error calls the setting `name`.
+    pub(crate) fn parse(self, name: &str, text: &str) -> Result<(), String> {
+        self.read(&Environment::new([(name, text)]), name)
+    }
+
     /// Refuses a value that is out of range, in the words of a builder's method called `name`.
     pub(super) fn check(self, name: &str) -> Result<(), String> {
         let requirement = match self {

@@ -37,7 +37,8 @@ def main() -> int:
     arguments = parser.parse_args()
 
     differences: list[str] = []
-    for name, surface in [("rust.txt", rust), ("python.txt", python), ("command-line.txt", command_line)]:
+    surfaces = {"rust.txt": rust, "python.txt": python, "c.txt": c, "command-line.txt": command_line}
+    for name, surface in surfaces.items():
         path, lines = HERE / name, [f"{line}\n" for line in surface()]
         if arguments.update:
             path.write_text("".join(lines))
@@ -153,6 +154,16 @@ def decorators(node: ast.ClassDef | ast.FunctionDef) -> str:
 
 def is_public(name: str) -> bool:
     return not name.startswith("_") or name.endswith("__")
+
+
+def c() -> Iterator[str]:
+    """Reads the header, which `c/header` holds to the source. A struct is one line: its layout is a promise."""
+    header = re.sub(r"//.*", "", (ROOT / "c/include/allhands.h").read_text()).replace("ALLHANDS_UNREAD_ ", "")
+    yield from sorted(re.findall(r"^#define \w+ -?\d+$", header, re.MULTILINE))
+    code = re.sub(r"^#ifdef __cplusplus.*?^#endif|^#[^\n]*", "", header, flags=re.MULTILINE | re.DOTALL)
+    yield from sorted(
+        " ".join(declaration.split()) for declaration in re.findall(r"(?:[^;{]|{.*?})+;", code, re.DOTALL)
+    )
 
 
 def command_line() -> Iterator[str]:
