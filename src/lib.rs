@@ -62,7 +62,7 @@ pub use crate::dtype::DType;
 pub use crate::error::{Error, ErrorKind, Failed, Result};
 #[doc(hidden)]
 pub use crate::group::Gathering;
-pub use crate::group::{Builder, Connecting, Group, LinkKind, Started, Work};
+pub use crate::group::{Builder, Connecting, Elastic, Group, LinkKind, Started, Work};
 #[doc(hidden)]
 pub use crate::insight::timeline::merge as merge_timelines;
 pub use crate::insight::{CacheStats, CallStats, Stats};

@@ -56,7 +56,7 @@ impl Job {
     /// Runs the same command as `ranks` ranks, and returns the exit status.
     pub fn start(&self, ranks: usize, invocation: &Invocation) -> Result<u8> {
         let command = [&invocation.relaunch[..], &["--as-rank".into()], &invocation.args].concat();
-        Launch { command, ranks, keep_going: false, labels: false, bind: !self.no_bind }.run()
+        Launch { command, ranks, keep_going: false, restarts: 0, labels: false, bind: !self.no_bind }.run()
     }
 }
 

@@ -20,11 +20,14 @@ pub struct Options {
     /// Let the other ranks go on when one fails
     #[arg(long)]
     keep_going: bool,
+    /// Start a rank that fails again, as a newcomer to an elastic job, up to N times in all
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    restarts: usize,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
 }
 
-pub fn main(Options { ranks, keep_going, command }: Options) -> Result<u8> {
-    Launch { command, ranks, keep_going, labels: true, bind: false }.run()
+pub fn main(Options { ranks, keep_going, restarts, command }: Options) -> Result<u8> {
+    Launch { command, ranks, keep_going, restarts, labels: true, bind: false }.run()
 }

@@ -23,6 +23,7 @@ class Options:
     timeout: float | timedelta | str | None = None
     connect_timeout: float | timedelta | str | None = None
     silence_timeout: float | timedelta | str | None = None
+    majority: bool | None = None
     transport: str | None = None
     algorithm: str | None = None
     reproducible: bool | None = None

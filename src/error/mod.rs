@@ -61,6 +61,10 @@ pub enum ErrorKind {
     Closed,
     /// The group belongs to the process from which this one was forked. No ranks.
     Forked,
+    /// The other ranks of an [`Elastic`](crate::Elastic) job have gone on without this one. No ranks.
+    Replaced,
+    /// Too few ranks of an [`Elastic`](crate::Elastic) job remain for it to go on. No ranks.
+    Minority,
 }
 
 impl Error {

@@ -57,15 +57,23 @@ impl Builder {
     /// As [`from_env`](Self::from_env), but `None` if no launcher started this process.
     pub fn try_from_env() -> Result<Option<Self>> {
         let launch = Launch::from_env().map_err(|text| Error::new(ErrorKind::Settings, [], text))?;
-        Ok(launch.map(|Launch { rank, size, address, torch_store, run }| {
+        Ok(launch.map(|Launch { rank, size, address, torch_store, run, is_newcomer }| {
             let mut builder = Self::new(rank, size);
-            builder.config.run = run;
+            (builder.config.run, builder.config.is_newcomer) = (run, is_newcomer);
             if let (Rendezvous::Unknown, Some((host, port))) = (&builder.config.rendezvous, address) {
                 builder.config.rendezvous =
                     if torch_store { Rendezvous::TorchAddress(host, port) } else { Rendezvous::Address(host, port) };
             }
             builder
         }))
+    }
+
+    /// Starts describing a process that joins a running [`Elastic`](crate::Elastic) job, by
+    /// [`connect_elastic`](Self::connect_elastic). It needs the job's address or store, and its settings.
+    pub fn newcomer() -> Self {
+        let mut builder = Self::new(0, 1);
+        builder.config.is_newcomer = true;
+        builder
     }
 
     pub(crate) fn new(rank: usize, size: usize) -> Self {
@@ -78,6 +86,7 @@ impl Builder {
             config: Config {
                 rank,
                 size,
+                is_newcomer: false,
                 rendezvous,
                 run: String::new(),
                 settings,
@@ -127,6 +136,12 @@ impl Builder {
     /// standard error. A process that is killed is noticed at once, whatever this is.
     pub fn silence_timeout(self, timeout: Duration) -> Self {
         self.set(|settings| settings.silence_timeout = timeout)
+    }
+
+    /// Whether an [`Elastic`](crate::Elastic) job goes on only with more than half of its last agreed ranks, less those
+    /// that left on purpose. Then at most one side of a split network does. It must be the same on all ranks.
+    pub fn majority(self, required: bool) -> Self {
+        self.set(|settings| settings.majority = required)
     }
 
     /// Whether ranks of one host share memory. It must be the same on all ranks.
@@ -298,7 +313,7 @@ impl Builder {
         self
     }
 
-    fn checked(self) -> Result<Config> {
+    pub(super) fn checked(self) -> Result<Config> {
         self.error.map_or(Ok(self.config), |text| Err(Error::new(ErrorKind::Settings, [], text)))
     }
 

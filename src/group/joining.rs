@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use allhands_algorithms::CostModel;
 use allhands_transport::ForeignPool;
+use allhands_transport::elastic::{ChangeError, ElasticOptions};
 use allhands_transport::net::{Credentials, NetOptions, TlsFiles};
 use allhands_transport::rendezvous::{JoinError, JoinOptions, Joined, MAX_RANKS, StoreLocation, join, open_store};
 use allhands_transport::roster::{HostKey, Roster};
@@ -85,6 +86,8 @@ pub struct Gathering {
 pub(crate) struct Config {
     pub rank: usize,
     pub size: usize,
+    /// Whether it joins a running job, which gives it a rank and a size.
+    pub is_newcomer: bool,
     pub rendezvous: Rendezvous,
     pub run: String,
     pub settings: Settings,
@@ -109,10 +112,11 @@ pub(crate) enum Rendezvous {
 impl Config {
     pub fn connect(mut self, aborted: &Arc<AtomicBool>) -> Result<Group> {
         let (start, timeout) = (Instant::now(), self.settings.connect_timeout.min(MAX_CONNECT_TIMEOUT));
-        self.check()?;
-        insight::prepare_directories(&mut self.settings).map_err(bad_setting)?;
-        let costs =
-            self.settings.tuning.as_deref().map_or(Ok(CostModel::default()), tuning::load).map_err(bad_setting)?;
+        if self.is_newcomer {
+            let text = "this process is to join a running job (ALLHANDS_JOIN), which only an elastic one allows";
+            return Err(bad_setting(text.into()));
+        }
+        let costs = self.prepare()?;
 
         // An abort reaches the first barrier the way an interruption does, and means nothing after it.
         let is_forming = Arc::new(AtomicBool::new(true));
@@ -121,28 +125,58 @@ impl Config {
             forming.load(Relaxed) && aborted.load(Relaxed) || interrupt.as_ref().is_some_and(|interrupt| interrupt())
         });
 
-        let Self { rank, size, ref settings, .. } = self;
+        let Self { rank, size, .. } = self;
         let (location, run, net, agreed) =
             (self.location(timeout, &*interrupt)?, self.run.clone(), self.net_options(), self.agreed(&costs));
         let options = JoinOptions { rank, size, location, run, patience: timeout, net, agreed, cancelled: &*interrupt };
-        let Joined { roster, connector, server } = join(options).map_err(explain)?;
+        let joined = join(options).map_err(explain)?;
 
+        let time_left = || timeout.saturating_sub(start.elapsed()).max(MIN_FORMING_TIMEOUT);
+        let group = self.form(rank, joined, costs, interrupt, time_left)?;
+        is_forming.store(false, Relaxed);
+        tracing::info!(rank, size, took = ?start.elapsed(), "joined");
+        Ok(group)
+    }
+
+    /// Starts the endpoint of ranks that have met, and passes the first barrier with them.
+    pub fn form(
+        &self,
+        rank: usize,
+        Joined { roster, connector, server }: Joined,
+        costs: CostModel,
+        interrupt: Interrupt,
+        time_left: impl Fn() -> Duration,
+    ) -> Result<Group> {
         let hooks = Hooks {
             interrupt,
             is_interrupt_reentrant: self.is_interrupt_reentrant,
             foreign_pool: self.foreign_pool.clone(),
         };
         let (runtime, world) =
-            Runtime::start(self.apply_pretend_hosts(roster), rank, connector, settings, costs, hooks)?;
-        let group = Group::new(&runtime, world, settings.clone(), Purpose::User)?;
-        let time_left = || timeout.saturating_sub(start.elapsed()).max(MIN_FORMING_TIMEOUT);
+            Runtime::start(self.apply_pretend_hosts(roster), rank, connector, &self.settings, costs, hooks)?;
+        let group = Group::new(&runtime, world, self.settings.clone(), Purpose::User)?;
         group.with_timeout(time_left()).barrier()?;
         drop(server);
         group.start_timeline(time_left())?;
         runtime.endpoint.await_watch(WATCH_TIMEOUT);
-        is_forming.store(false, Relaxed);
-        tracing::info!(rank, size, took = ?start.elapsed(), "joined");
         Ok(group)
+    }
+
+    /// Gets ready for a job whose ranks come and go. A named store is opened once, for all its epochs.
+    pub fn prepare_elastic(&mut self) -> Result<(CostModel, ElasticOptions)> {
+        if self.is_newcomer && matches!(self.rendezvous, Rendezvous::Unknown) {
+            return Err(bad_setting("a newcomer needs the job's address or store: set ALLHANDS_ADDR".into()));
+        }
+        let (costs, Settings { connect_timeout, majority, silence_timeout, .. }) = (self.prepare()?, &self.settings);
+        let location = self.location(*connect_timeout, &|| self.interrupt.as_ref().is_some_and(|hook| hook()))?;
+        if let StoreLocation::Store(store) = &location {
+            self.rendezvous = Rendezvous::Store(store.clone());
+        }
+        let (run, net, agreed) = (self.run.clone(), self.net_options(), self.agreed(&costs));
+        Ok((
+            costs,
+            ElasticOptions { location, run, net, agreed, needs_majority: *majority, silence_limit: *silence_timeout },
+        ))
     }
 
     pub fn gather(self) -> Result<Gathering> {
@@ -178,6 +212,13 @@ impl Config {
         });
         let store = store.map_err(|error| Error::system("return to the store", &error))?;
         Ok(Gathering { rank, roster, store, _server: server })
+    }
+
+    /// Checks the settings, makes their directories and reads their costs.
+    fn prepare(&mut self) -> Result<CostModel> {
+        self.check()?;
+        insight::prepare_directories(&mut self.settings).map_err(bad_setting)?;
+        self.settings.tuning.as_deref().map_or(Ok(CostModel::default()), tuning::load).map_err(bad_setting)
     }
 
     fn check(&self) -> Result<()> {
@@ -244,4 +285,17 @@ fn explain(error: JoinError) -> Error {
         _ => ErrorKind::Connect,
     };
     Error::new(kind, error.ranks(), error.to_string())
+}
+
+pub(super) fn explain_change(error: ChangeError) -> Error {
+    let kind = match error {
+        ChangeError::Replaced => ErrorKind::Replaced,
+        ChangeError::Minority { .. } => ErrorKind::Minority,
+        ChangeError::Setting(_) => ErrorKind::Settings,
+        ChangeError::Refused(_) => ErrorKind::Connect,
+        ChangeError::TimedOut(_) => ErrorKind::Timeout,
+        ChangeError::Cancelled => ErrorKind::Aborted,
+        ChangeError::System(_) => ErrorKind::System,
+    };
+    Error::new(kind, [], error.to_string())
 }

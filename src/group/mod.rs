@@ -4,6 +4,7 @@ mod blocking;
 mod builder;
 #[cfg(feature = "cuda-unversioned")]
 mod devices;
+mod elastic;
 mod exporter;
 mod insight;
 mod joining;
@@ -21,6 +22,7 @@ use allhands_transport::Membership;
 use parking_lot::Mutex;
 
 pub use self::builder::Builder;
+pub use self::elastic::Elastic;
 pub use self::joining::{Connecting, Gathering};
 pub use self::starting::Started;
 pub use self::work::Work;

@@ -1,7 +1,7 @@
 //! Reads this process's place in a job from the variables that its launcher set.
 
 use super::Environment;
-use super::parse::{DEFAULT_PORT, parse_count, parse_host_and_port, parse_port};
+use super::parse::{DEFAULT_PORT, parse_count, parse_host_and_port, parse_port, parse_switch};
 
 /// What a launcher says about this process.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -15,6 +15,8 @@ pub(crate) struct Launch {
     pub torch_store: bool,
     /// The same on every rank, and different from other runs' as far as the launcher tells them apart. May be empty.
     pub run: String,
+    /// Whether it is to join a running job. Its rank and size then mean nothing, and it needs no launcher.
+    pub is_newcomer: bool,
 }
 
 impl Launch {
@@ -24,16 +26,12 @@ impl Launch {
     }
 
     pub(super) fn read(environment: &Environment) -> Result<Option<Self>, String> {
-        let Some(launcher) = Launcher::detect(environment)? else { return Ok(None) };
-        let (rank_name, size_name) = launcher.rank_and_size_names();
-        let rank = require(environment, rank_name, size_name, 0)?;
-        let size = require(environment, size_name, rank_name, 1)?;
-        if rank >= size {
-            return Err(format!(
-                "{rank_name} is {rank} and {size_name} is {size}; expected a rank from 0 to {}",
-                size - 1
-            ));
-        }
+        let is_newcomer = environment.parse("ALLHANDS_JOIN", parse_switch)?.unwrap_or(false);
+        let (launcher, (rank, size)) = match Launcher::detect(environment)? {
+            Some(launcher) => (launcher, launcher.rank_and_size(environment)?),
+            None if is_newcomer => (Launcher::Torch, (0, 1)),
+            None => return Ok(None),
+        };
         let is_local = launcher.is_local(environment, size);
         let run = launcher.run(environment, is_local)?;
 
@@ -44,7 +42,7 @@ impl Launch {
         let (host, port) = match given {
             Some(address) => address,
             None if size == 1 || environment.has("ALLHANDS_STORE") => {
-                return Ok(Some(Self { rank, size, address: None, torch_store: false, run }));
+                return Ok(Some(Self { rank, size, address: None, torch_store: false, run, is_newcomer }));
             }
             None if is_local => ("127.0.0.1".to_owned(), None),
             None => (launcher.first_host(environment)?, None),
@@ -57,7 +55,7 @@ impl Launch {
         // torch compares with this exact spelling too.
         let torch_store =
             environment.text("TORCHELASTIC_USE_AGENT_STORE")? == Some("True") && master_port == Ok(Some(port));
-        Ok(Some(Self { rank, size, address: Some((host, port)), torch_store, run }))
+        Ok(Some(Self { rank, size, address: Some((host, port)), torch_store, run, is_newcomer }))
     }
 }
 
@@ -95,6 +93,19 @@ impl Launcher {
         };
         let whole = candidates.clone().find(|launcher| given(launcher) == [true; 2]);
         Ok(whole.or_else(|| candidates.clone().find(|launcher| given(launcher) != [false; 2])))
+    }
+
+    fn rank_and_size(self, environment: &Environment) -> Result<(usize, usize), String> {
+        let (rank_name, size_name) = self.rank_and_size_names();
+        let rank = require(environment, rank_name, size_name, 0)?;
+        let size = require(environment, size_name, rank_name, 1)?;
+        if rank >= size {
+            return Err(format!(
+                "{rank_name} is {rank} and {size_name} is {size}; expected a rank from 0 to {}",
+                size - 1
+            ));
+        }
+        Ok((rank, size))
     }
 
     fn rank_and_size_names(self) -> (&'static str, &'static str) {

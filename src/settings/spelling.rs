@@ -6,7 +6,7 @@ use super::table::TABLE;
 const PREFIX: &str = "ALLHANDS_";
 
 /// The variables that belong to a process and not to a group's settings, less the prefix.
-const OTHERS: [&str; 4] = ["ADDR", "LOG", "LOG_FILE", "REPLACE_GLOO"];
+const OTHERS: [&str; 5] = ["ADDR", "JOIN", "LOG", "LOG_FILE", "REPLACE_GLOO"];
 
 /// Every variable that is read anywhere, less the prefix.
 pub(super) fn known() -> Vec<String> {

@@ -65,6 +65,7 @@ settings! {
     connect_timeout: Duration = Duration::from_secs(5 * 60), Timeout(Duration::ZERO), Rank;
     /// Only the first group's counts, since all groups share one watch.
     silence_timeout: Duration = Duration::from_secs(60), Timeout(Duration::from_secs(2)), Rank;
+    majority: bool = false, Switch, AllRanks;
     transport: Transport = Transport::Auto, Transport, AllRanks;
     /// `None` leaves the choice to the cost model.
     algorithm: Option<Algorithm> = None, Algorithm, AllRanks;

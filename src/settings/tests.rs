@@ -99,7 +99,7 @@ mod variables {
         ALLHANDS_PORTS=5-6;ALLHANDS_TOKEN=sesame\n;ALLHANDS_TLS_CERTIFICATE=c;ALLHANDS_TLS_KEY=k;\
         ALLHANDS_TLS_AUTHORITY=a;ALLHANDS_TUNING=t;ALLHANDS_THREADS=3;ALLHANDS_STREAMS= Auto;ALLHANDS_BF16_BETWEEN_HOSTS=1;\
         ALLHANDS_INT8_BETWEEN_HOSTS=on;ALLHANDS_TIMING=on;ALLHANDS_SILENCE_TIMEOUT=2;\
-        ALLHANDS_FLIGHT_RECORDER=logs;ALLHANDS_TIMELINE=.";
+        ALLHANDS_FLIGHT_RECORDER=logs;ALLHANDS_TIMELINE=.;ALLHANDS_MAJORITY=1";
 
     fn read(variables: &str) -> Result<Settings, String> {
         Settings::read(&environment(variables))
@@ -112,6 +112,7 @@ mod variables {
             timeout: Duration::from_secs(30),
             connect_timeout: Duration::from_secs(120),
             silence_timeout: Duration::from_secs(2),
+            majority: true,
             transport: Transport::Tcp,
             algorithm: Some(Algorithm::Ring),
             reproducible: true,
@@ -289,8 +290,14 @@ mod launchers {
 
     #[test]
     fn torchrun_holds_its_own_port() {
-        let expected =
-            Launch { rank: 1, size: 2, address: Some(("node0".into(), 1234)), torch_store: true, run: "id.3".into() };
+        let expected = Launch {
+            rank: 1,
+            size: 2,
+            address: Some(("node0".into(), 1234)),
+            torch_store: true,
+            run: "id.3".into(),
+            is_newcomer: false,
+        };
         assert_eq!(launch(&[TORCHRUN]), expected);
         assert!(launch(&[TORCHRUN, "ALLHANDS_ADDR=node0-ib"]).torch_store);
         assert!(!launch(&[TORCHRUN, "ALLHANDS_ADDR=node0:1235"]).torch_store);

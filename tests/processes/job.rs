@@ -26,6 +26,7 @@ pub const TRANSPORTS: [&str; 2] = ["tcp", "auto"];
 /// The processes of a job. Dropping it kills them.
 pub struct Job {
     processes: Vec<Process>,
+    transport: String,
     /// Where rank 0 serves the store.
     pub address: SocketAddr,
     /// Holds each rank's output.
@@ -68,22 +69,33 @@ impl Job {
         let address = reservation.local_addr().unwrap().as_socket().unwrap();
         let folder = TempDir::new().unwrap();
 
-        let start = |rank: usize| {
-            let (ours, theirs) = UnixStream::pair().unwrap();
-            ours.set_read_timeout(Some(GENEROUS)).unwrap();
-            let output = File::create(folder.path().join(rank.to_string())).unwrap();
-            let mut command = Command::new("/proc/self/exe");
-            command.args(["rank::serve", "--exact", "--ignored", "--nocapture", "--test-threads=1"]);
-            command.env_clear().env(MARK, "1").env("ALLHANDS_TRANSPORT", transport).env("ALLHANDS_LOG", "warn");
-            command.env("RANK", rank.to_string()).env("WORLD_SIZE", size.to_string());
-            command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", address.port().to_string());
-            command.current_dir(&folder).env("TMPDIR", folder.path());
-            command.stdin(OwnedFd::from(theirs)).stdout(output.try_clone().unwrap()).stderr(output);
-            prepare(rank, &mut command);
-            Process { child: command.spawn().unwrap(), line: BufReader::new(ours) }
-        };
-        let processes = (0..size).map(start).collect();
-        Self { processes, address, folder, since: SystemTime::now(), _reservation: reservation }
+        let (processes, transport, since) = (Vec::new(), transport.into(), SystemTime::now());
+        let mut job = Self { processes, transport, address, folder, since, _reservation: reservation };
+        job.processes = (0..size).map(|rank| job.start(rank, size, |command| prepare(rank, command))).collect();
+        job
+    }
+
+    /// Kills the process of `rank`, and starts another in its place.
+    pub fn restart(&mut self, rank: usize, prepare: impl FnOnce(&mut Command)) {
+        let process = self.start(rank, self.processes.len(), prepare);
+        let Process { mut child, .. } = std::mem::replace(&mut self.processes[rank], process);
+        let _ = child.kill();
+        child.wait().unwrap();
+    }
+
+    fn start(&self, rank: usize, size: usize, prepare: impl FnOnce(&mut Command)) -> Process {
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        ours.set_read_timeout(Some(GENEROUS)).unwrap();
+        let output = File::create(self.folder.path().join(rank.to_string())).unwrap();
+        let mut command = Command::new("/proc/self/exe");
+        command.args(["rank::serve", "--exact", "--ignored", "--nocapture", "--test-threads=1"]);
+        command.env_clear().env(MARK, "1").env("ALLHANDS_TRANSPORT", &self.transport).env("ALLHANDS_LOG", "warn");
+        command.env("RANK", rank.to_string()).env("WORLD_SIZE", size.to_string());
+        command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", self.address.port().to_string());
+        command.current_dir(&self.folder).env("TMPDIR", self.folder.path());
+        command.stdin(OwnedFd::from(theirs)).stdout(output.try_clone().unwrap()).stderr(output);
+        prepare(&mut command);
+        Process { child: command.spawn().unwrap(), line: BufReader::new(ours) }
     }
 
     /// As [`spawn`](Self::spawn), with the same variables for all.

@@ -3,6 +3,7 @@
 //! Deadlines here are generous. The ignored tests in [`measure`] print how long things really take.
 
 mod abort;
+mod elastic;
 mod fork;
 mod job;
 mod kills;
@@ -20,9 +21,6 @@ mod silence;
 #[path = "../common/skip.rs"]
 mod skip;
 mod soak;
-#[allow(dead_code, reason = "its `main`")]
-#[path = "../../examples/survive.rs"]
-mod survive;
 mod timeline;
 mod timeouts;
 mod workload;

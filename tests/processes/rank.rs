@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::time::SystemTime;
 
-use allhands::{Group, Result, Started};
+use allhands::{Elastic, Group, Result, Started};
 use serde::{Deserialize, Serialize};
 
 /// Set in the environment of a rank.
@@ -19,6 +19,7 @@ pub type Step = fn(&mut Rank) -> Result<()>;
 #[derive(Default)]
 pub struct Rank {
     pub group: Option<Group>,
+    pub elastic: Option<Elastic>,
     pub subgroups: Vec<Group>,
     /// Comes with each step, and goes back with its reply.
     pub number: usize,

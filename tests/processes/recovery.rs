@@ -4,11 +4,10 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use allhands::ErrorKind::Mismatch;
-use allhands::{Group, Op, Result};
+use allhands::{Op, Result};
 
 use crate::job::{Job, MOMENT, on_each_transport};
 use crate::rank::{Rank, Step};
-use crate::survive;
 use crate::workload::{checked_call, every_call, transfer_for_ever};
 
 /// Works until the group fails, then regroups until there are [`Rank::number`] ranks.
@@ -124,26 +123,5 @@ fn member_lists_that_differ_are_both_shown() {
         let blames: [&[usize]; 6] = [&[0, 2], &[0, 3], &[1, 2], &[1, 3], &[0], &[1]];
         job.fail_with_any(job.all(), Mismatch, &blames, &lists);
         job.run(job.all(), |rank| every_call(&rank.subgroup(&[0, 1, 2, 3])?));
-    });
-}
-
-#[test]
-fn the_example_trains_through_kills_to_the_weights_of_one_process() {
-    on_each_transport(5, |job| {
-        job.tell(job.all(), |rank| {
-            let model = survive::train(rank, |step| {
-                if [(0, 20), (3, survive::STEPS - 1)].contains(&(rank.rank(), step)) {
-                    // SAFETY: it has no preconditions.
-                    unsafe { libc::raise(libc::SIGKILL) };
-                }
-            })?;
-            // A step that is lost or repeated moves the slope by 1e-4.
-            let alone = survive::train(&Group::builder(0, 1).connect()?, |_| {})?;
-            assert!((0..2).all(|index| (model.weights[index] - alone.weights[index]).abs() < 1e-9), "{model:?}");
-            assert!((model.weights[0] - 3.0).abs() < 0.01 && (model.weights[1] + 1.0).abs() < 0.01, "{model:?}");
-            assert_eq!(rank.survivors(), [1, 2, 4]);
-            Ok(())
-        });
-        job.succeed([1, 2, 4]);
     });
 }

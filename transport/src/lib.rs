@@ -1,6 +1,7 @@
 //! Moves bytes between ranks, and finds out who has failed. It knows no collective and no element type.
 
 mod copy;
+pub mod elastic;
 mod endpoint;
 mod fault;
 pub mod fork;

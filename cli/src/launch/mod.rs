@@ -4,6 +4,7 @@ mod cores;
 mod family;
 mod port;
 mod relay;
+mod restarts;
 
 use std::ffi::{OsString, c_int};
 use std::io::{self, IsTerminal, PipeWriter, Write};
@@ -21,6 +22,7 @@ use signal_hook::low_level::{emulate_default_handler, signal_name};
 use self::family::Family;
 use self::port::Port;
 use self::relay::{Relay, Stream};
+use self::restarts::Restarts;
 use crate::status::SUCCESS;
 
 /// How long the ranks have to end by themselves after one has failed. Those that use allhands name the cause.
@@ -39,6 +41,8 @@ pub struct Launch {
     pub ranks: usize,
     /// Whether the other ranks go on when one fails.
     pub keep_going: bool,
+    /// How many times in all a rank that fails is started again, as a newcomer to the running job.
+    pub restarts: usize,
     /// Whether each line of output gets its rank in front. Otherwise ranks write straight to this process's output.
     pub labels: bool,
     /// Whether each rank is pinned to a share of the cores, if there are enough.
@@ -59,8 +63,9 @@ impl Launch {
 
         let port = Port::reserve().context("cannot find a free port")?;
         let mut relay = Relay::default();
-        let mut pids = Vec::new();
+        let (mut pids, mut restarts) = (Vec::new(), Restarts::new(self.restarts).context("cannot make a store")?);
         for (rank, mut command) in self.commands(port.number)?.into_iter().enumerate() {
+            restarts.prepare(&mut command);
             match self.spawn(rank, &mut command, &family, &mut relay) {
                 Ok(pid) => pids.push(pid),
                 Err(error) => {
@@ -68,13 +73,14 @@ impl Launch {
                     return Ok(if error.kind() == io::ErrorKind::NotFound { NOT_FOUND } else { NOT_STARTED });
                 }
             }
+            restarts.keep(command);
         }
         // Through the relay, a notice neither lands inside a rank's line nor overtakes its last words.
         let notices = relay.pipe(Stream::Error, "allhands: ".into())?;
         let relaying = thread::Builder::new().spawn(move || relay.run())?;
 
-        let status = self.supervise(&mut family, &pids, &events, notices);
-        drop(family);
+        let status = self.supervise(&mut family, &pids, &mut restarts, &events, notices);
+        drop((family, restarts));
         // Whatever reads the output may take its time, but must not make this process deaf.
         thread::Builder::new().spawn(move || {
             _ = relaying.join();
@@ -98,7 +104,7 @@ impl Launch {
             command.envs(["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, self.ranks.to_string())));
             command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", port.to_string()).env("ALLHANDS_TOKEN", &token);
             // Left by an outer launcher, these would send the ranks to its job.
-            command.env_remove("ALLHANDS_ADDR").env_remove("TORCHELASTIC_USE_AGENT_STORE");
+            command.env_remove("ALLHANDS_ADDR").env_remove("ALLHANDS_JOIN").env_remove("TORCHELASTIC_USE_AGENT_STORE");
             // Python holds back what it prints to a pipe, and loses it when it is ended.
             command.env("PYTHONUNBUFFERED", env::var_os("PYTHONUNBUFFERED").unwrap_or("1".into()));
             command.env("OMP_NUM_THREADS", &threads);
@@ -122,7 +128,14 @@ impl Launch {
         family.spawn(command)
     }
 
-    fn supervise(&self, family: &mut Family, pids: &[u32], events: &Receiver<Event>, mut notices: PipeWriter) -> u8 {
+    fn supervise(
+        &self,
+        family: &mut Family,
+        pids: &[u32],
+        restarts: &mut Restarts,
+        events: &Receiver<Event>,
+        mut notices: PipeWriter,
+    ) -> u8 {
         let mut running = pids.len();
         let mut failure = None;
         let (mut pids, mut was_asked_to_end, mut has_crashed) = (pids.to_vec(), false, false);
@@ -156,6 +169,18 @@ impl Launch {
                 let is_crash = status.signal().is_some() && is_untouched;
                 if status.success() || next_blow.is_some() && !is_crash {
                     continue;
+                }
+                // A newcomer needs a job to join.
+                if running > 0 && !was_asked_to_end && next_blow.is_none() {
+                    match restarts.restart(rank, family) {
+                        Some(Ok(new)) => {
+                            _ = writeln!(notices, "rank {rank} (pid {pid}) {}; restarting it", describe(status));
+                            (pids[rank], running) = (new, running + 1);
+                            continue;
+                        }
+                        Some(Err(error)) => _ = writeln!(notices, "cannot restart rank {rank}: {error}"),
+                        None => {}
+                    }
                 }
                 if failure.is_none() || is_crash && !has_crashed && !self.keep_going {
                     failure = Some(shell_status(status));

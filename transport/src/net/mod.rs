@@ -6,6 +6,7 @@
 
 mod acceptor;
 mod addresses;
+mod agent_connector;
 #[cfg(feature = "tls")]
 mod certificates;
 mod connection;
@@ -28,6 +29,7 @@ mod tests;
 #[cfg_attr(not(feature = "tls"), path = "tls_absent.rs")]
 mod tls;
 
+pub(crate) use agent_connector::{AgentConnector, AgentOutcome};
 pub use connection::Connection;
 pub use connector::{Connector, Outcome};
 pub use credentials::Credentials;

@@ -8,7 +8,7 @@ use super::error::JoinError;
 const FIXED_DESCRIPTORS: u64 = 16;
 
 /// Raises the soft limit to the hard one if a group of `size` might run into it, and fails if it surely would.
-pub(super) fn reserve(size: usize, serves_store: bool) -> Result<(), JoinError> {
+pub(crate) fn reserve(size: usize, serves_store: bool) -> Result<(), JoinError> {
     let size = size as u64;
     let Rlimit { current: Some(soft), maximum: hard } = getrlimit(Resource::Nofile) else { return Ok(()) };
     let open = crate::os::open_descriptors().len() as u64;

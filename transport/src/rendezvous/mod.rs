@@ -27,6 +27,7 @@ use std::time::{Duration, Instant};
 use std::{io, panic};
 
 use self::attempt::{Attempt, POLL_INTERVAL};
+pub(crate) use self::descriptors::reserve as reserve_descriptors;
 pub use self::error::JoinError;
 pub use self::named_store::open_store;
 pub use self::options::{JoinOptions, Joined, MAX_RANKS, StoreLocation};
