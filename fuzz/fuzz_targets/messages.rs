@@ -20,8 +20,15 @@ const MOST_EVENTS: usize = 64;
 
 #[derive(Arbitrary, Debug)]
 enum Event {
-    Send { size: Size, tag: bool },
-    Receive { size: Size, from_anyone: bool, tag: bool },
+    Send {
+        size: Size,
+        tag: bool,
+    },
+    Receive {
+        size: Size,
+        from_anyone: bool,
+        tag: bool,
+    },
     /// The peer writes a frame. Its payload has the size that the frame calls for, unless one is given.
     Frame(Kind, Option<Size>),
     /// The link takes this many more bytes.

@@ -100,12 +100,23 @@ impl Rank {
             Event::Answer(peer) => self.watch.host_answered(peer.rank(), self.now),
             Event::Open(peer) => self.watch.link_opened(peer.rank(), self.now),
             Event::Stick(peers) => {
-                let stuck = |peer: Peer| StuckLink { group: self.groups[0].id(), peer: peer.rank(), since: self.start, last_try: self.now };
+                let stuck = |peer: Peer| StuckLink {
+                    group: self.groups[0].id(),
+                    peer: peer.rank(),
+                    since: self.start,
+                    last_try: self.now,
+                };
                 self.watch.set_stuck_links(&Vec::from_iter(peers.into_iter().map(stuck)), self.now);
             }
             Event::SayGoodbye => self.watch.say_goodbye(self.now),
             Event::Lose(peer, how) => {
-                let loss = [Loss::Closed, Loss::Reset, Loss::Silent(Duration::from_secs((how / 5).into())), Loss::Refused, Loss::Inconclusive][usize::from(how % 5)];
+                let loss = [
+                    Loss::Closed,
+                    Loss::Reset,
+                    Loss::Silent(Duration::from_secs((how / 5).into())),
+                    Loss::Refused,
+                    Loss::Inconclusive,
+                ][usize::from(how % 5)];
                 self.watch.link_lost(peer.rank(), loss, "lost", self.now);
             }
             Event::Wait { milliseconds } => {
@@ -185,7 +196,9 @@ impl Deed {
             Self::Expect(places) => return Some(Report::Expecting(vec![member(places)])),
             Self::Break(places) => return Some(Report::Broken(member(places), "broken".into())),
             Self::TimeOut(places) => return Some(Report::TimedOut(Duration::from_secs(1), vec![member(places)])),
-            Self::GiveUp => return Some(Report::GaveUp(Fault::Raised { code: 0, ranks: Vec::new(), text: String::new() })),
+            Self::GiveUp => {
+                return Some(Report::GaveUp(Fault::Raised { code: 0, ranks: Vec::new(), text: String::new() }));
+            }
             Self::Differ(places) => {
                 let sides = [(group.rank(), [0, 0]), (member(places), [1, 0])];
                 return Some(Report::Differs(member(places), Fault::Mismatch { number: 0, sides }));
