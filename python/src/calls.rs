@@ -1,6 +1,8 @@
 //! The collectives, sends and receives, blocking or not.
 
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
+use pyo3::types::IntoPyDict;
 
 use crate::errors::Failure;
 use crate::handle::Handle;
@@ -12,7 +14,7 @@ use crate::work::{Received, Work};
 type Array<'py> = Bound<'py, PyAny>;
 type Counts = Option<Vec<usize>>;
 
-/// A group's calls. On a `Group` they block and return None; on `Group.start` they return a `Work` at once.
+/// A group's calls. On a `Group` they block; on `Group.start` they return a `Work` at once.
 #[pyclass(frozen, generic, subclass, module = "allhands")]
 pub struct Calls {
     pub handle: Handle,
@@ -61,17 +63,31 @@ impl Calls {
         call!(self, py, reduce | start_reduce, [; &mut array], op, root)
     }
 
+    /// Replaces `array` on rank r with the reduction of the arrays of ranks 0 to r.
+    #[pyo3(signature = (array, op = "sum"))]
+    fn scan(&self, py: Python<'_>, array: &Array<'_>, op: &str) -> PyResult<Option<Work>> {
+        let array = self.operand(array, Write)?;
+        let op = self.checked(py, array.element.op(op))?;
+        call!(self, py, scan | start_scan, [; &mut array], op)
+    }
+
     /// Fills `output` on every rank with all ranks' `input`, in rank order. With `counts`, rank r gives `counts[r]`
     /// elements.
-    #[pyo3(signature = (input, output, counts = None))]
-    fn all_gather(&self, input: &Array<'_>, output: &Array<'_>, counts: Counts) -> PyResult<Option<Work>> {
-        let (py, input, output) = (input.py(), self.operand(input, Read)?, self.operand(output, Write)?);
-        match counts.map(|counts| input.element.scale(counts)) {
-            None => call!(self, py, all_gather | start_all_gather, [&input; &mut output]),
+    ///
+    /// Without `output`, the call or its `Work` returns a new array. That has a first axis for the ranks, or with
+    /// `counts` is flat.
+    #[pyo3(signature = (input, output = None, counts = None))]
+    fn all_gather(&self, input: &Array<'_>, output: Option<&Array<'_>>, counts: Counts) -> PyResult<Py<PyAny>> {
+        let (py, source) = (input.py(), self.operand(input, Read)?);
+        let made = output.is_none().then(|| self.gathered_like(input, counts.as_deref())).transpose()?;
+        let target = self.checked(py, Operand::or_absent(output.or(made.as_ref()), Write, source.element))?;
+        let work: PyResult<_> = match counts.map(|counts| source.element.scale(counts)) {
+            None => call!(self, py, all_gather | start_all_gather, [&source; &mut target]),
             Some(counts) => {
-                call!(self, py, all_gather_uneven | start_all_gather_uneven, [&input; &mut output], &counts)
+                call!(self, py, all_gather_uneven | start_all_gather_uneven, [&source; &mut target], &counts)
             }
-        }
+        };
+        returning(py, work?, made)
     }
 
     /// Reduces all ranks' `input`, and leaves block r of the result in the `output` of rank r. With `counts`, that
@@ -94,12 +110,17 @@ impl Calls {
         }
     }
 
-    /// Fills the `output` of `root` with all ranks' `input`, in rank order. The others may pass None.
-    #[pyo3(signature = (input, output, root = 0))]
-    fn gather(&self, input: &Array<'_>, output: Option<&Array<'_>>, root: usize) -> PyResult<Option<Work>> {
-        let (py, input) = (input.py(), self.operand(input, Read)?);
-        let output = self.checked(py, Operand::or_absent(output, Write, input.element))?;
-        call!(self, py, gather | start_gather, [&input; &mut output], root)
+    /// Fills the `output` of `root` with all ranks' `input`, in rank order. The others need none.
+    ///
+    /// If `root` has none, its call or `Work` returns a new array, with a first axis for the ranks.
+    #[pyo3(signature = (input, output = None, root = 0))]
+    fn gather(&self, input: &Array<'_>, output: Option<&Array<'_>>, root: usize) -> PyResult<Py<PyAny>> {
+        let (py, source) = (input.py(), self.operand(input, Read)?);
+        let needs_array = output.is_none() && self.handle.group.rank() == root;
+        let made = needs_array.then(|| self.gathered_like(input, None)).transpose()?;
+        let target = self.checked(py, Operand::or_absent(output.or(made.as_ref()), Write, source.element))?;
+        let work: PyResult<_> = call!(self, py, gather | start_gather, [&source; &mut target], root);
+        returning(py, work?, made)
     }
 
     /// Copies block r of the `input` of `root` to the `output` of rank r. The others may pass None.
@@ -167,8 +188,31 @@ impl Calls {
         self.checked(array.py(), Operand::new(array, access))
     }
 
+    /// A new array, of the library and type of `input`, with room for the inputs of all ranks.
+    fn gathered_like<'py>(&self, input: &Array<'py>, counts: Option<&[usize]>) -> PyResult<Array<'py>> {
+        let py = input.py();
+        if !input.hasattr("__array_function__")? {
+            let name = input.get_type().name()?;
+            return self.checked(py, Err(format!("an output is made only for NumPy's arrays; pass one with a {name}")));
+        }
+        let shape = match counts {
+            Some(counts) => vec![counts.iter().copied().fold(0, usize::saturating_add)],
+            None => [vec![self.handle.group.size()], input.getattr("shape")?.extract()?].concat(),
+        };
+        let keywords = [("shape", shape.into_py_any(py)?), ("order", "C".into_py_any(py)?)].into_py_dict(py)?;
+        py.import("numpy")?.call_method("empty_like", (input,), Some(&keywords))
+    }
+
     #[inline]
     fn checked<T>(&self, py: Python<'_>, outcome: Result<T, impl Into<Failure>>) -> PyResult<T> {
         outcome.map_err(|failure| self.handle.errors.raise(py, failure.into()))
+    }
+}
+
+/// What a call returns that may have `made` its output: that array or None, or a `Work` that gives it.
+fn returning(py: Python<'_>, work: Option<Work>, made: Option<Array<'_>>) -> PyResult<Py<PyAny>> {
+    match work {
+        Some(work) => work.returning(made.map(Bound::unbind)).into_py_any(py),
+        None => made.into_py_any(py),
     }
 }

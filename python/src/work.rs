@@ -6,6 +6,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
 use crate::completions::Completions;
@@ -24,6 +25,8 @@ pub struct Work {
     handle: Handle,
     call: Mutex<Box<dyn Pending>>,
     outcome: OnceLock<Outcome>,
+    /// The output, if the call made it.
+    made: Option<Py<PyAny>>,
 }
 
 /// What a receive got.
@@ -38,12 +41,13 @@ pub struct Received {
 
 #[pymethods]
 impl Work {
-    /// Waits for the call to end, and raises its error if it failed. A receive returns what it got.
-    fn wait(&self, py: Python<'_>) -> PyResult<Option<Received>> {
-        match self.outcome.get() {
+    /// Waits for the call to end, and raises its error if it failed. It returns what the blocking call would.
+    fn wait(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        let received = match self.outcome.get() {
             Some(outcome) => outcome.clone().map_err(|error| self.handle.errors.raise(py, error.into())),
             None => self.handle.errors.wait(py, || self.await_outcome(None).expect("there was no deadline").clone()),
-        }
+        }?;
+        self.made.as_ref().map_or_else(|| received.into_py_any(py), |made| Ok(made.clone_ref(py)))
     }
 
     /// Waits up to `seconds`, and says whether the call has ended. If not, it goes on.
@@ -79,7 +83,11 @@ impl Work {
         work: allhands::Work<B, T>,
         describe: impl Fn(T) -> Option<Received> + Send + 'static,
     ) -> Self {
-        Self { handle, call: Mutex::new(Box::new((work, describe))), outcome: OnceLock::new() }
+        Self { handle, call: Mutex::new(Box::new((work, describe))), outcome: OnceLock::new(), made: None }
+    }
+
+    pub fn returning(self, made: Option<Py<PyAny>>) -> Self {
+        Self { made, ..self }
     }
 
     /// The lock is held a slice at a time, so that several threads can wait, each with its own deadline.

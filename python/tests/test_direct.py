@@ -53,6 +53,33 @@ def test_collectives(dtype):
     with_group(body)
 
 
+def test_scan():
+    def body(group):
+        group.scan(result := np.array([group.rank + 1, 10]))
+        assert result.tolist() == [[1, 10], [3, 20], [6, 30]][group.rank]
+        group.start.scan(result := np.array([[2.0, 7.0, 1.0][group.rank]]), "max").wait()
+        assert result == [2, 7, 7][group.rank]
+
+    with_group(body)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (2, 3), (0, 2)])
+def test_gathers_make_their_output(shape):
+    def body(group):
+        everyone = np.arange(3 * np.prod(shape)).reshape(3, *shape).astype("complex64")
+        own = everyone[group.rank]
+        assert_array_equal(group.all_gather(own), everyone, strict=True)
+        assert_array_equal(group.start.all_gather(own).wait(), everyone, strict=True)
+        for result in group.gather(own, root=1), group.start.gather(own, None, 1).wait():
+            assert_array_equal(result, everyone if group.rank == 1 else None, strict=True)
+        assert group.all_gather(np.full(group.rank, group.rank), counts=[0, 1, 2]).tolist() == [1, 2, 2]
+        assert group.all_gather(own, np.empty_like(everyone)) is None
+        with pytest.raises(allhands.Error, match="pass one with a bytes"):
+            group.all_gather(b"text")
+
+    with_group(body)
+
+
 def test_other_exporters(device):
     def body(group):
         for wrap in OnlyDLPack, OldDLPack:

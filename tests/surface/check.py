@@ -149,7 +149,7 @@ def parse(module: str) -> list[ast.stmt]:
 
 
 def decorators(node: ast.ClassDef | ast.FunctionDef) -> str:
-    return "".join(f"@{ast.unparse(decorator)} " for decorator in node.decorator_list)
+    return "".join(f"@{ast.unparse(decorator)} " for decorator in node.decorator_list).replace("@overload ", "")
 
 
 def is_public(name: str) -> bool:
