@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Checks the cost model on this host: its choices against every forced algorithm, and its predictions against runs.
 
-Every algorithm runs once a round, in turn, and its best round counts.
+Every algorithm runs once a round, in turn, and its median round counts.
 """
 
 import json
@@ -60,12 +60,13 @@ def main() -> None:
 def measure(field: Contenders, cells: list[Cell], ranks: int, transport: str, rounds: int) -> Iterator[Row]:
     job = contenders.job_flags(ranks, transport)
     plans = {cell: predict(field, cell, ranks, job) for cell in cells}
-    times: dict[Cell, dict[str, float]] = {cell: {} for cell in cells}
+    times: dict[Cell, dict[str, list[float]]] = {cell: {} for cell in cells}
     for _, algorithm in product(range(rounds), plans[cells[0]]):
         for cell, timing in field.allhands(cells, [*job, "--algorithm", algorithm]).items():
-            times[cell][algorithm] = min(timing.time_us, times[cell].get(algorithm, timing.time_us))
+            times[cell].setdefault(algorithm, []).append(timing.time_us)
     for cell in cells:
-        yield Row(cell.collective, transport, ranks, cell.size, next(iter(plans[cell])), plans[cell], times[cell])
+        medians = {algorithm: statistics.median(rounds_us) for algorithm, rounds_us in times[cell].items()}
+        yield Row(cell.collective, transport, ranks, cell.size, next(iter(plans[cell])), plans[cell], medians)
 
 
 def predict(field: Contenders, cell: Cell, ranks: int, job: contenders.Command) -> dict[str, float]:

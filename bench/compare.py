@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Times allhands beside Open MPI, Gloo and the floor on this host, and draws the plots.
 
-Every contender runs once a round, in turn, and its best round counts. A peer that is not installed is left out.
+Every contender runs once a round, in turn, and its median round counts. A peer that is not installed is left out.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import importlib.util
 import json
 import platform
 import re
+import statistics
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -86,8 +87,8 @@ def compare(field: Contenders, ranks: int, options: argparse.Namespace) -> list[
                     if timing.algorithm:
                         row["algorithm"] = timing.algorithm
     for row in rows.values():
-        best = row["time_us"] = {name: min(times) for name, times in row["rounds_us"].items()}
-        row["speedup"] = {name: best[name] / best["allhands"] for name in PEERS if name in best}
+        times = row["time_us"] = {name: statistics.median(rounds) for name, rounds in row["rounds_us"].items()}
+        row["speedup"] = {name: times[name] / times["allhands"] for name in PEERS if name in times}
     return list(rows.values())
 
 

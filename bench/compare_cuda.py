@@ -1,9 +1,11 @@
 #!/usr/bin/env python3
 """Times the f32 allreduce of device buffers beside torch's Gloo backend and the floor, and beside the host's over TCP.
 
-Every contender runs once a round, in turn, and its best round counts. The floor needs nvcc, and Gloo a torch with CUDA.
+Every contender runs once a round, in turn, and its median round counts.
+The floor needs nvcc, and Gloo a torch with CUDA.
 """
 
+import statistics
 import sys
 import tempfile
 from collections.abc import Callable
@@ -32,12 +34,12 @@ def main() -> None:
         folder = Path(name)
         floor = build_floor(folder)
         for ranks in options.ranks:
-            best: dict[tuple[str, Cell], float] = {}
+            rounds: dict[tuple[str, Cell], list[float]] = {}
             for _ in range(options.rounds):
                 for contender, run in turns(program, folder, floor, cells, ranks).items():
                     for cell, timing in run().items():
-                        best[contender, cell] = min(timing.time_us, best.get((contender, cell), timing.time_us))
-            show(best, cells, ranks)
+                        rounds.setdefault((contender, cell), []).append(timing.time_us)
+            show({key: statistics.median(times) for key, times in rounds.items()}, cells, ranks)
 
 
 def build_floor(folder: Path) -> Path | None:
@@ -68,12 +70,12 @@ def turns(
     }
 
 
-def show(best: dict[tuple[str, Cell], float], cells: list[Cell], ranks: int) -> None:
+def show(medians: dict[tuple[str, Cell], float], cells: list[Cell], ranks: int) -> None:
     for title, names in TABLES.items():
         print(f"\n{ranks} ranks {title}, in microseconds")
         print(f"{'size':>9}", *(f"{name:>11}" for name in names), f" {names[1]} / {names[0]}")
         for cell in cells:
-            times = [best.get((name, cell), float("nan")) for name in names]
+            times = [medians.get((name, cell), float("nan")) for name in names]
             print(f"{format_size(cell.size):>9}", *(f"{time:11.1f}" for time in times), f" {times[1] / times[0]:.2f}")
     sys.stdout.flush()
 

@@ -20,11 +20,11 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def add_sweep(parser: argparse.ArgumentParser, ranks: Sequence[int] = (2, 4, 8)) -> None:
+def add_sweep(parser: argparse.ArgumentParser, ranks: Sequence[int] = (2, 4, 8), sizes: Sequence[int] = SIZES) -> None:
     """Adds --ranks, --sizes and --rounds."""
     fitting = [count for count in ranks if count <= max(CORES, 2)]
     parser.add_argument("--ranks", type=listed(count), default=fitting, help=f"default: {','.join(map(str, fitting))}")
-    parser.add_argument("--sizes", type=listed(size), default=SIZES, help="default: 8,1K,64K,1M,16M,128M")
+    parser.add_argument("--sizes", type=listed(size), default=sizes, help=f"default: {', '.join(map(format_size, sizes))}")
     parser.add_argument("--rounds", type=count, default=3, help="default: 3")
 
 

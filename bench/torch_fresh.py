@@ -57,6 +57,7 @@ def contender(name: str) -> AllReduce:
         op: AllReduce = torch.ops.deepspeed.inference_all_reduce_
         return op
     group = dist.new_group(backend=name)
+    assert isinstance(group, dist.ProcessGroup)
     return lambda tensor: dist.all_reduce(tensor, group=group)
 
 

@@ -1,0 +1,102 @@
+#!/usr/bin/env python3
+"""Times allhands beside Intel MPI, MPICH and Open MPI 5 on this host, with one core a rank for everyone.
+
+The contenders take turns in each round, and the median round counts. The exit status is 1 if a cell is lost.
+"""
+
+import os
+import statistics
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import contenders
+import flags
+from contenders import Cell, Times, note, output
+from flags import format_size
+
+SIZES = [64, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 128 << 20]
+
+
+class Mpi(NamedTuple):
+    launcher: str
+    flags: str
+    program: str
+    """`peers/mpi.cc`, as `mpi_kit` built it for this library's ABI."""
+
+
+RIVALS = {
+    "intel": Mpi("mpiexec.hydra", "-launcher fork -hosts localhost -genv I_MPI_FABRICS shm -genv I_MPI_PIN 0", "mpi12"),
+    "mpich": Mpi("mpiexec", "", "mpi12"),
+    "ompi5": Mpi("mpiexec", "--allow-run-as-root --oversubscribe --bind-to none --mca mpi_yield_when_idle 0", "mpi40"),
+}
+
+
+def main() -> None:
+    parser = flags.parser(__doc__)
+    flags.add_sweep(parser, ranks=(2, 8, 16), sizes=SIZES)
+    flags.add_subset(parser, "--collectives", flags.COLLECTIVES)
+    default_kit = contenders.HERE.parent / "target/mpi-kit"
+    parser.add_argument("--kit", type=Path, default=default_kit, help="the rivals' folder, made if it is missing")
+    options = parser.parse_args()
+    if max(options.ranks) > flags.CORES:
+        parser.error(f"there are only {flags.CORES} cores")
+    kit = options.kit.resolve()
+    if not kit.exists():
+        note(f"installing the rivals in {kit}")
+        output([contenders.HERE / "mpi_kit", kit])
+
+    ratios: dict[tuple[int, Cell], float] = {}
+    with contenders.field(options.allhands) as field:
+        for ranks in options.ranks:
+            cores, cells = spread_cores()[:ranks], contenders.cells(options.collectives, options.sizes, ranks)
+            runs: dict[str, Callable[[], Times]] = {
+                "allhands": partial(field.allhands, cells, ["--ranks", ranks], confined_to(cores)),
+                **{name: partial(time_rival, kit, name, cells, cores) for name in RIVALS},
+            }
+            rounds = [{name: run() for name, run in runs.items()} for _ in range(options.rounds)]
+            for cell in cells:
+                times = {name: statistics.median(each[name][cell].time_us for each in rounds) for name in runs}
+                ratio = ratios[ranks, cell] = min(times[name] for name in RIVALS) / times["allhands"]
+                label = f"{cell.collective:14} {ranks:2} ranks {format_size(cell.size):>8}:"
+                print(label, *(f"{name} {time:<9.5g}" for name, time in times.items()), f"{ratio:.2f}", flush=True)
+    summarise(ratios)
+    sys.exit(min(ratios.values()) < 1)
+
+
+def time_rival(kit: Path, name: str, cells: Sequence[Cell], cores: Sequence[int]) -> Times:
+    home, mpi = kit / name, RIVALS[name]
+    # Each rank takes the core at its own place in the list.
+    pin = 'cores=($0); exec taskset -c "${cores[${PMI_RANK:-$OMPI_COMM_WORLD_RANK}]}" "$@"'
+    rank = ["bash", "-c", pin, " ".join(map(str, cores)), kit / mpi.program, *contenders.words(cells)]
+    command = [*confined_to(cores), home / "bin" / mpi.launcher, *mpi.flags.split(), "-n", len(cores), *rank]
+    variables = {"LD_LIBRARY_PATH": f"{home}/lib", "PATH": f"{home}/bin:{os.environ['PATH']}", "I_MPI_ROOT": str(home)}
+    return contenders.parse(output(command, **variables))
+
+
+def spread_cores() -> list[int]:
+    """This process's cores, with every physical core's first thread before any second one."""
+
+    def is_second_thread(core: int) -> bool:
+        siblings = Path(f"/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list").read_text()
+        return int(siblings.replace("-", ",").split(",")[0]) != core
+
+    return sorted(sorted(os.sched_getaffinity(0)), key=is_second_thread)
+
+
+def confined_to(cores: Sequence[int]) -> contenders.Command:
+    return ["taskset", "-c", ",".join(map(str, cores))]
+
+
+def summarise(ratios: dict[tuple[int, Cell], float]) -> None:
+    print("\nThe best rival's time over allhands':")
+    for collective in dict.fromkeys(cell.collective for _, cell in ratios):
+        own = [ratio for (_, cell), ratio in ratios.items() if cell.collective == collective]
+        lost, mean = sum(ratio < 1 for ratio in own), statistics.geometric_mean(own)
+        print(f"{collective:14} geometric mean {mean:.2f}, worst {min(own):.2f}, {lost} of {len(own)} cells lost")
+
+
+if __name__ == "__main__":
+    contenders.run(main)
