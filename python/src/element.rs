@@ -79,6 +79,11 @@ impl Element {
         }
     }
 
+    /// Whether an element is one integer or float.
+    pub fn is_real(self) -> bool {
+        !matches!(self.family, Family::Complex | Family::Bool | Family::Opaque)
+    }
+
     /// Counts of elements as counts of numbers. One that overflows stays too large for any buffer.
     pub fn scale(self, counts: Vec<usize>) -> Vec<usize> {
         counts.into_iter().map(|count| count.saturating_mul(self.lanes)).collect()

@@ -15,6 +15,7 @@ mod handle;
 mod joining;
 mod memory;
 mod openmp;
+mod plain_sum;
 mod signals;
 mod stats;
 mod work;
@@ -36,7 +37,9 @@ mod _native {
         group::Group,
         joining::{connect, parse_timeout},
         memory::Memory,
-        parse_switch, run_program,
+        parse_switch,
+        plain_sum::PlainSum,
+        run_program,
         signals::watch_ctrl_c,
         stats::{CallStats, Stats},
         version,

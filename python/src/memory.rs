@@ -70,8 +70,9 @@ impl Operand {
         object.map_or_else(|| Self::at(&[], element, Place::Host, ()), |object| Self::new(object, access))
     }
 
+    /// Memory by address, for which the caller vouches as it would for a [`Memory`].
     #[inline]
-    fn at(
+    pub fn at(
         regions: &[(usize, usize)],
         element: Element,
         place: Place,

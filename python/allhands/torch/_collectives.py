@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -21,18 +22,18 @@ from torch._C._distributed_c10d import (
     ScatterOptions,
 )
 
-from allhands._native import Calls
+from allhands._native import Calls, PlainSum
 from allhands.torch import _sparse
-from allhands.torch._calling import NO_TIME, Calling
+from allhands.torch._calling import Calling
 from allhands.torch._errors import Error, from_monitored_barrier, refusal
 from allhands.torch._overloads import overloaded
 from allhands.torch._reductions import reduce_locally, reduction
 from allhands.torch._tensors import (
+    ELEMENTS,
     Copies,
     Tensors,
     add_copy,
     dense_copy,
-    is_dense,
     memory,
     only,
     readable,
@@ -41,24 +42,26 @@ from allhands.torch._tensors import (
 )
 from allhands.torch._work import FINISHED, Work
 
-_TORCHS_SUM, _SUM = ReduceOp.SUM, ("sum", None)
-_is_profiling = torch.autograd._profiler_enabled
+_run_plain_sum = PlainSum(
+    SimpleNamespace(
+        tensor_type=Tensor,
+        options_type=AllreduceOptions,
+        strided=torch.strided,
+        sum=ReduceOp.SUM,
+        unset_timeout=AllreduceOptions().timeout,
+        is_profiling=torch.autograd._profiler_enabled,
+        elements=ELEMENTS,
+    )
+).run
 
 
 class Collectives(Calling):
     """A call that is not asynchronous runs on its caller's thread, and returns a `Work` that has finished."""
 
     def allreduce(self, *arguments: Any, **named: Any) -> Work:
-        """A small blocking call spends most of its time in Python, so the commonest kind skips the general steps."""
-        if len(arguments) == 2 and not self._pending.calls and not _is_profiling():
-            tensors, opts = arguments
-            is_plain = type(opts) is AllreduceOptions and not opts.asyncOp and opts.timeout <= NO_TIME
-            if is_plain and len(tensors) == 1 and is_dense(tensors[0]):
-                op, factor = _SUM if opts.reduceOp == _TORCHS_SUM else reduction(opts)
-                if factor is None:
-                    self._call_count += 1
-                    self.group.all_reduce(memory(tensors), op)
-                    return FINISHED
+        if not self._pending.calls and _run_plain_sum(self.group, arguments):
+            self._call_count += 1
+            return FINISHED
         return self._all_reduce(*arguments, **named)
 
     @overloaded(AllreduceOptions, (1,), ("op",))

@@ -22,7 +22,7 @@ Copies = list[tuple[Tensor, Tensor]]
 
 # A quantized tensor is more than its elements.
 _QUANTIZED = {torch.qint8, torch.qint32, torch.quint8, torch.quint4x2, torch.quint2x4}
-_ELEMENTS = {
+ELEMENTS = {
     dtype: Element(str(dtype).removeprefix("torch."), dtype.itemsize)
     for dtype in vars(torch).values()
     if isinstance(dtype, torch.dtype) and dtype not in _QUANTIZED
@@ -119,7 +119,7 @@ def memory(tensors: Tensors, blocks: int = 1) -> Memory:
         parts = [(tensor.data_ptr(), tensor.numel() // blocks) for tensor in tensors]
         regions = [(start + block * count * dtype.itemsize, count) for block in range(blocks) for start, count in parts]
         owner = [tensor.untyped_storage() for tensor in tensors]
-    element = _ELEMENTS.get(dtype)
+    element = ELEMENTS.get(dtype)
     if element is None:
         raise refusal(f"tensors of {dtype} cannot be sent")
     if first.is_cpu:
