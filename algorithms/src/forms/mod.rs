@@ -1,4 +1,8 @@
 //! The algorithms that treat all members of a team alike, one file for each family.
+//!
+//! A new form is a file with a function that writes one member's rounds through a `Team`, a function that gives the
+//! busiest member's `Load`, and a `Form` that joins them. List it in `FORMS`, and name a new family in `names.rs`. Read
+//! from `team.input`, keep partial results in `Scratch`, and write only final values to `team.output`.
 
 mod bruck;
 pub(crate) mod direct;

@@ -3,6 +3,13 @@
 //! Each rank keeps links to ranks r ± 2^k, and to any other that it has had to wait for. [`Watch`] is the protocol
 //! alone: events and the time come in as arguments, and [`Action`]s go out. The endpoint has the sockets.
 //!
+//! - TCP keep-alive and a user timeout find a silent host, while a busy or stopped process stays alive. Links never
+//!   write more than the peer's kernel will take, because that timeout also ends a connection whose live peer is not
+//!   reading. A link that has failed is reset rather than closed, so a live rank never looks like one that ended.
+//! - The list of departed ranks only grows, and ranks that talk merge their lists. Two rules keep a healed split from
+//!   merging those of its sides: a side that is not the larger lists all other ranks at once, and a rank that finds
+//!   itself listed gives up on all that are not.
+//!
 //! `state` holds its data, `times` its timetable, and `dispatch` its entry points. Each of the other files has one
 //! subject:
 //!
