@@ -24,7 +24,8 @@ def add_sweep(parser: argparse.ArgumentParser, ranks: Sequence[int] = (2, 4, 8),
     """Adds --ranks, --sizes and --rounds."""
     fitting = [count for count in ranks if count <= max(CORES, 2)]
     parser.add_argument("--ranks", type=listed(count), default=fitting, help=f"default: {','.join(map(str, fitting))}")
-    parser.add_argument("--sizes", type=listed(size), default=sizes, help=f"default: {', '.join(map(format_size, sizes))}")
+    shown = ", ".join(map(format_size, sizes))
+    parser.add_argument("--sizes", type=listed(size), default=sizes, help=f"default: {shown}")
     parser.add_argument("--rounds", type=count, default=3, help="default: 3")
 
 

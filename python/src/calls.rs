@@ -191,7 +191,8 @@ impl Calls {
     /// A new array, of the library and type of `input`, with room for the inputs of all ranks.
     fn gathered_like<'py>(&self, input: &Array<'py>, counts: Option<&[usize]>) -> PyResult<Array<'py>> {
         let py = input.py();
-        if !input.hasattr("__array_function__")? {
+        // NumPy's scalars have only the second.
+        if !(input.hasattr("__array_function__")? || input.hasattr("__array_interface__")?) {
             let name = input.get_type().name()?;
             return self.checked(py, Err(format!("an output is made only for NumPy's arrays; pass one with a {name}")));
         }
