@@ -20,9 +20,6 @@ use crate::{Error, ErrorKind, Result, unwind};
 /// How often a waiting caller asks whether it has been interrupted.
 pub(super) const INTERRUPT_INTERVAL: Duration = Duration::from_millis(100);
 
-/// Set once the process has begun to exit. A user's code may then belong to an interpreter that has shut down.
-pub(super) static IS_EXITING: AtomicBool = AtomicBool::new(false);
-
 /// Whom a group is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Purpose {
@@ -112,8 +109,7 @@ impl Context {
     /// may use the group.
     #[cold]
     pub(super) fn poll_interrupt_unlocked(&self) {
-        // A panic must not unwind through a call that still uses its caller's memory.
-        if !IS_EXITING.load(SeqCst) && unwind::catch(&*self.runtime.interrupt).unwrap_or(true) {
+        if self.runtime.is_interrupted() {
             self.reporter.raise(ErrorKind::Aborted, "was interrupted");
         }
     }

@@ -14,10 +14,11 @@ use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
 use super::closing::{self, Closing, Step};
 use super::collectives::Collectives;
-use super::context::{Context, INTERRUPT_INTERVAL, IS_EXITING, Purpose};
+use super::context::{Context, INTERRUPT_INTERVAL, Purpose};
 use super::idle::IdleTimer;
 use super::inspector::Inspector;
 use super::messages::Messages;
+use super::runtime::IS_EXITING;
 use super::runtime::Runtime;
 use super::worker::{Need, Serve};
 use crate::collective::{Call, Caller, Counters, Engine, Planner};

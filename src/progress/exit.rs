@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use allhands_transport::fork;
 
-use super::context::IS_EXITING;
 use super::driver::Driver;
+use super::runtime::IS_EXITING;
 use crate::ErrorKind;
 
 /// A thread that has the engine for longer than this is in the middle of a call.

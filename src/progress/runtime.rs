@@ -2,6 +2,8 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
 use allhands_algorithms::CostModel;
 use allhands_transport::net::{Connector, Lane};
@@ -13,12 +15,15 @@ use super::worker::Worker;
 use crate::error::Reporter;
 use crate::insight::timeline::Backlog;
 use crate::settings::Settings;
-use crate::{Error, Result};
+use crate::{Error, Result, unwind};
 
 /// Unless told otherwise, a rank uses no more of its spare cores than this. Memory cannot feed many more.
 const MOST_THREADS: usize = 8;
 /// Clouds cap a single flow at a quarter or so of what a host may send.
 const STREAMS: usize = 4;
+
+/// Set once the process has begun to exit. A user's code may then belong to an interpreter that has shut down.
+pub(super) static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
 /// Says whether a waiting caller should give up. See [`Builder::interrupt`](crate::Builder::interrupt).
 pub(crate) type Interrupt = Arc<dyn Fn() -> bool + Send + Sync>;
@@ -149,7 +154,13 @@ impl Runtime {
     fn stop(&self) {
         self.worker.stop();
         self.pool.stop();
-        self.endpoint.close();
+        self.endpoint.close(|| self.is_interrupted());
+    }
+
+    /// Runs the user's interrupt hook. One that panics counts as asking to stop, since a panic must not unwind through
+    /// a call that still uses its caller's memory.
+    pub(super) fn is_interrupted(&self) -> bool {
+        !IS_EXITING.load(SeqCst) && unwind::catch(&*self.interrupt).unwrap_or(true)
     }
 }
 

@@ -181,7 +181,9 @@ impl Scenario {
     /// Whether the mishap is a failure of the network that is too short to cause any error.
     pub fn must_be_survived(&self) -> bool {
         // A call's timeout also counts what TCP's back-off adds.
-        let limit = self.silence_limit.min((self.timeout / 2).saturating_sub(Duration::from_secs(2)));
+        let margin = Duration::from_secs(2);
+        let timeout = if self.caps_back_off { self.timeout.saturating_sub(margin) } else { self.timeout / 2 };
+        let limit = self.silence_limit.min(timeout.saturating_sub(margin));
         matches!(self.mishap, Mishap::Network(_)) && self.trouble.length < limit
     }
 

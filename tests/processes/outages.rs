@@ -1,10 +1,12 @@
 //! A host that is silent for less than the limit causes a warning and no error. Beyond it, all agree on who is gone.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use allhands::ErrorKind::{Died, Unreachable};
-use allhands::Result;
+use allhands::{Builder, Result};
 
 use crate::job::{GENEROUS, Job, MOMENT, side_by_side};
 use crate::network::Network;
@@ -43,12 +45,13 @@ type Case = fn() -> Option<()>;
 #[test]
 #[cfg_attr(allhands_portable, ignore = "needs TCP's user timeout and counters")]
 fn outages_are_waited_out_or_end_in_one_group() {
-    let cases: [Case; 10] = [
+    let cases: [Case; 11] = [
         idle_host_of_two_ranks,
         || in_mid_transfer(Network::isolate, Network::reconnect),
         || in_mid_transfer(Network::pull_cable, Network::plug_cable),
         stopped_rank_behind_a_closed_window,
         leave_during_an_outage,
+        interrupt_a_goodbye,
         || timeout_comes_first(|rank| rank.barrier()),
         || timeout_comes_first(|rank| rank.receive(&mut [0u8], 2, 0).map(drop)),
         return_after_the_limit,
@@ -121,10 +124,31 @@ fn leave_during_an_outage() -> Option<()> {
     network.isolate(2);
     job.tell([2], |_| std::process::exit(0));
     job.tell([0, 1], |rank| rank.barrier());
-    await_warnings(&job, 1);
+    assert!(await_warnings(&job, 2)[1].starts_with("rank 2 waits for a silent host"));
     network.reconnect(2);
     job.fail([0, 1], allhands::ErrorKind::Left, &[2], &[]);
     assert!(job.exit_status(2).success());
+    Some(())
+}
+
+/// With no silence limit the goodbye would last a minute.
+fn interrupt_a_goodbye() -> Option<()> {
+    static IS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
+    let network = Network::new(2)?;
+    let mut job = network.job_with(&[0, 1], &[("ALLHANDS_SILENCE_TIMEOUT", "never")]);
+    job.run(job.all(), |rank| {
+        rank.close()?;
+        rank.group = Some(Builder::from_env()?.interrupt(|| IS_INTERRUPTED.load(SeqCst)).connect()?);
+        rank.barrier()
+    });
+    sleep(MOMENT);
+    network.isolate(1);
+    let start = Instant::now();
+    job.run([0], |rank| {
+        std::thread::spawn(|| (sleep(Duration::from_secs(5)), IS_INTERRUPTED.store(true, SeqCst)));
+        rank.close()
+    });
+    assert!(start.elapsed() < Duration::from_secs(45) && job.output(0).contains("rank 0 waits for a silent host"));
     Some(())
 }
 

@@ -79,15 +79,22 @@ impl DataLinks {
         }
     }
 
-    /// Notes that a dial had no answer. It counts as a stuck link until it succeeds or is given up.
+    /// Notes that a dial had no answer. It counts as a stuck link until it is answered or given up.
     pub fn dial_again(&mut self, route: Route, now: Instant) {
         let since = self.failing_dials.get(&route).map_or(now, |dial| dial.since);
         self.failing_dials.insert(route, FailingDial { since, failed_try: now, due: Some(now + DIAL_PAUSE) });
         self.check_soon(now);
     }
 
-    pub fn give_up_dial(&mut self, route: Route) {
+    pub fn forget_dial(&mut self, route: Route) {
         self.failing_dials.remove(&route);
+    }
+
+    /// Notes that the host of `peer` has just been reached. Another outage gets the whole silence limit, even if no try
+    /// on a link falls between the two.
+    pub fn note_contact(&mut self, peer: usize, now: Instant) {
+        let links = self.links.iter_mut().filter(|(route, _)| route.peer == peer);
+        links.filter_map(|(_, link)| link.stall.as_mut()).for_each(|stall| stall.since = now);
     }
 
     pub fn forget_group(&mut self, group: u128) {
@@ -160,16 +167,7 @@ impl Link {
 
     fn adjust(&mut self, state: &SendState, silence_limit: Duration, most_probes: u32, now: Instant) {
         let unanswered_for = self.stall.as_ref().map(|stall| now.saturating_duration_since(stall.since));
-        let back_off = match (state.has_data_in_flight, state.has_unsent_data) {
-            (true, _) if unanswered_for.is_some() && state.is_window_open => BackOff::Shortest,
-            (false, true) => {
-                let time_left =
-                    silence_limit.saturating_add(PROBING_MARGIN).saturating_sub(unanswered_for.unwrap_or_default());
-                let probes_left = most_probes.saturating_sub(u32::from(state.unanswered_tries) + SPARE_PROBES);
-                BackOff::AtMost(time_left / probes_left.max(1))
-            }
-            _ => BackOff::Default,
-        };
+        let back_off = suitable_back_off(state, unanswered_for, silence_limit, most_probes);
         // A kernel that has no cap refuses this, which costs only time after a heal.
         if mem::replace(&mut self.back_off, back_off) != back_off {
             let _ = self.monitor.set_back_off(back_off);
@@ -178,5 +176,61 @@ impl Link {
         if unanswered_for.is_some() && state.is_window_open && !state.has_data_in_flight {
             let _ = self.monitor.push();
         }
+    }
+}
+
+/// The back-off for a link in `state`, whose tries have been `unanswered_for` some time or else are answered.
+fn suitable_back_off(
+    state: &SendState,
+    unanswered_for: Option<Duration>,
+    silence_limit: Duration,
+    most_probes: u32,
+) -> BackOff {
+    match (state.has_data_in_flight, state.has_unsent_data) {
+        (true, _) if unanswered_for.is_some() && state.is_window_open => BackOff::Shortest,
+        (false, true) => {
+            let time_left =
+                silence_limit.saturating_add(PROBING_MARGIN).saturating_sub(unanswered_for.unwrap_or_default());
+            let probes_left = most_probes.saturating_sub(u32::from(state.unanswered_tries) + SPARE_PROBES);
+            BackOff::AtMost(time_left / probes_left.max(1))
+        }
+        _ => BackOff::Default,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LIMIT: Duration = Duration::from_secs(60);
+    const IDLE: SendState = SendState {
+        acknowledged_bytes: 0,
+        unanswered_tries: 0,
+        has_data_in_flight: false,
+        has_unsent_data: false,
+        is_window_open: true,
+    };
+
+    #[test]
+    fn only_data_that_goes_unanswered_is_repeated_quickly() {
+        let (sending, a_while) = (SendState { has_data_in_flight: true, ..IDLE }, Some(Duration::from_secs(1)));
+        assert_eq!(suitable_back_off(&IDLE, None, LIMIT, 15), BackOff::Default);
+        assert_eq!(suitable_back_off(&sending, None, LIMIT, 15), BackOff::Default);
+        assert_eq!(suitable_back_off(&sending, a_while, LIMIT, 15), BackOff::Shortest);
+        // Its user timeout would end the link to a peer that only does not read.
+        let unread = SendState { is_window_open: false, ..sending };
+        assert_eq!(suitable_back_off(&unread, a_while, LIMIT, 15), BackOff::Default);
+    }
+
+    #[test]
+    fn the_probes_of_a_closed_window_come_often_and_still_outlast_the_limit() {
+        let mut elapsed = Duration::ZERO;
+        for unanswered_tries in 0..15 - SPARE_PROBES as u8 {
+            let state = SendState { unanswered_tries, has_unsent_data: true, is_window_open: false, ..IDLE };
+            let BackOff::AtMost(pause) = suitable_back_off(&state, Some(elapsed), LIMIT, 15) else { panic!("no cap") };
+            assert!(pause < LIMIT / 10, "{pause:?}");
+            elapsed += pause;
+        }
+        assert!(elapsed > LIMIT, "{elapsed:?}");
     }
 }

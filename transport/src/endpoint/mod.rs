@@ -29,6 +29,9 @@ const WAKER: Token = Token(usize::MAX);
 const TELLING_PATIENCE: Duration = Duration::from_millis(500);
 /// Nothing signals that a goodbye has been acknowledged, so that is polled: at first this often, and at last this.
 const GOODBYE_POLLS: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(50)];
+/// How long a goodbye may take without a warning. It is longer than any wait that is not for an outage.
+const QUIET_GOODBYE_TIME: Duration = Duration::from_secs(3);
+const INTERRUPT_POLL: Duration = Duration::from_millis(100);
 
 /// Owns the listeners and the watch, and the thread that serves them. That thread never blocks on anything else and
 /// runs none of its user's calls, so it answers for a rank that is busy. Dropping the endpoint says goodbye.
@@ -155,12 +158,27 @@ impl Endpoint {
     }
 
     /// Says goodbye and stops the thread. In a forked child it does nothing.
-    pub fn close(&self) {
+    ///
+    /// During an outage that waits for the heal. It then says so, and asks now and then whether it `should_give_up`.
+    pub fn close(&self, should_give_up: impl Fn() -> bool) {
         if self.generation != fork::generation() {
             return;
         }
+        self.shared.with(|state| state.say_goodbye(Instant::now()));
+        let has_ended_within = |patience| {
+            self.shared.wait_while(patience, |_| true);
+            lock(&self.shared.state).sockets.is_none()
+        };
+        if !has_ended_within(QUIET_GOODBYE_TIME) {
+            warnings::print(&format!("rank {} waits for a silent host, to say that it is leaving", self.shared.rank));
+            while !has_ended_within(INTERRUPT_POLL) {
+                if should_give_up() {
+                    self.shared.with(|state| state.watch.give_up_goodbye(Instant::now()));
+                    break;
+                }
+            }
+        }
         if let Some(thread) = lock(&self.thread).take() {
-            self.shared.with(|state| state.say_goodbye(Instant::now()));
             // The thread contains its panics, and a `Drop` could do nothing about one.
             let _ = thread.join();
         }
@@ -169,7 +187,7 @@ impl Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        self.close();
+        self.close(|| false);
     }
 }
 

@@ -68,7 +68,12 @@ impl Sockets {
         let mut outcomes = Vec::new();
         self.connector.advance(now, &mut outcomes);
         outcomes.into_iter().for_each(|outcome| self.take(watch, outcome, now));
-        self.connector.answered(Lane::Watch).for_each(|peer| watch.host_answered(peer, now));
+        for route in self.connector.answered() {
+            match route.lane {
+                Lane::Watch => watch.host_answered(route.peer, now),
+                _ => self.data_links.forget_dial(route),
+            }
+        }
 
         for route in self.data_links.due_dials(now) {
             self.dial(route, self.roster.shares_memory(self.rank, route.peer) && route.lane.stripe() == 0);
@@ -141,6 +146,7 @@ impl Sockets {
     fn take(&mut self, watch: &mut Watch, outcome: Outcome, now: Instant) {
         match outcome {
             Outcome::Connected(Route { lane: Lane::Watch, peer, .. }, connection) => {
+                self.data_links.note_contact(peer, now);
                 match self.watch_links.open(peer, connection, watch.link_timeout(), &self.registry) {
                     Ok(()) => watch.link_opened(peer, now),
                     Err(error) => watch.link_lost(peer, Loss::Inconclusive, &error.to_string(), now),
@@ -173,7 +179,7 @@ impl Sockets {
         if may_pass && group.fault().is_none() && !watch.has_departed(route.peer) {
             return self.data_links.dial_again(route, now);
         }
-        self.data_links.give_up_dial(route);
+        self.data_links.forget_dial(route);
         let report = match error.kind {
             DialFailure::Local => Report::Failed(Fault::Exhausted { rank: group.rank(), reason: error.reason() }),
             _ => Report::Broken(rank, error.reason()),

@@ -181,8 +181,9 @@ impl Link {
                 }
             }
         }
-        // What TLS could not pass on goes out at the next event; any other error shows on reading.
-        let _ = self.connection.flush();
+        // What TLS could not pass on goes out at the next event.
+        let error = self.connection.flush().err().filter(|error| error.kind() != ErrorKind::WouldBlock);
+        self.write_error = self.write_error.take().or(error);
     }
 
     fn admit(&mut self, encoded: &[u8]) {

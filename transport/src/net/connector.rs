@@ -15,7 +15,7 @@ use super::dial_error::DialError;
 use super::handshake::{Identity, Request};
 use super::listeners::Listeners;
 use super::poller::Poller;
-use super::route::{Lane, Route};
+use super::route::Route;
 use crate::roster::Roster;
 
 /// A rank's listeners and every handshake in progress. It never blocks.
@@ -32,7 +32,8 @@ pub struct Connector {
     acceptor: Acceptor,
     dials: BTreeMap<Route, Dial>,
     up: HashSet<Route>,
-    /// The address at which each peer was last reached, which is tried first the next time.
+    /// The address at which each peer was first reached, which is tried first from then on. One that stands in during
+    /// an outage may be on a slower network, so it does not take that place.
     worked: HashMap<usize, SocketAddr>,
 }
 
@@ -92,12 +93,9 @@ impl Connector {
         self.up.contains(&route)
     }
 
-    /// The peers whose hosts have accepted a dial in `lane` that is still under way.
-    pub fn answered(&self, lane: Lane) -> impl Iterator<Item = usize> {
-        self.dials
-            .iter()
-            .filter(move |(route, dial)| route.lane == lane && dial.is_answered())
-            .map(|(route, _)| route.peer)
+    /// The routes whose dials are still under way, and have been accepted by the peer's host.
+    pub fn answered(&self) -> impl Iterator<Item = Route> {
+        self.dials.iter().filter(|(_, dial)| dial.is_answered()).map(|(&route, _)| route)
     }
 
     /// Why a connection cannot be accepted, if one is waiting and accepting has failed for `patience`.
@@ -121,8 +119,9 @@ impl Connector {
                 Some(Err(error)) => out.push(Outcome::Failed(route, error)),
                 Some(Ok((connection, address))) => {
                     tracing::debug!(?route, ?address, "dialled");
-                    self.worked
-                        .extend(address.filter(|_| route.lane.stripe() == 0).map(|address| (route.peer, address)));
+                    if let Some(address) = address.filter(|_| route.lane.stripe() == 0) {
+                        self.worked.entry(route.peer).or_insert(address);
+                    }
                     self.up.insert(route);
                     out.push(Outcome::Connected(route, connection));
                 }

@@ -153,13 +153,18 @@ impl Dial {
             State::Failed(error) => Some((&attempt.target, error)),
             _ => None,
         });
-        // Where the peer is known to be, silence counts for more than a refusal from some other address.
-        let doubt = |target: &Target| match target {
-            Target::Known(_) => 0,
-            Target::Offered(_) => 1,
-            Target::Ambiguous(_) | Target::Unix(_) => 2,
+        // Wherever the peer may be, silence counts for more than a refusal from some other address: a firewall may
+        // refuse on one interface while the other has an outage.
+        let doubt = |target: &Target, kind| match (target, kind) {
+            (Target::Known(_), _) => 0,
+            (Target::Offered(_), DialFailure::Local | DialFailure::Silent) => 1,
+            (Target::Offered(_), _) => 2,
+            (Target::Ambiguous(_) | Target::Unix(_), _) => 3,
         };
-        let weightiest = failures.clone().min_by_key(|(target, error)| (doubt(target), DialFailure::of(error)));
+        let weightiest = failures.clone().min_by_key(|(target, error)| {
+            let kind = DialFailure::of(error);
+            (doubt(target, kind), kind)
+        });
         let kind = weightiest.map_or(DialFailure::Silent, |(_, error)| DialFailure::of(error));
         let was_turned_away =
             weightiest.is_some_and(|(_, error)| was_dropped(error) || error.kind() == io::ErrorKind::ResourceBusy);
@@ -267,7 +272,7 @@ impl Attempt {
 }
 
 impl Target {
-    /// Where `me` should look for `peer`, best first. `worked` is the address that last led to it.
+    /// Where `me` should look for `peer`, best first. `worked` is the address that first led to it.
     pub fn all(me: &Member, peer: &Member, local: bool, worked: Option<SocketAddr>) -> Vec<Self> {
         let mut targets = Vec::from_iter(peer.local_name.clone().filter(|_| local).map(Self::Unix));
         let offered = peer.addresses.iter().copied().take(MAX_ADDRESSES);

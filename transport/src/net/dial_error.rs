@@ -28,7 +28,7 @@ impl DialError {
     }
 }
 
-/// The ways in which a dial fails. Where addresses fail differently, the earliest of these is reported.
+/// The ways in which a dial fails. Of addresses that count the same, the earliest of these is reported.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum DialFailure {
     /// This process or host is out of some resource. Nothing is known about the peer.

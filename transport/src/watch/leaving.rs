@@ -11,8 +11,8 @@ use super::message::{Departure, Message};
 use super::state::{Leaving, LinkState, Timer, Watch};
 use super::times::{HEALING_TIME, PAUSE_AFTER_DIAL};
 
-/// How long a rank waits to tell a peer that is stopped, that is cut from it, or that it has never had a link to. After a group has failed
-/// it waits no longer for anyone, since its user is probably trying to end the job.
+/// How long a rank waits to tell a peer that is stopped, that is cut from it, or that it has never had a link to. After
+/// a group has failed it waits no longer for anyone, since its user is probably trying to end the job.
 const SHORT_WAIT: Duration = Duration::from_secs(2);
 /// How long it waits for a neighbour's outage to end, unless the silence limit is shorter.
 const LONG_WAIT: Duration = Duration::from_secs(60);
@@ -30,6 +30,11 @@ impl Watch {
         let long_wait = self.silence_limit.min(LONG_WAIT) + HEALING_TIME;
         let wait = if self.groups.has_closed_a_failed_group() { SHORT_WAIT } else { long_wait };
         self.leaving = Some(Leaving { untold, short_deadline: now + SHORT_WAIT, deadline: now + wait });
+    }
+
+    /// Stops waiting for the peers that have yet to hear the goodbye.
+    pub fn give_up_goodbye(&mut self, now: Instant) {
+        self.leaving.iter_mut().for_each(|leaving| leaving.deadline = now);
     }
 
     /// Whether the goodbye is done with, given whether all that was sent on open links `is_delivered` to their hosts.

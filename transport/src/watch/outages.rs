@@ -105,7 +105,7 @@ impl Watch {
         });
         if let Some(outage) = self.outages.by_peer.remove(&peer) {
             // TCP doubles its pause at each try, so the last is about as long as all the others together.
-            self.outages.back_off_ends.insert(peer, now + now.saturating_duration_since(outage.began));
+            self.outages.back_offs.insert(peer, now..now + now.saturating_duration_since(outage.began));
             self.set_own_suspicion(peer, Subject::Host, Stage::Ended, now);
         }
     }

@@ -216,3 +216,22 @@ fn a_rank_that_finds_itself_listed_gives_up_on_the_side_that_listed_it() {
     rank.hear(5, Message::Departed([0, 1, 2, 3].map(|listed| (listed, Departure::Silent)).into()));
     assert_eq!((rank.departed(), rank.group.fault()), (vec![4, 5], Some(Fault::Split { rank: 5 })));
 }
+
+#[test]
+fn a_black_hole_after_an_outage_counts_from_the_first_try_after_the_heal() {
+    for keeps_trying in [false, true] {
+        let mut rank = Rank::linked();
+        let since = rank.now;
+        rank.lose(1, Loss::Silent(Duration::ZERO));
+        rank.dial_in_vain(LIMIT - Duration::from_secs(2));
+        let mut last_try = rank.now;
+        rank.link(1);
+        for _ in 0..LIMIT.as_secs() + 3 {
+            rank.wait(Duration::from_secs(1));
+            last_try = if keeps_trying { rank.now } else { last_try };
+            rank.watch.set_stuck_links(&[StuckLink { group: rank.group.id, peer: 1, since, last_try }], rank.now);
+        }
+        rank.wait(Duration::ZERO);
+        assert_eq!(rank.group.fault(), keeps_trying.then_some(Fault::BlackHole { from: 0, to: 1 }));
+    }
+}

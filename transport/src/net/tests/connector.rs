@@ -169,6 +169,8 @@ fn a_dead_peer_is_a_refusal_however_long_the_patience() {
 fn an_error_gives_every_address_and_the_setting_to_change() {
     let ((_closed, closed), (_hole, hole)) = (closed_port(), black_hole());
     let mut job = Job::apart(3, |roster| {
+        // An address that the dialler has too would say nothing of the peer.
+        roster.members[0].addresses.clear();
         roster.members[1].addresses = vec![hole];
         roster.members[2].addresses = vec![hole, closed];
     });
@@ -179,7 +181,8 @@ fn an_error_gives_every_address_and_the_setting_to_change() {
     let expected =
         format!("rank 0 cannot reach rank 2 at {hole} (no answer in 100ms) or at {closed} (connection refused); ");
     assert!(error.to_string().starts_with(&expected) && error.to_string().contains("ALLHANDS_INTERFACE"), "{error}");
-    assert_eq!(error.kind, DialFailure::Refused);
+    // The peer may be in an outage at the first address, behind a firewall that refuses at the second.
+    assert_eq!(error.kind, DialFailure::Silent);
 }
 
 #[test]

@@ -100,6 +100,25 @@ fn a_host_that_goes_silent_during_the_handshake_is_given_up() {
 
 #[test]
 #[cfg_attr(allhands_portable, ignore = "needs namespaces to be told apart")]
+fn an_address_that_stood_in_during_an_outage_is_not_kept() {
+    let setup = format!("{IPV4}; {IPV6}");
+    on_two_hosts([&setup; 2], NetOptions::default(), |mut job| {
+        let reached = |job: &mut Job| {
+            job.dial(0, 1);
+            let address = job.ends(0, 1)[0].socket().peer_addr().unwrap().as_socket().unwrap();
+            job.ranks.iter_mut().for_each(|rank| rank.connector.forget_group(to(0).group));
+            address
+        };
+        let first = reached(&mut job);
+        assert!(job.ranks[0].host.as_ref().unwrap().ip(&format!("route add unreachable {}", first.ip())));
+        assert_ne!(reached(&mut job), first);
+        assert!(job.ranks[0].host.as_ref().unwrap().ip(&format!("route del unreachable {}", first.ip())));
+        assert_eq!(reached(&mut job), first);
+    });
+}
+
+#[test]
+#[cfg_attr(allhands_portable, ignore = "needs namespaces to be told apart")]
 fn only_the_named_interface_is_offered_and_served() {
     let setup = format!("{BRIDGE}; {IPV4}");
     on_two_hosts([&setup; 2], NetOptions { interface: Some("eth0".into()), ..NetOptions::default() }, |mut job| {

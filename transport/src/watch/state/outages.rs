@@ -1,6 +1,7 @@
 //! The peers that this rank cannot reach.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::time::Instant;
 
 use crate::watch::message::Departure;
@@ -13,8 +14,8 @@ pub struct Outages {
     pub last_new_contact: Option<Instant>,
     /// When another host last answered a ping.
     pub last_pong: Option<Instant>,
-    /// For each peer that has had an outage, until when TCP's back-off may keep its data links quiet.
-    pub back_off_ends: BTreeMap<usize, Instant>,
+    /// For each peer that has had an outage, the time after it in which TCP's back-off may keep its data links quiet.
+    pub back_offs: BTreeMap<usize, Range<Instant>>,
 }
 
 /// A time in which this rank cannot reach a peer.
@@ -50,8 +51,13 @@ impl Outages {
         self.last_new_contact.is_some_and(|contact| now < contact + OBJECTION_TIME)
     }
 
-    pub fn back_off_end(&self, peer: usize) -> Option<Instant> {
-        self.back_off_ends.get(&peer).copied()
+    /// When the back-off that followed the last outage of `peer` ends. A try that was made after the heal ends it.
+    pub fn back_off_end(&mut self, peer: usize, last_try: Instant) -> Option<Instant> {
+        let back_off = self.back_offs.get_mut(&peer)?;
+        if back_off.contains(&last_try) {
+            back_off.end = last_try;
+        }
+        Some(back_off.end)
     }
 
     pub fn sign_of_death(&self, peer: usize) -> Option<Departure> {
