@@ -27,9 +27,9 @@ macro_rules! call {
         let Handle { group, errors, .. } = &$calls.handle;
         $(let $input = $input.buffer;)?
         $(let mut $output = $output.buffer;)?
+        signals::note_call();
         if $calls.is_blocking {
             errors.wait($py, || group.$blocking($(&$input,)? $(&mut $output,)? $($argument),*))?;
-            signals::note_call_ended();
             Ok(None)
         } else {
             let started = errors.wait($py, || Ok(group.$starting($($input,)? $($output,)? $($argument),*)?))?;
@@ -171,6 +171,7 @@ impl Calls {
     fn receive(&self, py: Python<'_>, array: &Array<'_>, source: Option<usize>, tag: u64) -> PyResult<Py<PyAny>> {
         let (Handle { group, errors, .. }, Operand { mut buffer, element }) =
             (&self.handle, self.operand(array, Write)?);
+        signals::note_call();
         if self.is_blocking {
             let received = errors.wait(py, || group.receive(&mut buffer, source, tag))?;
             Ok(Py::new(py, Received::new(received, element))?.into_any())

@@ -97,6 +97,14 @@ impl Group {
         outcome
     }
 
+    /// In a signal handler, waits for the collective that it has interrupted, whose outputs the caller may then read.
+    fn _finish_interrupted(&self, py: Python<'_>) -> PyResult<()> {
+        if !signals::take_may_overtake() {
+            return Ok(());
+        }
+        self.handle.errors.wait(py, || self.handle.group.finish_started())
+    }
+
     fn __enter__(this: Py<Self>) -> Py<Self> {
         this
     }

@@ -30,10 +30,13 @@ pub fn connect(
         None => Builder::from_env().map_err(|error| errors.raise(py, error.into()))?,
         Some((rank, size, venue)) => match venue.cast::<PyString>() {
             Ok(address) => allhands::Group::builder(rank, size).address(address.to_str()?),
-            Err(_) => allhands::Group::builder(rank, size).store(Arc::new(PythonStore::new(&venue)?)),
+            // Only torch's backend brings a store. Other programs may not have started its threads, and once those
+            // exist, a child of `fork` hangs in its first parallel operator.
+            Err(_) => allhands::Group::builder(rank, size)
+                .store(Arc::new(PythonStore::new(&venue)?))
+                .foreign_pool(crate::openmp::of_torch()),
         },
     };
-    builder = builder.foreign_pool(crate::openmp::of_torch());
     for (name, value) in settings {
         let name: String = name.extract()?;
         apply(&mut builder, &name, &value)

@@ -40,7 +40,7 @@ mod _native {
         parse_switch,
         plain_sum::PlainSum,
         run_program,
-        signals::watch_ctrl_c,
+        signals::{defer_handler_exceptions, watch_ctrl_c},
         stats::{CallStats, Stats},
         version,
         work::{Received, Work},

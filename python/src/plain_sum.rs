@@ -45,7 +45,7 @@ impl PlainSum {
         }
         let Some(Operand { mut buffer, .. }) = self.operand(&tensors.get_item(0)?)? else { return Ok(false) };
         calls.handle.errors.wait(arguments.py(), || calls.handle.group.all_reduce(&mut buffer, Op::Sum))?;
-        signals::note_call_ended();
+        signals::note_call();
         Ok(true)
     }
 }

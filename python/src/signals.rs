@@ -10,20 +10,25 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::{mem, ptr};
 
+use pyo3::exceptions::{PyKeyboardInterrupt, PySystemExit};
 use pyo3::prelude::*;
 
 thread_local! {
     static IS_AMID_CALL: Cell<bool> = const { Cell::new(false) };
+    /// Whether this thread runs a signal handler that has yet to wait for the call that it interrupted.
+    static MAY_OVERTAKE: Cell<bool> = const { Cell::new(false) };
     static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) };
 }
 
 /// Set when the process is leaving, and nothing is worth waiting for. It also keeps the library's own exit handler away
 /// from an interpreter that is gone.
 static HAS_GIVEN_UP: AtomicBool = AtomicBool::new(false);
+static DEFERS_EXCEPTIONS: AtomicBool = AtomicBool::new(false);
 static HAS_SEEN_CTRL_C: AtomicBool = AtomicBool::new(false);
 static PYTHON_HANDLER: AtomicUsize = AtomicUsize::new(0);
 
-/// Runs the handlers of pending signals, and says whether one raised an exception. [`take_raised`] then has it.
+/// Runs the handlers of pending signals, and says whether one raised an exception that ends the wait. Either way,
+/// [`take_raised`] then has the exception.
 pub fn is_interrupted() -> bool {
     if has_given_up() {
         return true;
@@ -32,10 +37,29 @@ pub fn is_interrupted() -> bool {
     if allhands_transport::os::is_main_thread() == Some(false) {
         return false;
     }
-    let was_amid_call = IS_AMID_CALL.replace(true);
-    let raised = Python::try_attach(|py| py.check_signals().err()).flatten();
+    let (was_amid_call, might_overtake) = (IS_AMID_CALL.replace(true), MAY_OVERTAKE.replace(true));
+    let ends_wait = Python::try_attach(|py| {
+        let Err(error) = py.check_signals() else { return false };
+        let is_urgent = error.is_instance_of::<PyKeyboardInterrupt>(py) || error.is_instance_of::<PySystemExit>(py);
+        RAISED.set(Some(error));
+        is_urgent || !DEFERS_EXCEPTIONS.load(SeqCst)
+    });
     IS_AMID_CALL.set(was_amid_call);
-    raised.map(|error| RAISED.set(Some(error))).is_some()
+    MAY_OVERTAKE.set(might_overtake);
+    ends_wait.unwrap_or(false)
+}
+
+/// From now on, only a handler's `KeyboardInterrupt` or `SystemExit` ends a wait, and any other exception follows it.
+/// Programs for Gloo count on that when they catch one and go on with their group.
+#[pyfunction]
+pub fn defer_handler_exceptions() {
+    DEFERS_EXCEPTIONS.store(true, SeqCst);
+}
+
+/// Whether this thread runs a signal handler that has interrupted a wait, and has not asked this before.
+#[inline]
+pub fn take_may_overtake() -> bool {
+    MAY_OVERTAKE.take()
 }
 
 /// The exception that ended this thread's last wait, if one did.
@@ -49,9 +73,9 @@ pub fn is_in_handler_amid_call() -> bool {
     IS_AMID_CALL.get()
 }
 
-/// Notes that a call has ended. If a signal handler made it, that handler takes part in the job like any other code.
+/// Notes that a call has been made. If a signal handler made it, that handler takes part in the job like any other code.
 #[inline]
-pub fn note_call_ended() {
+pub fn note_call() {
     IS_AMID_CALL.set(false);
 }
 

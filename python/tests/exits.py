@@ -52,6 +52,17 @@ def last_call_in_an_exit_handler(rank):
     last_calls.append(call)
 
 
+def last_calls_from_a_destructor(rank):
+    class Model:
+        def __del__(self, group=dist.group.WORLD, total=torch.ones(1), leave=os._exit):  # noqa: B008
+            (group.recv if rank else group.send)([total], 1 - rank, 0).wait()
+            group.allreduce([total]).get_future().wait()
+            if total.item() != 2:
+                leave(9)
+
+    return Model()
+
+
 def a_started_call_and_a_late_peer(rank):
     time.sleep(3 * rank)
     work = dist.all_reduce(total := torch.ones(1 << 20), async_op=True)
@@ -103,7 +114,9 @@ def run(name, body, expected):
 directory, kept = tempfile.mkdtemp(), []
 for job in range(int(sys.argv[1])):
     run(f"job{job}", lambda rank, job=job: train(job, rank), [0, 0])
-for body in last_call_in_an_exit_handler, a_started_call_and_a_late_peer, a_daemon_thread_in_a_receive:
+for body in last_call_in_an_exit_handler, last_calls_from_a_destructor:
+    run(body.__name__, body, [0, 0])
+for body in a_started_call_and_a_late_peer, a_daemon_thread_in_a_receive:
     run(body.__name__, body, [0, 0])
 for body in fail, fail_and_destroy:
     run(body.__name__, body, [4, 3])

@@ -14,7 +14,7 @@ from ranks import PYTHON, fork, run
 def test_ranks_that_leave_through_the_interpreters_exit():
     jobs = int(os.environ.get("ALLHANDS_TEST_EXITS", 4))
     output = run(PYTHON, Path(__file__).with_name("exits.py"), jobs)
-    assert output.count(": right\n") == jobs + 5, output
+    assert output.count(": right\n") == jobs + 6, output
 
 
 @pytest.mark.parametrize("method", ["spawn", "fork", "forkserver"])

@@ -6,6 +6,7 @@ import pickle
 import signal
 import threading
 import time
+import unittest.mock
 from datetime import timedelta
 
 import pytest
@@ -14,7 +15,7 @@ import torch.distributed as dist
 
 import allhands
 from allhands.torch._work import _CAN_FAIL_FUTURES
-from ranks import FORK, die, eventually, fork, with_torch
+from ranks import FORK, die, eventually, fork, with_gloo_replaced, with_torch
 
 WAITS = {
     "blocking": lambda: dist.all_reduce(torch.ones(4)),
@@ -257,6 +258,82 @@ def test_a_handler_may_make_calls_in_the_middle_of_a_wait(wait):
         assert rank == 1 or tensor.unique().tolist() == [2]
 
     is_in_handler, steps = FORK.Event(), torch.tensor(5)
+    with_torch(body, 2)
+
+
+@pytest.mark.parametrize("strided", ["interrupted", "in_handler"])
+def test_a_handlers_copies_come_after_the_call_that_it_interrupted(strided):
+    def checkpoint(*_):
+        is_in_handler.set()
+        dist.all_reduce(tensor.t() if strided == "in_handler" else tensor)
+
+    def body(rank):
+        if rank == 0:
+            signal.signal(signal.SIGINT, checkpoint)
+            press_ctrl_c_soon()
+        else:
+            assert is_in_handler.wait(60)
+        dist.all_reduce(tensor.t() if strided == "interrupted" else tensor)
+        if rank == 1:
+            checkpoint()
+        assert tensor.unique().tolist() == [4]
+
+    is_in_handler, tensor = FORK.Event(), torch.ones(2, 2)
+    with_torch(body, 2)
+
+
+def test_a_handler_that_only_sends_may_destroy_its_group():
+    def leave(*_):
+        is_in_handler.set()
+        dist.send(torch.ones(1), 1)
+        dist.destroy_process_group()
+
+    def body(rank):
+        if rank == 0:
+            signal.signal(signal.SIGINT, leave)
+            press_ctrl_c_soon()
+        else:
+            assert is_in_handler.wait(60)
+            time.sleep(0.5)
+            dist.recv(torch.zeros(1), 0)
+        dist.all_reduce(total := torch.ones(1))
+        assert total == 2
+
+    is_in_handler = FORK.Event()
+    with_torch(body, 2)
+
+
+def test_in_gloos_place_a_handlers_exception_follows_the_call():
+    def preempt(*_):
+        is_in_handler.set()
+        raise InterruptedError
+
+    def body(rank):
+        total = torch.ones(1)
+        if rank == 0:
+            signal.signal(signal.SIGINT, preempt)
+            press_ctrl_c_soon()
+            with pytest.raises(InterruptedError):
+                dist.all_reduce(total)
+        else:
+            assert is_in_handler.wait(60)
+            dist.all_reduce(total)
+        dist.all_reduce(total)
+        assert total == 4
+
+    is_in_handler = FORK.Event()
+    with_gloo_replaced(body)
+
+
+def test_a_future_completes_when_no_more_threads_can_be_started():
+    def body(rank):
+        assert rank == 0 or is_limited.wait(60)
+        future = dist.barrier(async_op=True).get_future()
+        with unittest.mock.patch("threading.Thread.start", side_effect=RuntimeError("can't start new thread")):
+            is_limited.set()
+            future.wait()
+
+    is_limited = FORK.Event()
     with_torch(body, 2)
 
 

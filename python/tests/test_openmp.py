@@ -7,15 +7,15 @@ import pytest
 from ranks import PYTHON, run
 
 PROGRAM = """if True:
-    import os, pathlib, signal, torch, allhands
+    import os, pathlib, signal, torch, torch.distributed as dist, allhands.torch
 
-    def helpers_after_a_large_call():
-        with allhands.connect(0, 1, "127.0.0.1:29500") as group:
-            output = bytearray(len(data))
-            group.all_gather(data, output)
-            assert output == data
-            names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
-            return sum(name.startswith("allhands-pool") for name in names)
+    def helpers_after_a_large_call(group=None):
+        process_group = allhands.torch.process_group(dist.HashStore(), 0, 1)
+        output = bytearray(len(data))
+        (group or allhands.torch.group_of(process_group)).all_gather(data, output)
+        assert output == data
+        names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+        return sum(name.startswith("allhands-pool") for name in names)
 
     data = bytearray(os.urandom(4 << 20))
     torch.set_num_threads(2)
@@ -26,6 +26,7 @@ PROGRAM = """if True:
         print("child", helpers_after_a_large_call(), flush=True)
         os._exit(0)
     assert os.wait()[1] == 0
+    print("without the backend", helpers_after_a_large_call(allhands.connect(0, 1, "127.0.0.1:29500")))
 """
 
 
@@ -34,3 +35,4 @@ def test_a_large_call_borrows_torchs_threads_and_a_fork_starts_its_own():
     output = run(PYTHON, "-c", PROGRAM, ALLHANDS_THREADS="2")
     assert "parent 0" in output
     assert "child 1" in output
+    assert "without the backend 1" in output

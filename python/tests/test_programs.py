@@ -50,5 +50,5 @@ def test_the_example_reaches_the_accuracy_of_gloo(device):
 )
 def test_the_suite_of_torch(backend, selection, summary):
     """DDP logs every backend that is not built into torch as "custom", which fails the one test left out."""
-    command = PYTHON, HERE / "torch_suite.py", backend, "--world", 3, "--verbose", *selection
+    command = PYTHON, HERE / "torch_suite.py", backend, "--world", 3, "--verbose", "--ours", *selection
     assert summary in run(*command, ALLHANDS_REPLACE_GLOO="1")

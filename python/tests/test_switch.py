@@ -5,6 +5,7 @@ import gc
 import importlib
 import os
 import shutil
+import socket
 import subprocess
 import threading
 import time
@@ -66,6 +67,24 @@ def test_ddp(device):
         assert (model.module.weight.grad.tolist(), dist.group.WORLD.name()) == ([[1, 1]], "gloo")
         # It could only have come from memory that is not Gloo's.
         assert "gloo_num_threads" not in model._get_ddp_logging_data()
+
+    with_gloo_replaced(body)
+
+
+def test_one_rank_may_spell_out_even_splits():
+    def body(rank):
+        splits = [[1, 1]] * 2 if rank else []
+        dist.all_to_all_single(output := torch.zeros(2), torch.tensor([0.0, 1.0]) + 2 * rank, *splits)
+        assert output.tolist() == [rank, rank + 2]
+
+    with_gloo_replaced(body)
+
+
+def test_a_device_for_the_hosts_own_name_is_taken_even_if_that_means_loopback():
+    def body(rank):
+        options = ProcessGroupGloo._Options()
+        options._devices = [ProcessGroupGloo.create_device(hostname=socket.gethostname())]
+        check_is_ours(ProcessGroupGloo(dist.distributed_c10d._get_default_store(), rank, 2, options))
 
     with_gloo_replaced(body)
 

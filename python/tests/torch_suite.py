@@ -52,6 +52,7 @@ def parse_args():
     p.add_argument(
         "--no-profiler", action="store_true", help="do not demand gloo-style profiler events (BACKEND:all_reduce)"
     )
+    p.add_argument("--ours", action="store_true", help="fail if the default group is not one of allhands")
     p.add_argument("-v", "--verbose", action="store_true", help="print the logs of failed tests")
     return p.parse_args()
 
@@ -172,6 +173,8 @@ def run_rank(args, suite, case_class, name, rank, tmp, arrivals):
             world_size=args.world,
             timeout=timedelta(seconds=seconds),
         )
+        if args.ours:
+            importlib.import_module("allhands.torch").group_of()
         case._barrier()
         set_rng_seed(1234)
         getattr(case, name)()

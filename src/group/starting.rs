@@ -81,6 +81,13 @@ impl Group {
         })
     }
 
+    /// Waits for the collectives that have been started so far, whose errors stay theirs. In a
+    /// [reentrant hook](crate::Builder::reentrant_interrupt), the call that was interrupted is among them.
+    #[doc(hidden)]
+    pub fn finish_started(&self) -> crate::Result<()> {
+        self.driver.finish_started()
+    }
+
     /// Starts [`scan`](Self::scan).
     pub fn start_scan<B: BufferMut + Send + 'static>(&self, buffer: B, op: impl Into<Reduction>) -> Started<B> {
         self.start(buffer, |caller, buffer| {

@@ -143,6 +143,16 @@ impl Collectives {
         Need::Now
     }
 
+    /// Runs the calls that have been started so far to their ends.
+    pub fn finish_started(&self) -> Result<()> {
+        self.context.check_open()?;
+        self.context.check_not_in_callback("wait for a call")?;
+        if let Some(Some(execution)) = self.await_turn().engine() {
+            (0..self.handover.outstanding()).for_each(|_| _ = self.finish_next(execution, None));
+        }
+        Ok(())
+    }
+
     /// For a close: finishes the started calls, and takes the engine away for good.
     pub fn take_engine(&self) -> Option<Engine> {
         let mut turn = self.await_turn();

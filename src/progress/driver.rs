@@ -137,6 +137,11 @@ impl Driver {
         self.note_use();
     }
 
+    /// Waits for the collectives that have been started so far.
+    pub fn finish_started(&self) -> Result<()> {
+        self.collectives.finish_started()
+    }
+
     /// The result of a started call that is done.
     #[inline]
     pub fn result(&self, completion: &Completion) -> Result<Received> {

@@ -126,7 +126,9 @@ def python_item(owner: str, node: ast.stmt) -> Iterator[str]:
         case ast.AnnAssign(target=ast.Name(id=name)) if is_public(name):
             yield f"{owner}.{ast.unparse(node)}"
         case ast.ClassDef(name=name):
-            yield f"{decorators(node)}class {owner}.{name}({', '.join(map(ast.unparse, node.bases))})"
+            # The package cannot import itself, so its modules have another name for its `Error`.
+            bases = ", ".join(map(ast.unparse, node.bases)).replace("_errors.Error", "allhands.Error")
+            yield f"{decorators(node)}class {owner}.{name}({bases})"
             for member in node.body:
                 yield from (f"    {line}" for line in python_item(name, member))
             attributes = re.findall(r"\bself\.([a-z]\w*) = ", ast.unparse(node))

@@ -1,8 +1,9 @@
 """The steps that all collectives share: blocking or starting, keeping order, and making the `Work`."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -18,7 +19,6 @@ from allhands.torch._tensors import (
     Factor,
     Tensors,
     await_devices,
-    copy_back,
     dense_copy,
     memory,
     overlap,
@@ -28,36 +28,42 @@ from allhands.torch._tensors import (
 )
 from allhands.torch._work import FINISHED, Label, Work
 
-NO_TIME = timedelta(0)
+Step = Callable[[Calls[Any, Any]], Any]
+"""Makes one of the library's calls, on a group's blocking calls or on its starting ones."""
+
+_NO_TIME = timedelta(0)
 
 
 class Calling(Member):
-    def _begin(self, name: str, inputs: Tensors, outputs: Tensors, opts: Any) -> tuple[Calls[Any, Any], Label | None]:
-        """The calls that `opts` asks for, blocking or not. There is no label if the call will need no `Work`."""
+    def _begin(self, name: str, inputs: Tensors, outputs: Tensors, opts: Any) -> Label:
+        """Waits for the earlier calls that this one must not overtake."""
         self._call_count += 1
-        is_started, pending = opts.asyncOp, self._pending
-        if pending.calls and is_started:
+        self.group._finish_interrupted()
+        pending = self._pending
+        if pending.calls and opts.asyncOp:
             pending.settle_ended()
             pending.await_copies_back(itertools.chain(inputs, outputs))
         elif pending.calls:
             # The library would finish them first anyway.
             pending.settle()
-        record = self._record(name, inputs)
-        group = self.group if opts.timeout <= NO_TIME else self._group_for(opts)
-        if is_started:
-            return self._start if group is self.group else group.start, Label(group, name, self._call_count, record)
-        return group, None if record is None else Label(group, name, self._call_count, record)
+        return Label(self._group_for(opts), name, self._call_count, self._record(name, inputs))
 
-    def _end(self, label: Label | None, started: Sequence[Call | None], outputs: Tensors, copies: Copies) -> Work:
-        """`started` has what the library's calls returned, which is None for a blocking one."""
-        if label is None or (started and started[0] is None):
-            if copies:
-                copy_back(copies)
-            if label is not None:
+    def _make(self, label: Label, opts: Any, outputs: Tensors, copies: Copies, *steps: Step) -> Work:
+        """Makes the library's calls, blocking or not as `opts` asks, and then the `copies` back."""
+        is_started = opts.asyncOp
+        # A signal handler's calls must not come between the parts of a blocking call. So one with parts is started too.
+        if not (is_started or copies) and len(steps) == 1:
+            steps[0](label.group)
+            if label.record is not None:
                 Work(label, [], outputs, []).wait()
             return FINISHED
-        calls = [call for call in started if call is not None]
-        return self._hand_out(Work(label, calls, outputs, copies, pending=self._pending, is_ordered=self._is_ordered))
+        start = self._start if label.group is self.group else label.group.start
+        calls, pending, is_ordered = [step(start) for step in steps], self._pending, self._is_ordered
+        work = Work(label, calls, outputs, copies, pending=pending, is_ordered=is_ordered, will_wait=not is_started)
+        if is_started:
+            return self._hand_out(work)
+        work.wait()
+        return FINISHED
 
     def _move(
         self,
@@ -71,13 +77,13 @@ class Calling(Member):
         blocks: tuple[int, int] | None = None,
     ) -> Work:
         """Makes a call from `inputs` to `outputs`. With `blocks` they form pairs, cut as `memory` says."""
-        calls, label = self._begin(name, inputs, outputs, opts)
+        label = self._begin(name, inputs, outputs, opts)
         copies: Copies = []
         await_writes = self._pending.await_writes
         sources, targets = readable(inputs, factor, await_writes), writable(outputs, copies)
         source_blocks, target_blocks = blocks or (1, 1)
 
-        def make(sources: Tensors, targets: Tensors) -> Call | None:
+        def step(sources: Tensors, targets: Tensors, calls: Calls[Any, Any]) -> Any:
             source, target = _memory_or_none(sources, source_blocks), _memory_or_none(targets, target_blocks)
             try:
                 return method(calls, source, target, *arguments)
@@ -88,14 +94,13 @@ class Calling(Member):
             apart = [dense_copy(tensor, None, await_writes) for tensor in sources]
             return method(calls, memory(apart, source_blocks), target, *arguments)
 
-        started = [make(sources[run], targets[run]) for run in (runs(sources) if blocks else [slice(None)])]
-        return self._end(label, started, outputs, copies)
+        steps = [partial(step, sources[run], targets[run]) for run in (runs(sources) if blocks else [slice(None)])]
+        return self._make(label, opts, outputs, copies, *steps)
 
     def _run_sparse(self, name: str, tensors: Tensors, opts: Any, run: Callable[..., None], *arguments: Any) -> Work:
         """Only `all_reduce` may have several tensors, and its first argument is the op."""
-        self._call_count += 1
+        label = self._begin(name, tensors, tensors, opts)
         self._pending.settle()
-        label = Label(self._group_for(opts), name, self._call_count, self._record(name, tensors))
         result: Tensor = tensors[0] if len(tensors) == 1 else reduce_locally(tensors, arguments[0])
         run(label.group, result, *arguments)
         for tensor in tensors:
@@ -108,7 +113,7 @@ class Calling(Member):
 
     def _group_for(self, opts: Any) -> Group:
         timeout = opts.timeout
-        return self.group if timeout <= NO_TIME else self.group.with_timeout(timeout.total_seconds())
+        return self.group if timeout <= _NO_TIME else self.group.with_timeout(timeout.total_seconds())
 
 
 def _memory_or_none(tensors: Tensors, blocks: int) -> Memory | None:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from datetime import timedelta
+from operator import methodcaller
 from types import SimpleNamespace
 from typing import Any
 
@@ -59,9 +60,11 @@ class Collectives(Calling):
     """A call that is not asynchronous runs on its caller's thread, and returns a `Work` that has finished."""
 
     def allreduce(self, *arguments: Any, **named: Any) -> Work:
+        # It counts even if it raises.
+        self._call_count += 1
         if not self._pending.calls and _run_plain_sum(self.group, arguments):
-            self._call_count += 1
             return FINISHED
+        self._call_count -= 1
         return self._all_reduce(*arguments, **named)
 
     @overloaded(AllreduceOptions, (1,), ("op",))
@@ -70,7 +73,7 @@ class Collectives(Calling):
         first = tensors[0] if tensors else only(tensors)
         if first.is_sparse:
             return self._run_sparse("all_reduce", tensors, opts, _sparse.all_reduce, op, factor)
-        calls, label = self._begin("all_reduce", tensors, tensors, opts)
+        label = self._begin("all_reduce", tensors, tensors, opts)
         copies: Copies = []
         if len(tensors) == 1:
             dense = writable(tensors, copies, is_read=True, factor=factor, before_copy=self._pending.await_writes)
@@ -79,17 +82,18 @@ class Collectives(Calling):
                 self._pending.await_writes(tensor)
             dense = readable([reduce_locally(tensors, op)], factor, self._pending.await_writes)
             _add_copies(copies, dense * len(tensors), tensors)
-        return self._end(label, [calls.all_reduce(memory(dense), op)], tensors, copies)
+        return self._make(label, opts, tensors, copies, lambda calls: calls.all_reduce(memory(dense), op))
 
     allreduce_sparse = allreduce
 
     @overloaded(AllreduceCoalescedOptions, (1,), ("op",))
     def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> Work:
         op, factor = reduction(opts)
-        calls, label = self._begin("all_reduce", tensors, tensors, opts)
+        label = self._begin("all_reduce", tensors, tensors, opts)
         copies: Copies = []
         dense = writable(tensors, copies, is_read=True, factor=factor, before_copy=self._pending.await_writes)
-        return self._end(label, [calls.all_reduce(memory(dense[run]), op) for run in runs(dense)], tensors, copies)
+        steps = [methodcaller("all_reduce", memory(dense[run]), op) for run in runs(dense)]
+        return self._make(label, opts, tensors, copies, *steps)
 
     @overloaded(BroadcastOptions, (1,), ("root",))
     def broadcast(self, tensors: Tensors, opts: Any) -> Work:
@@ -98,7 +102,7 @@ class Collectives(Calling):
             raise refusal(f"broadcast: the root tensor {index} is outside a list of {len(tensors)}")
         if tensors[0].is_sparse:
             return self._run_sparse("broadcast", [only(tensors)], opts, _sparse.broadcast, root)
-        calls, label = self._begin("broadcast", tensors, tensors, opts)
+        label = self._begin("broadcast", tensors, tensors, opts)
         copies: Copies = []
         if len(tensors) > 1:
             dense = [dense_copy(tensors[index], None, self._pending.await_writes)]
@@ -107,18 +111,18 @@ class Collectives(Calling):
             dense = readable(tensors, None, self._pending.await_writes)
         else:
             dense = writable(tensors, copies)
-        return self._end(label, [calls.broadcast(memory(dense), root)], tensors, copies)
+        return self._make(label, opts, tensors, copies, lambda calls: calls.broadcast(memory(dense), root))
 
     @overloaded(ReduceOptions, (1,), ("root", "op"))
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
         (op, factor), root = reduction(opts), self._peer(opts.rootRank)
-        calls, label = self._begin("reduce", [only(tensors)], tensors, opts)
+        label = self._begin("reduce", [only(tensors)], tensors, opts)
         copies: Copies = []
         if self._rank == root:
             dense = writable(tensors, copies, is_read=True, factor=factor, before_copy=self._pending.await_writes)
         else:
             dense = readable(tensors, factor, self._pending.await_writes)
-        return self._end(label, [calls.reduce(memory(dense), op, root)], tensors, copies)
+        return self._make(label, opts, tensors, copies, lambda calls: calls.reduce(memory(dense), op, root))
 
     @overloaded(AllgatherOptions, (2, 1))
     def allgather(self, output_lists: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
@@ -198,13 +202,14 @@ class Collectives(Calling):
         opts: Any,
     ) -> Work:
         counts = self._split(input, input_splits), self._split(output, output_splits)
-        is_even = not (len(input_splits) or len(output_splits))
+        # Gloo lets one rank spell out the even splits that another omits.
+        is_even = not (len(input_splits) or len(output_splits)) and self.origin.gloo_variables is None
         return self._move("all_to_all", [input], [output], opts, Calls.all_to_all, None if is_even else counts)
 
     @overloaded(BarrierOptions, ())
     def barrier(self, opts: Any) -> Work:
-        calls, label = self._begin("barrier", (), (), opts)
-        return self._end(label, [calls.barrier()], (), [])
+        label = self._begin("barrier", (), (), opts)
+        return self._make(label, opts, (), [], Calls.barrier)
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         """Torch's C++ passes options in place of the timeout. The error always names all ranks that are absent."""
@@ -230,7 +235,7 @@ class Collectives(Calling):
         if [[output.numel() for output in outputs] for outputs in output_lists] != [counts] * len(inputs):
             raise refusal(f"all_gather: the outputs must be {len(inputs)} lists of tensors of {counts} elements")
         everything = list(itertools.chain(*output_lists))
-        calls, label = self._begin("all_gather", inputs, everything, opts)
+        label = self._begin("all_gather", inputs, everything, opts)
         copies: Copies = []
         device = inputs[0].device
         for input in inputs:
@@ -238,7 +243,9 @@ class Collectives(Calling):
         own = torch.cat([input.detach().reshape(-1).to(device) for input in inputs])
         gathered = own.new_empty(sum(counts))
         _add_copies(copies, gathered.split(counts) * len(inputs), everything)
-        return self._end(label, [calls.all_gather(memory([own]), memory([gathered]))], everything, copies)
+        return self._make(
+            label, opts, everything, copies, methodcaller("all_gather", memory([own]), memory([gathered]))
+        )
 
     def _counts(self, name: str, tensors: Tensors) -> list[int]:
         if len(tensors) != self._size:

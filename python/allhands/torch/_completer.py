@@ -4,6 +4,7 @@ A callback may block on a further collective, as PowerSGD's do. So a thread that
 that another is listening.
 """
 
+import contextlib
 import itertools
 import os
 import signal
@@ -47,7 +48,9 @@ class Completer:
         self._is_stopping = threading.Event()
 
     def watch(self, group: _native.Group, call: Call | None, finish: Callable[[], None]) -> None:
-        """Has one of the threads run `finish` once `call` has ended."""
+        """Has one of the threads run `finish` once `call` has ended. When they have stopped, this one does."""
+        if self._is_stopping.is_set():
+            return finish()
         token = next(self._tokens)
         self._watched[token] = group, finish
         if not self._threads:
@@ -63,9 +66,9 @@ class Completer:
         """Has `work` asked now and then whether it is completed. That is cheaper than `watch` if the program waits."""
         with self._lock:
             self._polled[work] = None
-            if self._poller is None:
-                self._poller = threading.Thread(target=self._poll, name="allhands-results", daemon=True)
-                self._poller.start()
+            # A thread that is made while the interpreter shuts down never runs, and starting it waits for that.
+            if self._poller is None and not self._is_stopping.is_set():
+                self._poller = _start_thread(self._poll, "allhands-results")
 
     def stop_polling(self, work: Polled) -> None:
         self._polled.pop(work, None)
@@ -100,16 +103,16 @@ class Completer:
     def _ensure_listener(self) -> None:
         with self._lock:
             if self._listening == 0:
+                self._threads.append(_start_thread(self._serve, "allhands-futures"))
                 self._listening = 1
-                thread = threading.Thread(target=self._serve, name="allhands-futures", daemon=True)
-                thread.start()
-                self._threads.append(thread)
 
     def _serve(self) -> None:
         while (token := self._completions.next()) != _STOP:
             with self._lock:
                 self._listening -= 1
-            self._ensure_listener()
+            # At the limit of threads, the others' calls have to wait for this one's callbacks.
+            with contextlib.suppress(RuntimeError):
+                self._ensure_listener()
             if token is None:
                 self._interrupt()
             else:
@@ -124,6 +127,12 @@ class Completer:
         for token in tokens:
             if (entry := self._watched.get(token)) and _is_ctrl_c_an_exception():
                 entry[0].abort("it was interrupted")
+
+
+def _start_thread(target: Callable[[], None], name: str) -> threading.Thread:
+    thread = threading.Thread(target=target, name=name, daemon=True)
+    thread.start()
+    return thread
 
 
 def _is_ctrl_c_an_exception() -> bool:

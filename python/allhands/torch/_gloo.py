@@ -1,6 +1,8 @@
 """What `ProcessGroupGloo(...)` makes once allhands has taken Gloo's place."""
 
 import functools
+import ipaddress
+import socket
 import sys
 from datetime import timedelta
 from typing import Any
@@ -73,6 +75,7 @@ def construct(
     )
     for field in ("_threads", "_devices", "global_ranks_in_group", "group_name") if options else ():
         setattr(backend.options, field, getattr(options, field))
+    _native.defer_handler_exceptions()
     _announce(rank)
     return backend
 
@@ -80,12 +83,19 @@ def construct(
 def _settings_of_devices(devices: list[Any]) -> Options:
     """A device that `create_default_device` made is not listed, and leaves the choice to the variables."""
     made_for = [pair for pair, device in _RealGloo._allhands_devices.items() if device in devices]
+    # Many hosts' own names mean loopback to them, which is no address to give to peers.
+    made_for = [(host, interface) for host, interface in made_for if not _is_name_of_loopback(host)]
 
     def joined(index: int, ours: str) -> str | None:
         names = ",".join(dict.fromkeys(pair[index] for pair in made_for if pair[index]))
         return names if names and not _variables.value(ours) else None
 
     return Options(advertise=joined(0, "ALLHANDS_ADVERTISE"), interface=joined(1, "ALLHANDS_INTERFACE"))
+
+
+def _is_name_of_loopback(host: str) -> bool:
+    addresses = [found[4][0] for found in socket.getaddrinfo(host, None)] if host else [host]
+    return host not in addresses and all(ipaddress.ip_address(address).is_loopback for address in addresses)
 
 
 def _refuse_mixing(caller: str) -> None:

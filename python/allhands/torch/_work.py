@@ -70,6 +70,7 @@ class Work(dist.Work):
         *,
         pending: Pending | None = None,
         is_ordered: bool = False,
+        will_wait: bool = False,
         expected_count: int | None = None,
     ) -> None:
         super().__init__()
@@ -94,7 +95,7 @@ class Work(dist.Work):
             self._place = pending.add(self)
         # Outputs are written and records ended even if nobody waits. But a message that is watched counts as waited
         # for, and so can time out.
-        if copies or label.record is not None:
+        if (copies or label.record is not None) and not will_wait:
             self._watch() if pending is not None else completer.start_polling(self)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
