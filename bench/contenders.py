@@ -92,6 +92,12 @@ class Contenders:
         segment_bytes = 512 << 10 if transport == "tcp" else 128 << 10
         return run_floor([self._floor_program, transport, segment_bytes], sizes)
 
+    def direct_floor(self, cells: Sequence[Cell], ranks: int) -> Times:
+        """The allreduce of shared buffers, if each rank has a core."""
+        if ranks > CORES or not self._direct_floor_program:
+            return {}
+        return run_floor([self._direct_floor_program, ranks], [cell.size for cell in cells])
+
     @cached_property
     def gloo_source(self) -> str | None:
         if self.has_libgloo and self._gloo_program:
@@ -111,6 +117,10 @@ class Contenders:
     @cached_property
     def _floor_program(self) -> Path | None:
         return self._build("floor", "g++")
+
+    @cached_property
+    def _direct_floor_program(self) -> Path | None:
+        return self._build("floor_direct", "g++")
 
     def _build(self, name: str, compiler: str, *libraries: str) -> Path | None:
         if self.device != "cpu":

@@ -10,8 +10,8 @@ use bytemuck::Pod;
 
 use crate::{DType, Error, Result};
 
-/// Memory that a call can read: a slice, array, `Vec`, `Box` or `Arc` of any plain-data type, a [`RawBuffer`], or,
-/// with the `cuda` feature, a cudarc slice or view.
+/// Memory that a call can read: a slice, array, `Vec`, `Box` or `Arc` of any plain-data type, a
+/// [`SharedBuffer`](crate::SharedBuffer), a [`RawBuffer`], or, with the `cuda` feature, a cudarc slice or view.
 ///
 /// Built-in reductions need one of the number types of [`DType`]. A `bool` is not plain data: send it as a `u8`.
 ///

@@ -41,6 +41,7 @@ mod message;
 mod progress;
 mod reduce;
 mod settings;
+mod shared_buffer;
 mod signature;
 #[cfg(test)]
 mod simulation;
@@ -75,6 +76,7 @@ pub use crate::reduce::{Op, Reduction};
 pub use crate::settings::Transport;
 #[doc(hidden)]
 pub use crate::settings::{Field, parse};
+pub use crate::shared_buffer::SharedBuffer;
 
 /// Key-value stores, through which ranks find each other. See [`Builder::store`].
 pub mod store {

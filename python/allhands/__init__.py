@@ -18,6 +18,7 @@ from allhands._joining import connect, from_env
 from allhands._native import Calls, CallStats, Group, Received, Stats, Work
 from allhands._options import Options
 from allhands._registration import replace_gloo
+from allhands._shared import shared_array
 
 __all__ = [
     "CallStats",
@@ -31,6 +32,7 @@ __all__ = [
     "connect",
     "from_env",
     "replace_gloo",
+    "shared_array",
 ]
 __version__ = _native.version()
 

@@ -16,6 +16,7 @@ mod joining;
 mod memory;
 mod openmp;
 mod plain_sum;
+mod shared;
 mod signals;
 mod stats;
 mod work;
@@ -40,6 +41,7 @@ mod _native {
         parse_switch,
         plain_sum::PlainSum,
         run_program,
+        shared::SharedBytes,
         signals::{defer_handler_exceptions, watch_ctrl_c},
         stats::{CallStats, Stats},
         version,

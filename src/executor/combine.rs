@@ -1,7 +1,7 @@
 //! The arithmetic and copying of one step.
 
 use allhands_algorithms::Source;
-use allhands_transport::{Run, ThreadPool};
+use allhands_transport::{Mesh, Run, ThreadPool};
 
 use super::fold::copy_or_fold;
 use super::memory::{Job, Memory, locate};
@@ -29,8 +29,9 @@ impl Combination<'_> {
         unsafe { copy_or_fold(destination, terms, self.kernel, self.pool, self.step.cache_policy) }
     }
 
-    /// The same for a step whose destination or local operands may lie in several runs. It cuts wherever any of them
-    /// does. Of `terms`, only the peers' need to say where they are. `runs` and `heads` lend their capacity.
+    /// The same for a step whose destination or operands may lie in several runs. It cuts wherever any of them does.
+    /// Of `terms`, only those of frames that are not borrowed need to say where they are. `runs` and `heads` lend their
+    /// capacity.
     ///
     /// # Safety
     /// `memory` has admitted `segment`, and the peers' terms are as long as the destination.
@@ -38,6 +39,7 @@ impl Combination<'_> {
     pub unsafe fn of_scattered(
         self,
         (job, memory, segment): (Job, &impl Memory, usize),
+        mesh: &Mesh,
         terms: &mut [Term],
         runs: &mut Vec<Run>,
         heads: &mut Vec<usize>,
@@ -52,13 +54,17 @@ impl Combination<'_> {
             heads.push(runs.len());
             match &operand.source {
                 Source::Local(blocks) => locate(job, memory, blocks, segment, runs),
-                Source::Peer(_) => runs.push(Run { data: term.data.cast_mut(), bytes }),
+                &Source::Peer(peer) => match mesh.borrowed(peer) {
+                    [] => runs.push(Run { data: term.data.cast_mut(), bytes }),
+                    borrowed => runs.extend_from_slice(borrowed),
+                },
             }
         }
         while bytes > 0 {
             let length = heads.iter().fold(bytes, |length, &head| length.min(runs[head].bytes));
             terms.iter_mut().zip(&heads[1..]).for_each(|(term, &head)| term.data = runs[head].data);
-            // SAFETY: `Memory` vouches for its runs, which end only between elements, and the caller for the frames.
+            // SAFETY: `Memory` vouches for its runs, and the caller for the frames. Runs end between elements, unless
+            // a peer is faulty. A fold then leaves out the broken element, which only spoils the result.
             unsafe { self.of_contiguous(Run { data: runs[heads[0]].data, bytes: length }, terms) };
             bytes -= length;
             for head in heads.iter_mut() {

@@ -6,7 +6,8 @@
 //! same segment's previous round, or the last round of the segment that had its slice of scratch.
 //!
 //! This cannot deadlock. Take the earliest slot that some rank has not finished: every earlier frame has been
-//! consumed, so each link has room for this slot's, and within a slot all sends and steps are tried together.
+//! consumed, so each link has room for this slot's, and within a slot all sends and steps are tried together. A step
+//! may also wait for a loan to come back, but only for one of an earlier slot.
 
 pub(crate) mod codec;
 mod combine;
@@ -187,12 +188,14 @@ impl Executor {
                 payload = only.as_slice();
             }
             let stamp = frame_stamp(job, *stamp, &send.blocks);
-            let lend = match send.is_lent && M::IS_IN_PLACE {
-                true => Lend::FromAnywhere,
+            let lend = match M::IS_IN_PLACE {
+                true if send.is_lent => Lend::FromAnywhere,
+                true if send.is_lent_if_shared => Lend::FromShared,
                 false if send.is_stable && memory.lends() => Lend::FromWindows,
-                false => Lend::Never,
+                _ => Lend::Never,
             };
-            // SAFETY: as above, or the converter holds the frame. The call does not end before its loans are back.
+            // SAFETY: as above, or the converter holds the frame. The call does not end before its loans are back, and
+            // no step overwrites one.
             Ok(unsafe { mesh.send(&send.peers, stamp, payload, lend) }?)
         })
     }
@@ -216,6 +219,9 @@ impl Executor {
             if segment > 0 && expected.bytes == 0 {
                 return Ok(true);
             }
+            if step.follows_loans && mesh.lending().is_lent(destination) {
+                return Ok(false);
+            }
             if let Some(peer) = step.lands_from() {
                 if step.is_final
                     && let Some(consumed) = memory.adopt(job, mesh, peer, expected, &step.destination, segment)?
@@ -238,9 +244,12 @@ impl Executor {
                         run.map(|run| run.data.cast_const())
                     }
                     &Source::Peer(peer) => {
-                        let bytes = if step.is_encoded(peer) { frame().encoded_bytes() } else { expected.bytes };
-                        let payload = mesh.peek(peer, Header { bytes, ..expected })?;
+                        let payload = match step.is_encoded(peer) {
+                            true => mesh.peek(peer, Header { bytes: frame().encoded_bytes(), ..expected })?,
+                            false => mesh.borrow(peer, expected)?,
+                        };
                         ready &= payload.is_some();
+                        only = only.filter(|_| mesh.borrowed(peer).len() <= 1);
                         payload
                     }
                 };
@@ -258,14 +267,14 @@ impl Executor {
                 }
                 match only {
                     Some(destination) => combination.of_contiguous(destination, terms),
-                    None => combination.of_scattered((job, memory, segment), terms, runs, heads),
+                    None => combination.of_scattered((job, memory, segment), mesh, terms, runs, heads),
                 }
                 if step.rounds_result {
                     converter.round(frame(), runs_of(job, memory, &step.destination, segment, &only, runs));
                 }
             }
             for peer in step.peers() {
-                mesh.release(peer);
+                mesh.release_borrowed(peer)?;
             }
             Ok(true)
         })

@@ -49,6 +49,7 @@ impl Program {
         if rounds.is_empty() {
             rounds.push(Round::default());
         }
+        mark_steps_that_follow_loans(&mut rounds, schedule.blocks, target);
         let mut steps = rounds.iter().flat_map(|round| &round.steps);
         let uses_scratch = steps.any(|step| step.destination.buffer == Buffer::Scratch);
         let geometry = Geometry::new(data, target.grain_bytes, schedule.blocks, plan.segment_bytes(), target.rank);
@@ -63,6 +64,24 @@ impl Program {
     }
 }
 
+fn mark_steps_that_follow_loans(rounds: &mut [Round], blocks: usize, target: Target) {
+    let mut lent = BlockSet::new(blocks);
+    for Round { sends, steps } in rounds {
+        steps.iter_mut().for_each(|step| step.follows_loans = lent.meets(&step.destination));
+        for send in sends.iter().filter(|send| send.is_lent_if_shared) {
+            lent.set(&target.in_place(&send.blocks), true);
+        }
+    }
+}
+
+impl Target<'_> {
+    /// What `blocks` are called if input and output are the same memory, which they never are in an all-to-all.
+    fn in_place(&self, blocks: &Blocks) -> Blocks {
+        let is_output = blocks.buffer == Buffer::Input && self.collective != Collective::AllToAll;
+        Blocks { buffer: if is_output { Buffer::Output } else { blocks.buffer }, ranges: blocks.ranges.clone() }
+    }
+}
+
 /// What the later rounds do, for a walk from the last round to the first.
 struct LaterRounds<'a> {
     target: Target<'a>,
@@ -70,18 +89,19 @@ struct LaterRounds<'a> {
     written: BlockSet,
     /// Those written with anything but a copy of their own input, which in place is no write at all.
     changed: BlockSet,
-    /// Empty between rounds.
+    /// What the round in hand sends, and which of that it then overwrites. Both are empty between rounds.
     sent: BlockSet,
+    overwritten: BlockSet,
 }
 
 impl<'a> LaterRounds<'a> {
     fn new(blocks: usize, target: Target<'a>) -> Self {
-        let [read, written, changed, sent] = std::array::from_fn(|_| BlockSet::new(blocks));
-        Self { target, read, written, changed, sent }
+        let [read, written, changed, sent, overwritten] = std::array::from_fn(|_| BlockSet::new(blocks));
+        Self { target, read, written, changed, sent, overwritten }
     }
 
     fn prepend(&mut self, algorithms::Round { sends, steps, .. }: algorithms::Round) -> Round {
-        let sent: Vec<_> = sends.iter().map(|send| self.in_place(&send.blocks)).collect();
+        let sent: Vec<_> = sends.iter().map(|send| self.target.in_place(&send.blocks)).collect();
         sent.iter().for_each(|blocks| self.sent.set(blocks, true));
         let steps: Vec<_> = steps.into_iter().map(|step| self.compile_step(step)).collect();
         sent.iter().for_each(|blocks| self.sent.set(blocks, false));
@@ -98,7 +118,12 @@ impl<'a> LaterRounds<'a> {
             }
         }
         sends.iter().for_each(|send| self.read.set(&send.blocks, true));
-        Round { sends: sends.iter().flat_map(|send| self.compile_send(send)).collect(), steps }
+
+        let overwriting = || steps.iter().filter(|step| step.follows_sends);
+        overwriting().for_each(|step| self.overwritten.set(&step.destination, true));
+        let sends = sends.iter().flat_map(|send| self.compile_send(send)).collect();
+        overwriting().for_each(|step| self.overwritten.set(&step.destination, false));
+        Round { sends, steps }
     }
 
     fn compile_step(&self, algorithms::Step { destination, operands }: algorithms::Step) -> Step {
@@ -109,6 +134,7 @@ impl<'a> LaterRounds<'a> {
         let is_final = destination.buffer == Buffer::Output && !is_touched_later;
         let mut step = Step {
             follows_sends: self.sent.meets(&destination) && !self.keeps_input(&destination, &operands),
+            follows_loans: false,
             is_final,
             cache_policy: if is_final { self.target.cache_policy } else { CachePolicy::Keep },
             encoded_peers: Vec::new(),
@@ -125,13 +151,25 @@ impl<'a> LaterRounds<'a> {
         [false, true].into_iter().filter_map(move |is_encoded| {
             let peers: Vec<_> = peers.iter().copied().filter(|&peer| self.is_encoded(peer) == is_encoded).collect();
             let is_stable = !is_encoded && !self.written.meets(blocks);
-            // Several readers do better with one copy in shared memory, and scratch is reused for later segments.
+            let in_place = self.target.in_place(blocks);
+            // Scratch is reused for later segments. And two ranks that each overwrote their own loan to the other in
+            // the same round would wait for each other.
+            let is_lent_if_shared =
+                !is_encoded && blocks.buffer != Buffer::Scratch && !self.overwritten.meets(&in_place);
+            // Several readers do better with one copy in shared memory than with one each by the kernel.
             let is_lent = self.target.lends
+                && is_lent_if_shared
                 && is_stable
                 && peers.len() == 1
-                && blocks.buffer != Buffer::Scratch
-                && !self.changed.meets(&self.in_place(blocks));
-            (!peers.is_empty()).then(|| Send { blocks: blocks.clone(), peers, is_stable, is_lent, is_encoded })
+                && !self.changed.meets(&in_place);
+            (!peers.is_empty()).then(|| Send {
+                blocks: blocks.clone(),
+                peers,
+                is_stable,
+                is_lent,
+                is_lent_if_shared,
+                is_encoded,
+            })
         })
     }
 
@@ -141,13 +179,7 @@ impl<'a> LaterRounds<'a> {
 
     /// Whether a step only copies input to the same blocks of the output.
     fn keeps_input(&self, destination: &Blocks, operands: &[Operand]) -> bool {
-        matches!(operands, [Operand { source: Source::Local(blocks), .. }] if self.in_place(blocks) == *destination)
-    }
-
-    /// What `blocks` are called if input and output are the same memory, which they never are in an all-to-all.
-    fn in_place(&self, blocks: &Blocks) -> Blocks {
-        let is_output = blocks.buffer == Buffer::Input && self.target.collective != Collective::AllToAll;
-        Blocks { buffer: if is_output { Buffer::Output } else { blocks.buffer }, ranges: blocks.ranges.clone() }
+        matches!(operands, [Operand { source: Source::Local(blocks), .. }] if self.target.in_place(blocks) == *destination)
     }
 }
 

@@ -17,6 +17,8 @@ pub(crate) struct Send {
     pub is_stable: bool,
     /// Whether they do so in any case, and the peer does best to have the kernel copy them from the caller's memory.
     pub is_lent: bool,
+    /// Whether they are the caller's and outlast the round, so that they are lent if they lie in a shared buffer.
+    pub is_lent_if_shared: bool,
     /// Whether the frame is encoded.
     pub is_encoded: bool,
 }
@@ -27,6 +29,8 @@ pub(crate) struct Step {
     pub operands: Vec<Operand>,
     /// Whether it may overwrite what its round sends, and so must wait for those sends.
     pub follows_sends: bool,
+    /// Whether it may overwrite what an earlier round has lent, and so must wait for those loans.
+    pub follows_loans: bool,
     /// Whether it writes output that the schedule never touches again.
     pub is_final: bool,
     pub cache_policy: CachePolicy,

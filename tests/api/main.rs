@@ -15,6 +15,7 @@ mod message_timeouts;
 mod messages;
 mod numbers;
 mod reference;
+mod shared_buffers;
 mod spreading;
 mod subgroups;
 mod support;

@@ -12,7 +12,7 @@ use crate::rank::Rank;
 use crate::workload::every_call;
 
 /// Runs `body` in a forked child, which then exits as a program does.
-fn fork(body: impl FnOnce()) -> libc::pid_t {
+pub fn fork(body: impl FnOnce()) -> libc::pid_t {
     // SAFETY: the child uses only the allocator, which survives a fork, and the library, which must.
     match unsafe { libc::fork() } {
         0 => std::process::exit(catch_unwind(AssertUnwindSafe(body)).is_err().into()),
@@ -20,7 +20,7 @@ fn fork(body: impl FnOnce()) -> libc::pid_t {
     }
 }
 
-fn succeeded(child: libc::pid_t) -> bool {
+pub fn succeeded(child: libc::pid_t) -> bool {
     let mut status = 0;
     // SAFETY: `status` is writable.
     unsafe { libc::waitpid(child, &raw mut status, 0) == child && status == 0 }

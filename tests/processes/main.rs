@@ -17,6 +17,7 @@ mod outsiders;
 mod rank;
 mod recovery;
 mod resources;
+mod shared_buffers;
 mod silence;
 #[path = "../common/skip.rs"]
 mod skip;

@@ -66,6 +66,12 @@ impl Run {
         if let [run] = runs { run.bytes } else { runs.iter().map(|run| run.bytes).sum() }
     }
 
+    /// Whether any byte is in both.
+    pub(crate) fn overlaps(self, other: Run) -> bool {
+        let end = |run: Run| run.data.addr() + run.bytes;
+        self.data.addr().max(other.data.addr()) < end(self).min(end(other))
+    }
+
     /// The parts of `runs` that hold `range` of the payload, none of them empty.
     #[inline]
     pub(crate) fn slice(runs: &[Run], range: Range<usize>) -> impl Iterator<Item = Run> {

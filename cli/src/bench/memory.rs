@@ -1,10 +1,11 @@
 //! The buffers that are measured, on the host or on a device.
 
+use std::ops::DerefMut;
 use std::sync::Arc;
 
 use allhands::cuda::cudarc::driver::{CudaContext, CudaSlice, DevicePtr};
-use allhands::{BufferMut, DType, Place, RawBuffer};
-use anyhow::{Context, Result};
+use allhands::{BufferMut, DType, Place, RawBuffer, SharedBuffer};
+use anyhow::{Context, Result, ensure};
 use bytemuck::Pod;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
@@ -31,7 +32,26 @@ pub fn on_host<T: Pod>(count: usize) -> Result<Vec<T>> {
     Ok(elements)
 }
 
-impl<T: Pod> Memory for Vec<T> {
+pub fn shared<T: Pod>(count: usize) -> Result<SharedBuffer<T>> {
+    let buffer = SharedBuffer::zeroed(count)?;
+    ensure!(buffer.is_shared(), "--shared: this system does not let ranks share their buffers");
+    Ok(buffer)
+}
+
+/// A buffer of plain data on the host.
+pub trait OnHost: BufferMut + DerefMut<Target = [Self::Element]> {
+    type Element: Pod;
+}
+
+impl<T: Pod> OnHost for Vec<T> {
+    type Element = T;
+}
+
+impl<T: Pod> OnHost for SharedBuffer<T> {
+    type Element = T;
+}
+
+impl<B: OnHost> Memory for B {
     type Buffer = Self;
 
     fn buffer(&mut self) -> &mut Self {

@@ -44,7 +44,7 @@ fn take_part(options: &Options, mut builder: Builder) -> Result<u8> {
     let mut report = Report::new(&group, options, cases.len())?;
     let mut wrong = 0;
     for case in &cases {
-        let measurement = measure(&group, case, context.as_ref())?;
+        let measurement = measure(&group, case, context.as_ref(), options.shared)?;
         wrong += measurement.wrong;
         let written = report.row(case, &measurement);
         let mut is_unread = [u8::from(written.is_err())];
@@ -86,13 +86,14 @@ fn open_device(group: &Group) -> Result<Arc<CudaContext>> {
     CudaContext::new(ordinal).with_context(|| format!("cannot open CUDA device {ordinal}"))
 }
 
-fn measure(group: &Group, case: &Case, context: Option<&Arc<CudaContext>>) -> Result<Measurement> {
+fn measure(group: &Group, case: &Case, context: Option<&Arc<CudaContext>>, is_shared: bool) -> Result<Measurement> {
     if let Some(context) = context {
         return case.measure(group, &|count| OnDevice::new(context, case.dtype, count));
     }
     macro_rules! with_element {
         ($($dtype:ident => $element:ty),*) => {
             match case.dtype {
+                $(DType::$dtype if is_shared => case.measure(group, &memory::shared::<$element>),)*
                 $(DType::$dtype => case.measure(group, &memory::on_host::<$element>),)*
                 other => bail!("{other} cannot be measured"),
             }

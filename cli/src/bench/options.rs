@@ -62,6 +62,9 @@ pub struct Options {
     /// Where the buffers are
     #[arg(long, default_value = "cpu", ignore_case = true)]
     pub(super) device: Device,
+    /// Put the buffers in memory that the ranks of a host share
+    #[arg(long)]
+    pub(super) shared: bool,
     /// Print one JSON object a line
     #[arg(long)]
     pub(super) json: bool,
@@ -87,6 +90,7 @@ impl Options {
         ensure!(!(operation.reduces() && is_bitwise && dtype.is_float()), "{op} needs an integer type, not {dtype}");
         ensure!((operation, op) != (Operation::Plain(Collective::Scan), Op::Avg), "avg is not defined for a scan");
         if self.device == Device::Cuda {
+            ensure!(!self.shared, "--shared is for buffers on the host, and cannot go with --device cuda");
             allhands::cuda::device_count().context("--device cuda")?;
         }
         Ok(())

@@ -60,7 +60,11 @@ impl Report {
         };
         let transport = transport(group)?;
         let (version, operation, ranks) = (allhands::version(), options.operation, group.size());
-        let place = if options.device == Device::Cuda { "CUDA" } else { "host" };
+        let place = match options.device {
+            Device::Cuda => "CUDA",
+            Device::Cpu if options.shared => "shared",
+            Device::Cpu => "host",
+        };
         let heading =
             format!("# allhands {version}: {operation}, {ranks} ranks, {transport}, {place} buffers\n#\n{COLUMNS}\n");
         // It is drawn only between sizes: a ticking thread would disturb the timing.

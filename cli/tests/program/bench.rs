@@ -40,6 +40,14 @@ fn every_collective_is_right_and_has_the_bandwidths_of_nccl_tests() {
 }
 
 #[test]
+#[cfg_attr(allhands_portable, ignore = "needs shared memory")]
+fn shared_buffers_can_be_measured() {
+    for name in ["all_reduce", "all_reduce_coalesced", "all_gather", "gather"] {
+        assert_eq!(json(&format!("bench {name} --ranks 3 --sizes 300000 -n 1 --buffers 7 --shared"))[0]["wrong"], 0);
+    }
+}
+
+#[test]
 fn every_type_and_op_matches_the_reference() {
     for dtype in DType::ALL {
         for op in &Op::ALL[..if dtype.is_float() { 5 } else { 8 }] {

@@ -3,11 +3,21 @@
 import torch.distributed as _dist
 
 from allhands.torch import _joining
+from allhands.torch._deferring import defer_ddp_all_reduce
 from allhands.torch._errors import Error
 from allhands.torch._joining import process_group
 from allhands.torch._member import group_of
+from allhands.torch._shared import share_ddp_buckets, share_fsdp_buffers, shared_tensor
 
-__all__ = ["Error", "group_of", "process_group"]
+__all__ = [
+    "Error",
+    "defer_ddp_all_reduce",
+    "group_of",
+    "process_group",
+    "share_ddp_buckets",
+    "share_fsdp_buffers",
+    "shared_tensor",
+]
 
 # Torch has not been told if it was first imported just now, with TORCH_DEVICE_BACKEND_AUTOLOAD=0.
 if "allhands" not in _dist.Backend.backend_list:

@@ -80,7 +80,7 @@ impl Mesh {
             let sequence = unsafe { link.post(header, place, runs) };
             match place {
                 Some(Place::Arena(offset)) => self.host.arena.occupy(offset, header.bytes, peer, sequence),
-                Some(lent) => self.loans.add(peer, sequence, lent, runs[0]),
+                Some(ref lent) => self.loans.add(peer, sequence, lent, runs),
                 None => {}
             }
             self.context.to_wake.push(peer);
@@ -142,6 +142,38 @@ impl Mesh {
     #[inline(never)]
     fn peek_any(&mut self, peer: usize, expected: Header) -> Result<Option<*const u8>> {
         self.attempt(peer, expected.bytes, |link, context| link.peek(expected, context))
+    }
+
+    /// As [`peek`](Self::peek), except that a payload which `peer` has lent from its heap is not copied. It then lies
+    /// in the [`borrowed`](Self::borrowed) runs, of which this gives the first, and the peer may take it back at any
+    /// time. So nothing that comes of reading it counts until [`release_borrowed`](Self::release_borrowed) succeeds.
+    #[inline(always)]
+    pub fn borrow(&mut self, peer: usize, expected: Header) -> Result<Option<*const u8>> {
+        match self.peek_in_cell(peer, expected) {
+            Some(payload) => Ok(Some(payload)),
+            None => self.borrow_any(peer, expected),
+        }
+    }
+
+    #[inline(never)]
+    fn borrow_any(&mut self, peer: usize, expected: Header) -> Result<Option<*const u8>> {
+        self.attempt(peer, expected.bytes, |link, context| link.borrow(expected, context))
+    }
+
+    /// The runs in the heap of `peer` that hold the payload which was [borrowed](Self::borrow), if it lies there.
+    #[inline]
+    pub fn borrowed(&self, peer: usize) -> &[Run] {
+        self.links[peer].shared().map_or(&[], |link| link.incoming.borrowed())
+    }
+
+    /// Consumes the frame that [`borrow`](Self::borrow) returned. Fails if the peer has taken its payload back.
+    #[inline]
+    pub fn release_borrowed(&mut self, peer: usize) -> Result<()> {
+        if let Some(link) = self.links[peer].shared_mut() {
+            link.incoming.end_borrow().map_err(|kind| kind.on(peer))?;
+        }
+        self.release(peer);
+        Ok(())
     }
 
     /// Consumes the frame that [`peek`](Self::peek) returned.

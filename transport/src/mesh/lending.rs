@@ -7,12 +7,15 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::fence;
 
 use super::link::Context;
-use super::shared::{Host, Place, Windows};
+use super::shared::{Extents, Host, Place, Windows};
 use super::state::LinkState;
 use crate::frame::Run;
 
+/// A smaller payload is copied sooner than its loan would come back.
+const LENT_FROM_HEAP_BYTES: usize = 4 << 10;
+
 /// From where a send may lend its payload rather than copy it. What is lent must stay readable and unchanged until
-/// [`Lending::returned_loans`] has caught up, or until [`Lending::recall_loans`].
+/// [`Lending::returned_loans`] has caught up, [`Lending::is_lent`] says no, or [`Lending::recall_loans`] is called.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lend {
     /// It is copied.
@@ -20,7 +23,9 @@ pub enum Lend {
     /// From this rank's [`windows`](Lending::windows), which peers can map. A device's copies then go in and out with
     /// no copy by the processor.
     FromWindows,
-    /// From there, or from any memory if the reader may ask the kernel to copy it.
+    /// From there, or from an [`Allocation`](crate::Allocation) in the process's heap, which peers map too.
+    FromShared,
+    /// From either, or from any memory if the reader may ask the kernel to copy it.
     FromAnywhere,
 }
 
@@ -33,11 +38,13 @@ pub(super) struct Loans {
     returned: u64,
 }
 
+/// One run of a lent payload.
 struct Loan {
     reader: usize,
     sequence: u32,
-    /// The payload, if it is in this process's own memory and has not been recalled.
-    private: Option<Run>,
+    run: Run,
+    /// Whether it is in this process's private memory and has not been recalled, so that it may be copied on request.
+    is_private: bool,
 }
 
 /// A [`Mesh`](super::Mesh) as seen by a caller that lends memory to its peers, or borrows theirs.
@@ -60,9 +67,9 @@ impl Loans {
     }
 
     /// Notes that `reader` was sent the frame of this number, whose `payload` is lent at `place`.
-    pub fn add(&mut self, reader: usize, sequence: u32, place: Place, payload: Run) {
-        let private = matches!(place, Place::Private(_)).then_some(payload);
-        self.open.push_back(Loan { reader, sequence, private });
+    pub fn add(&mut self, reader: usize, sequence: u32, place: &Place, payload: &[Run]) {
+        let is_private = matches!(place, Place::Private(_));
+        self.open.extend(payload.iter().map(|&run| Loan { reader, sequence, run, is_private }));
     }
 }
 
@@ -77,7 +84,7 @@ impl Lending<'_> {
         self.links[peer].shared_mut()?.incoming.outbox.windows().ok()?.cloned()
     }
 
-    /// How many frames have ever been lent.
+    /// How many loans have ever been made.
     #[inline]
     pub fn loans(self) -> u64 {
         self.loans.returned + self.loans.open.len() as u64
@@ -86,20 +93,22 @@ impl Lending<'_> {
     /// How many of the [`loans`](Self::loans), oldest first, are no longer read.
     #[inline]
     pub fn returned_loans(mut self) -> u64 {
-        self.answer_copy_requests();
-        while self.loans.open.front().is_some_and(|loan| self.links[loan.reader].is_released(loan.sequence)) {
-            self.loans.open.pop_front();
-            self.loans.returned += 1;
-            self.context.moved = true;
-        }
+        self.forget_returned();
         self.loans.returned
+    }
+
+    /// Whether a peer may still be reading any part of `runs`.
+    pub fn is_lent(mut self, runs: &[Run]) -> bool {
+        self.forget_returned();
+        let is_read = |loan: &Loan| !self.links[loan.reader].is_released(loan.sequence);
+        self.loans.open.iter().any(|loan| runs.iter().any(|run| run.overlaps(loan.run)) && is_read(loan))
     }
 
     /// Takes back all lent memory, for good. From now on a peer that reads the caller's memory gets an error. The
     /// windows stay mapped, and nothing writes to them again.
     pub fn recall_loans(self) {
         if let Some(outbox) = self.host.outbox().filter(|_| !self.loans.is_empty()) {
-            self.loans.open.iter_mut().for_each(|loan| loan.private = None);
+            self.loans.open.iter_mut().for_each(|loan| loan.is_private = false);
             outbox.control.flags().recalled.store(1, SeqCst);
             fence(SeqCst);
         }
@@ -126,12 +135,33 @@ impl Lending<'_> {
     /// Where all of `peers` that share memory with this rank can read `runs` without a copy, if anywhere.
     #[inline]
     pub(super) fn place(self, peers: &[usize], runs: &[Run], lend: Lend) -> Option<Place> {
-        let (&[run], Lend::FromWindows | Lend::FromAnywhere) = (runs, lend) else { return None };
+        if lend == Lend::Never {
+            return None;
+        }
+        let mut readers = peers.iter().filter_map(|&peer| self.links[peer].shared());
+        if lend != Lend::FromWindows
+            && Run::total(runs) >= LENT_FROM_HEAP_BYTES
+            && let Some(extents) = Extents::of(runs)
+            && readers.clone().all(|link| link.access.heap)
+        {
+            return Some(Place::Heap(extents));
+        }
+        let &[run] = runs else { return None };
         if let Some(offset) = self.host.outbox()?.offset_in_windows(run) {
             return Some(Place::Windows(offset));
         }
-        let may_read = |&peer: &usize| self.links[peer].shared().is_none_or(|link| link.peer_reads_private_memory);
-        (lend == Lend::FromAnywhere && peers.iter().all(may_read)).then_some(Place::Private(run.data.addr()))
+        let is_readable = lend == Lend::FromAnywhere && readers.all(|link| link.access.private_memory);
+        is_readable.then_some(Place::Private(run.data.addr()))
+    }
+
+    #[inline]
+    fn forget_returned(&mut self) {
+        self.answer_copy_requests();
+        while self.loans.open.front().is_some_and(|loan| self.links[loan.reader].is_released(loan.sequence)) {
+            self.loans.open.pop_front();
+            self.loans.returned += 1;
+            self.context.moved = true;
+        }
     }
 
     /// Copies lent payloads into shared memory for the readers that have asked for that. A reader asks when the kernel
@@ -148,10 +178,10 @@ impl Lending<'_> {
     #[cold]
     fn copy_loans(&mut self) {
         let Some((outbox, _)) = self.host.create_outbox() else { return };
-        for loan in &self.loans.open {
-            if let (Some(payload), Some(link)) = (loan.private, self.links[loan.reader].shared_mut()) {
+        for loan in self.loans.open.iter().filter(|loan| loan.is_private) {
+            if let Some(link) = self.links[loan.reader].shared_mut() {
                 // SAFETY: the loan is neither returned nor recalled, so its payload is readable.
-                self.context.moved |= unsafe { link.copy_if_asked(loan.sequence, payload, outbox) };
+                self.context.moved |= unsafe { link.copy_if_asked(loan.sequence, loan.run, outbox) };
             }
         }
     }

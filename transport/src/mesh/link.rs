@@ -49,6 +49,11 @@ pub(super) trait Link: Send {
     /// that is whole. The payload stays readable until [`release`](Self::release).
     fn peek(&mut self, expected: Header, context: &mut Context) -> Result<Option<*const u8>, LinkErrorKind>;
 
+    /// As [`peek`](Self::peek), but see [`Mesh::borrow`](super::Mesh::borrow).
+    fn borrow(&mut self, expected: Header, context: &mut Context) -> Result<Option<*const u8>, LinkErrorKind> {
+        self.peek(expected, context)
+    }
+
     /// Whether a whole incoming frame is here and not yet released.
     fn has_received(&self) -> bool;
 

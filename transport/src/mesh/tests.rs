@@ -9,6 +9,7 @@ use super::lending::Lend;
 use super::shared::CELLS;
 use crate::copy::CachePolicy;
 use crate::frame::{Header, MAX_FRAME_BYTES, Run, Stamp};
+use crate::heap::Allocation;
 
 fn stamp(number: u64) -> Stamp {
     Stamp { number, signature: [0; 2] }
@@ -79,8 +80,15 @@ fn a_spoilt_cursor_or_cell_is_an_error() {
     while send(&mut sender, 0, &[0; 200]).unwrap() {}
     let [_, cursor, queue] = sender.control_words(1);
     let too_long = MAX_FRAME_BYTES as u32 + 1;
-    for (bytes, place) in [(200, [0, u64::MAX]), (200, [0, 1 << 40]), (200, [1, 0]), (200, [9, 0]), (too_long, [0, 0])]
-    {
+    for (bytes, place) in [
+        (200, [0, u64::MAX]),
+        (200, [0, 1 << 40]),
+        (200, [1, 0]),
+        (200, [3, 0]),
+        (200, [3, 11]),
+        (200, [9, 0]),
+        (too_long, [0, 0]),
+    ] {
         // SAFETY: these are the first cell's length and place, and no other thread uses them.
         unsafe {
             queue.data.add(4).cast::<u32>().write(bytes);
@@ -145,4 +153,47 @@ fn a_recalled_payload_is_never_copied() {
     sender.lending().recall_loans();
     sender.lending().returned_loans();
     assert!(matches!(receive(&mut reader, 0, 1000), Err(LinkErrorKind::Closed)));
+}
+
+/// Lends `count` runs of 5000 bytes from the heap, each filled with its number, as one frame.
+fn lend_from_heap(sender: &mut Mesh, count: usize) -> (Allocation, Vec<Run>, Header) {
+    let memory = Allocation::new(count * 6000).unwrap();
+    let runs = Vec::from_iter((0..count).map(|run| Run { data: memory.data().wrapping_add(run * 6000), bytes: 5000 }));
+    // SAFETY: the runs lie in the allocation, which the tests keep.
+    unsafe {
+        (0..).zip(&runs).for_each(|(number, run)| run.data.write_bytes(number, run.bytes));
+        assert!(sender.send(&[1], stamp(0), &runs, Lend::FromShared).unwrap());
+    }
+    (memory, runs, Header { stamp: stamp(0), bytes: count * 5000 })
+}
+
+#[test]
+fn runs_of_the_heap_are_lent_if_a_cell_can_list_them() {
+    for count in [1, 2, 10, 11] {
+        let [mut sender, mut reader] = Mesh::sharing(0, 0);
+        let (_memory, runs, header) = lend_from_heap(&mut sender, count);
+        assert!(reader.borrow(0, header).unwrap().is_some());
+        assert_eq!(reader.borrowed(0).len(), if count <= 10 { count } else { 0 });
+        assert_eq!(sender.lending().is_lent(&runs[count - 1..]), count <= 10);
+        assert!(!sender.lending().is_lent(&[Run { data: runs[0].data.wrapping_add(5000), bytes: 1000 }]));
+        let expected = Vec::from_iter((0..header.bytes).map(|at| (at / 5000) as u8));
+        assert!(receive(&mut reader, 0, header.bytes).unwrap() == Some(expected));
+        assert!(!sender.lending().is_lent(&runs));
+    }
+}
+
+#[test]
+fn no_way_to_read_a_recalled_part_of_the_heap_succeeds() {
+    for way in 0..3 {
+        let [mut sender, mut reader] = Mesh::sharing(0, 0);
+        let (_memory, _, header) = lend_from_heap(&mut sender, 2);
+        assert!(reader.borrow(0, header).unwrap().is_some() && !reader.trim());
+        sender.lending().recall_loans();
+        let outcome = match way {
+            0 => reader.release_borrowed(0).map_err(|error| error.kind),
+            1 => reader.peek(0, header).map(drop).map_err(|error| error.kind),
+            _ => receive(&mut reader, 0, header.bytes).map(drop),
+        };
+        assert!(matches!(outcome, Err(LinkErrorKind::Closed)), "way {way}");
+    }
 }

@@ -18,6 +18,7 @@ use crate::os::SendState;
 
 /// Without shared memory, no descriptor is ever sent.
 pub const RECEIVE_CLOSE_ON_EXEC: RecvFlags = RecvFlags::empty();
+pub const NO_RESERVE: libc::c_int = 0;
 
 /// Defines functions that ignore their arguments and all give the same answer.
 macro_rules! answer {

@@ -1,7 +1,8 @@
 //! How a frame is written in a cell of a queue.
 
 use super::queue::Cell;
-use crate::frame::{Header, Run, Stamp};
+use crate::frame::{Header, MAX_FRAME_BYTES, Run, Stamp};
+use crate::heap::{self, HEAP_BYTES};
 
 /// The largest payload that travels in its cell.
 pub const INLINE_BYTES: usize = 96;
@@ -28,7 +29,22 @@ pub enum Place {
     Windows(usize),
     /// At this address in the sender's own memory.
     Private(usize),
+    /// In these parts of the sender's heap.
+    Heap(Extents),
 }
+
+/// As many parts of a heap as a cell can list. Each is one word: its offset, and below that its length less one.
+#[derive(Clone, Copy, Debug)]
+pub struct Extents {
+    count: usize,
+    words: [u64; MOST_EXTENTS],
+}
+
+/// A place's kind and one number come first in a cell's body.
+const MOST_EXTENTS: usize = INLINE_BYTES / 8 - 2;
+const LENGTH_BITS: u32 = MAX_FRAME_BYTES.ilog2();
+
+const _: () = assert!(MAX_FRAME_BYTES.is_power_of_two() && HEAP_BYTES.ilog2() + LENGTH_BITS <= u64::BITS);
 
 impl Frame {
     /// Writes a frame whose payload is at `place` or, without one, is `runs`.
@@ -41,7 +57,7 @@ impl Frame {
         unsafe {
             let body = (&raw mut (*frame).body).cast::<u8>();
             match place {
-                Some(place) => body.cast::<[u64; 2]>().write(place.encode()),
+                Some(place) => place.write(body.cast()),
                 None => Run::placed(runs)
                     .for_each(|(offset, run)| run.data.copy_to_nonoverlapping(body.add(offset), run.bytes)),
             }
@@ -74,7 +90,7 @@ impl Frame {
         frame.cast::<u8>().wrapping_add(std::mem::offset_of!(Self, body))
     }
 
-    /// Where the payload of a longer frame is, unless the cell names no such place. The offset is not checked.
+    /// Where the payload of a longer frame is, unless the cell names no such place. Offsets are not checked.
     ///
     /// # Safety
     /// `frame` is the contents of a cell.
@@ -88,17 +104,49 @@ impl Frame {
             0 => Some(Place::Arena(at)),
             1 => Some(Place::Windows(at)),
             2 => Some(Place::Private(at)),
+            3 if at <= MOST_EXTENTS => {
+                // SAFETY: as above.
+                let words = unsafe { body.add(2).cast::<[u64; MOST_EXTENTS]>().read_volatile() };
+                Some(Place::Heap(Extents { count: at, words }))
+            }
             _ => None,
         }
     }
 }
 
 impl Place {
-    fn encode(self) -> [u64; 2] {
-        match self {
-            Self::Arena(offset) => [0, offset as u64],
-            Self::Windows(offset) => [1, offset as u64],
-            Self::Private(address) => [2, address as u64],
+    /// # Safety
+    /// `body` is that of a cell.
+    #[inline]
+    unsafe fn write(&self, body: *mut u64) {
+        let (kind, at) = match self {
+            Self::Arena(offset) => (0, offset),
+            Self::Windows(offset) => (1, offset),
+            Self::Private(address) => (2, address),
+            Self::Heap(Extents { count, words }) => {
+                // SAFETY: the caller's promise.
+                unsafe { body.add(2).cast::<[u64; MOST_EXTENTS]>().write(*words) };
+                (3, count)
+            }
+        };
+        // SAFETY: the caller's promise.
+        unsafe { body.cast::<[u64; 2]>().write([kind, *at as u64]) };
+    }
+}
+
+impl Extents {
+    /// The parts of this process's heap that the `runs` of one frame are, if they all lie there and are few enough.
+    pub fn of(runs: &[Run]) -> Option<Self> {
+        let mut words = [0; MOST_EXTENTS];
+        for (word, &run) in words.get_mut(..runs.len())?.iter_mut().zip(runs) {
+            *word = (heap::offset_of(run)? as u64) << LENGTH_BITS | run.bytes.checked_sub(1)? as u64;
         }
+        Some(Self { count: runs.len(), words })
+    }
+
+    /// The offset and the length of each.
+    pub fn iter(&self) -> impl Iterator<Item = (usize, usize)> {
+        let extent = |&word: &u64| ((word >> LENGTH_BITS) as usize, word as usize % MAX_FRAME_BYTES + 1);
+        self.words[..self.count].iter().map(extent)
     }
 }

@@ -1,6 +1,7 @@
 //! This rank's side of a lane's shared memory.
 
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use super::arena::Arena;
 use super::outbox::{Layout, Outbox};
@@ -8,8 +9,8 @@ use crate::copy::CachePolicy;
 use crate::fork::Guarded;
 use crate::frame::Run;
 use crate::mesh::error::LinkErrorKind;
-use crate::os;
 use crate::pool::ThreadPool;
+use crate::{heap, os};
 
 /// The ranks that may share memory with this one, and the outbox that it writes for them.
 pub struct Host {
@@ -20,12 +21,14 @@ pub struct Host {
     /// Made on first use. After one failure it is not tried again.
     own: Option<Option<(Outbox, Guarded<OwnedFd>)>>,
     pub arena: Arena,
+    /// The process's heap. Holding it keeps allocations in the file that peers were given.
+    heap: Option<Arc<OwnedFd>>,
 }
 
 impl Host {
     pub fn new(ranks: Vec<usize>, rank: usize, window_bytes: usize) -> Self {
         let (own_index, layout) = (ranks.binary_search(&rank).unwrap_or(0), Layout::new(ranks.len(), window_bytes));
-        Self { ranks, own_index, layout, own: None, arena: Arena::default() }
+        Self { ranks, own_index, layout, own: None, arena: Arena::default(), heap: None }
     }
 
     pub fn has(&self, rank: usize) -> bool {
@@ -53,6 +56,12 @@ impl Host {
             }
         };
         self.own.get_or_insert_with(|| is_wanted.then(create).flatten()).as_mut()
+    }
+
+    /// The file of this process's heap, for a peer to map.
+    pub fn heap(&mut self) -> Option<&OwnedFd> {
+        self.heap = heap::file().ok();
+        self.heap.as_deref()
     }
 
     /// Copies `runs`, which are `bytes` long, to a free part of the arena, and returns its offset. There is none until

@@ -3,8 +3,8 @@
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::fence;
 
-use super::cell::{Frame, INLINE_BYTES, Place};
-use super::mapping::OUTSIDE;
+use super::cell::{Extents, Frame, INLINE_BYTES, Place};
+use super::mapping::{GrowingMap, OUTSIDE};
 use super::outbox::{CELLS, Layout, Outbox};
 use super::peer_process::PeerProcess;
 use super::queue::{Cell, Consumer};
@@ -13,6 +13,8 @@ use crate::frame::{Header, MAX_FRAME_BYTES, Run};
 use crate::mesh::error::LinkErrorKind;
 use crate::mesh::link::Context;
 use crate::mesh::receive_buffer::ReceiveBuffer;
+
+const CHANGED: LinkErrorKind = LinkErrorKind::Corrupt("a frame changed while it was being read");
 
 /// The frames that one peer has put in its outbox for this rank. The methods that share a name with those of
 /// [`Link`](crate::mesh::link::Link) have the same contracts.
@@ -24,9 +26,13 @@ pub struct Incoming {
     reader: usize,
     /// The peer's process, while this one may read its private memory.
     pub process: Option<PeerProcess>,
+    /// The peer's heap, if it could be mapped.
+    heap: Option<GrowingMap>,
+    /// The next frame's payload, while it is being read in that heap.
+    borrowed: Vec<Run>,
     /// The payload that [`peek`](Self::peek) has given out for the next frame.
     peeked: Option<Run>,
-    /// Takes a payload from the peer's private memory that is to be peeked at.
+    /// Takes a payload that the peer has lent and that is to be peeked at.
     fetched: ReceiveBuffer,
 }
 
@@ -35,13 +41,31 @@ enum Source {
     Mapped(*const u8),
     /// At this address in the peer's process.
     Private(PeerProcess, usize),
+    /// In the runs of [`Incoming::borrowed`].
+    Heap,
 }
 
 impl Incoming {
-    pub fn new(peer: usize, outbox: Outbox, reader: usize, process: Option<PeerProcess>) -> Self {
+    pub fn new(
+        peer: usize,
+        outbox: Outbox,
+        reader: usize,
+        process: Option<PeerProcess>,
+        heap: Option<GrowingMap>,
+    ) -> Self {
         // SAFETY: the outbox is kept for as long as the queue.
         let queue = Consumer::new(unsafe { outbox.control.queue(reader) });
-        Self { peer, queue, outbox, reader, process, peeked: None, fetched: ReceiveBuffer::EMPTY }
+        Self {
+            peer,
+            queue,
+            outbox,
+            reader,
+            process,
+            heap,
+            borrowed: Vec::new(),
+            peeked: None,
+            fetched: ReceiveBuffer::EMPTY,
+        }
     }
 
     /// Starts to fetch the cell of the next frame.
@@ -91,11 +115,19 @@ impl Incoming {
             }
             // SAFETY: the caller's promise.
             Some(Source::Private(process, address)) => unsafe { self.fetch(process, address, runs, context) },
+            // SAFETY: the caller's promise.
+            Some(Source::Heap) => unsafe { self.copy_borrowed(runs, cache_policy, context) }.map(|()| true),
         }
     }
 
+    /// If it `may_borrow`, a payload in the peer's heap stays there, and [`end_borrow`](Self::end_borrow) must follow.
     #[inline]
-    pub fn peek(&mut self, expected: Header, context: &mut Context) -> Result<Option<*const u8>, LinkErrorKind> {
+    pub fn peek(
+        &mut self,
+        expected: Header,
+        may_borrow: bool,
+        context: &mut Context,
+    ) -> Result<Option<*const u8>, LinkErrorKind> {
         let (source, bytes) = (self.locate(expected, context)?, expected.bytes);
         let data = match source {
             None => return Ok(None),
@@ -111,9 +143,32 @@ impl Incoming {
                 }
                 data
             }
+            Some(Source::Heap) if may_borrow => return Ok(self.borrowed.first().map(|run| run.data.cast_const())),
+            Some(Source::Heap) => {
+                let data = self.fetched.reserve(bytes)?;
+                // SAFETY: the buffer is at least that long.
+                unsafe { self.copy_borrowed(&[Run { data, bytes }], CachePolicy::Keep, context) }?;
+                data
+            }
         };
         self.peeked = Some(Run { data, bytes });
         Ok(Some(data))
+    }
+
+    /// Where the payload that was last peeked at lies in the peer's heap, if it does.
+    #[inline]
+    pub fn borrowed(&self) -> &[Run] {
+        &self.borrowed
+    }
+
+    /// Fails if what was read from the [`borrowed`](Self::borrowed) runs may not be what the peer sent.
+    #[inline]
+    pub fn end_borrow(&mut self) -> Result<(), LinkErrorKind> {
+        if self.borrowed.is_empty() {
+            return Ok(());
+        }
+        self.borrowed.clear();
+        self.check_not_recalled()
     }
 
     pub fn has_received(&self) -> bool {
@@ -135,11 +190,13 @@ impl Incoming {
     }
 
     pub fn trim(&mut self) -> bool {
-        if self.peeked.is_none() {
+        let is_unused = self.peeked.is_none() && self.borrowed.is_empty();
+        if is_unused {
             self.outbox.payloads.shrink();
+            self.heap.iter_mut().for_each(GrowingMap::shrink);
             self.fetched = ReceiveBuffer::EMPTY;
         }
-        self.peeked.is_none()
+        is_unused
     }
 
     /// Where the payload of the frame `expected` is, once it has come.
@@ -152,12 +209,15 @@ impl Incoming {
         let payload = match self.peeked {
             // The place is not read again: a faulty peer could change it, and so move the mapping under the caller.
             Some(peeked) if peeked.bytes == header.bytes => peeked.data.cast_const(),
-            Some(_) => return Err(LinkErrorKind::Corrupt("a frame changed while it was being read")),
+            Some(_) => return Err(CHANGED),
+            None if Run::total(&self.borrowed) == header.bytes && header.bytes > 0 => return Ok(Some(Source::Heap)),
+            None if !self.borrowed.is_empty() => return Err(CHANGED),
             None if header.bytes <= INLINE_BYTES => Frame::inline_payload(frame),
             // SAFETY: the frame is in a cell.
             None => match (unsafe { Frame::place(frame) }.ok_or(OUTSIDE)?, self.process) {
                 (Place::Arena(offset), _) => self.outbox.payloads.reach(offset, header.bytes)?,
                 (Place::Windows(offset), _) => self.outbox.reach_in_windows(offset, header.bytes)?,
+                (Place::Heap(extents), _) => return self.reach_in_heap(extents, header.bytes).map(Some),
                 (Place::Private(address), Some(process)) => return Ok(Some(Source::Private(process, address))),
                 (Place::Private(_), None) if self.has_copy() => {
                     self.outbox.payloads.reach(Layout::spare_place(self.reader), header.bytes)?
@@ -166,6 +226,34 @@ impl Incoming {
             },
         };
         Ok(Some(Source::Mapped(payload)))
+    }
+
+    /// Borrows the `extents` of the peer's heap, which must hold `bytes` in all.
+    fn reach_in_heap(&mut self, extents: Extents, bytes: usize) -> Result<Source, LinkErrorKind> {
+        let is_whole = extents.iter().map(|(_, bytes)| bytes).sum::<usize>() == bytes;
+        let heap = self.heap.as_mut().filter(|_| is_whole).ok_or(OUTSIDE)?;
+        let end = extents.iter().fold(0, |end: usize, (offset, bytes)| end.max(offset.saturating_add(bytes)));
+        let start = heap.reach(0, end)?;
+        self.borrowed.extend(extents.iter().map(|(offset, bytes)| Run { data: start.wrapping_add(offset), bytes }));
+        Ok(Source::Heap)
+    }
+
+    /// Fills `runs`, which are writable and as long as the [`borrowed`](Self::borrowed) ones, and ends the borrow.
+    unsafe fn copy_borrowed(
+        &mut self,
+        runs: &[Run],
+        cache_policy: CachePolicy,
+        context: &Context,
+    ) -> Result<(), LinkErrorKind> {
+        for (start, source) in Run::placed(&self.borrowed) {
+            let mut from = source.data;
+            for run in Run::slice(runs, start..start + source.bytes) {
+                // SAFETY: the caller's promise, and these parts add up to the source, which is mapped.
+                unsafe { context.pool.copy(from, run.data, run.bytes, cache_policy) };
+                from = from.wrapping_add(run.bytes);
+            }
+        }
+        self.end_borrow()
     }
 
     /// Fills `runs`, which are writable, from `address` in the peer's `process`, and says whether it could. If the

@@ -21,18 +21,24 @@ pub struct SharedLink {
     /// This rank's outbox, and the peer's index among its readers.
     own: Arc<Control>,
     reader: usize,
-    /// Whether the peer can take a payload from this process's private memory.
-    pub peer_reads_private_memory: bool,
+    pub access: Access,
     /// Carries a byte to wake a sleeping peer, and reports the peer's end.
     socket: Connection,
     is_closed: bool,
 }
 
+/// From which of this process's memory the peer can take a payload.
+#[derive(Clone, Copy)]
+pub struct Access {
+    pub private_memory: bool,
+    pub heap: bool,
+}
+
 impl SharedLink {
-    pub fn new(incoming: Incoming, own: Arc<Control>, reader: usize, is_readable: bool, socket: Connection) -> Self {
+    pub fn new(incoming: Incoming, own: Arc<Control>, reader: usize, access: Access, socket: Connection) -> Self {
         // SAFETY: the outbox is kept for as long as the queue.
         let outgoing = Producer::new(unsafe { own.queue(reader) });
-        Self { incoming, outgoing, own, reader, peer_reads_private_memory: is_readable, socket, is_closed: false }
+        Self { incoming, outgoing, own, reader, access, socket, is_closed: false }
     }
 
     /// Whether the peer's queue has a free cell.
@@ -73,7 +79,7 @@ impl SharedLink {
         // SAFETY: the caller's promise, and the peer reads its spare place only once it is answered.
         unsafe { spare.copy_from_nonoverlapping(payload.data, payload.bytes) };
         request.answer(sequence);
-        self.peer_reads_private_memory = false;
+        self.access.private_memory = false;
         SleepFlag::fence();
         self.wake_peer();
         true
@@ -139,7 +145,12 @@ impl Link for SharedLink {
 
     #[inline]
     fn peek(&mut self, expected: Header, context: &mut Context) -> Result<Option<*const u8>, LinkErrorKind> {
-        let payload = self.incoming.peek(expected, context)?;
+        let payload = self.incoming.peek(expected, false, context)?;
+        self.unless_closed(payload)
+    }
+
+    fn borrow(&mut self, expected: Header, context: &mut Context) -> Result<Option<*const u8>, LinkErrorKind> {
+        let payload = self.incoming.peek(expected, true, context)?;
         self.unless_closed(payload)
     }
 

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use memmap2::{MmapOptions, MmapRaw};
 
 use crate::frame::Run;
+use crate::heap::HEAP_BYTES;
 use crate::mesh::error::LinkErrorKind;
 use crate::os;
 
@@ -26,6 +27,14 @@ pub fn map(file: &OwnedFd, offset: usize, bytes: usize) -> io::Result<MmapRaw> {
     Ok(mapping)
 }
 
+/// Refuses a peer's `file` unless it is `bytes` long for good, since touching a lost page raises SIGBUS.
+pub fn check_size(file: &OwnedFd, bytes: usize) -> io::Result<()> {
+    if !os::is_sealed(file)? || rustix::fs::fstat(file)?.st_size != bytes as i64 {
+        return Err(io::Error::new(io::ErrorKind::InvalidData, "the shared memory is unsealed or of another size"));
+    }
+    Ok(())
+}
+
 /// A mapping of as much of a part's beginning as has been needed.
 pub struct GrowingMap {
     mapping: MmapRaw,
@@ -36,6 +45,14 @@ impl GrowingMap {
     /// `part` lies within `file`, begins at a page and is not empty.
     pub fn new(file: &OwnedFd, part: Range<usize>) -> io::Result<Self> {
         Ok(Self { mapping: map(file, part.start, UNUSED_BYTES)?, limit_bytes: part.len() })
+    }
+
+    /// Maps a peer's heap, for reading only.
+    pub fn of_heap(file: &OwnedFd) -> io::Result<Self> {
+        check_size(file, HEAP_BYTES)?;
+        let mapping = MmapOptions::new().len(UNUSED_BYTES).map_raw_read_only(file)?;
+        os::keep_from_children(&mapping)?;
+        Ok(Self { mapping, limit_bytes: HEAP_BYTES })
     }
 
     /// The address of the `bytes` at `offset`. If the mapping has to grow it may move, which ends the validity of

@@ -16,7 +16,7 @@ mod peer_process;
 mod queue;
 mod signals;
 
-pub(super) use self::cell::{INLINE_BYTES, Place};
+pub(super) use self::cell::{Extents, INLINE_BYTES, Place};
 pub(super) use self::host::Host;
 pub(super) use self::link::SharedLink;
 pub use self::mapping::Windows;

@@ -19,7 +19,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use memmap2::MmapRaw;
 
 use super::cell::Frame;
-use super::mapping::{GrowingMap, LazyWindows, OUTSIDE, Windows, map};
+use super::mapping::{GrowingMap, LazyWindows, OUTSIDE, Windows, check_size, map};
 use super::queue::{Cell, Queue};
 use super::signals::{CopyRequest, SleepFlag};
 use crate::frame::{MAX_FRAME_BYTES, Run};
@@ -108,11 +108,9 @@ impl Outbox {
         Ok((outbox, file))
     }
 
-    /// Maps an outbox. One that could shrink is refused, since touching a lost page raises SIGBUS.
+    /// Maps an outbox.
     pub fn open(file: &OwnedFd, layout: Layout) -> io::Result<Self> {
-        if !os::is_sealed(file)? || rustix::fs::fstat(file)?.st_size != layout.windows().end as i64 {
-            return Err(io::Error::new(io::ErrorKind::InvalidData, "the shared memory is unsealed or of another size"));
-        }
+        check_size(file, layout.windows().end)?;
         Ok(Self {
             control: Arc::new(Control { mapping: map(file, 0, layout.payloads().start)?, layout }),
             payloads: GrowingMap::new(file, layout.payloads())?,

@@ -10,6 +10,9 @@ use rustix::process::{Pid, Resource, getrlimit};
 
 use crate::frame::Run;
 
+/// The flag of `mmap` for a private mapping that sets no memory aside for the pages that it may come to copy.
+pub const NO_RESERVE: libc::c_int = libc::MAP_NORESERVE;
+
 /// A sparse file in memory, with no name and a size that can never change.
 pub fn create_sealed_memory(bytes: u64) -> io::Result<OwnedFd> {
     let file = fs::memfd_create("allhands", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
