@@ -30,6 +30,9 @@ fn main() -> Result<()> {
     let crash_step = [20, 70, 120].get(job.group().rank()).copied().filter(|_| job.epoch() == 0);
     let mut model = Model::default();
     while let Err(error) = train(&mut job, &mut model, crash_step) {
+        if !error.is_recoverable() {
+            return Err(error);
+        }
         println!("{error}");
         job.recover()?;
     }

@@ -13,6 +13,7 @@ from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
 from allhands import _native, _registration
+from allhands._elastic import Elastic
 from allhands._errors import Error
 from allhands._joining import connect, from_env
 from allhands._native import Calls, CallStats, Group, Received, Stats, Work
@@ -23,6 +24,7 @@ from allhands._shared import shared_array
 __all__ = [
     "CallStats",
     "Calls",
+    "Elastic",
     "Error",
     "Group",
     "Options",

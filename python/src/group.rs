@@ -1,5 +1,6 @@
 //! Groups, from when they have formed until they are closed.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::exceptions::PyValueError;
@@ -103,6 +104,16 @@ impl Group {
             return Ok(());
         }
         self.handle.errors.wait(py, || self.handle.group.finish_started())
+    }
+
+    /// Another handle to this group, whose exceptions `errors` makes.
+    fn _with_errors(&self, py: Python<'_>, errors: Py<PyAny>) -> PyResult<Py<Self>> {
+        Self::wrap(py, Handle { errors: Errors::new(errors), ..self.handle.clone() })
+    }
+
+    /// Whether `other` is a handle to this group.
+    fn _is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.handle.keep_open, &other.handle.keep_open)
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {

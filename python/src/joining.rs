@@ -16,17 +16,21 @@ use crate::errors::Errors;
 use crate::group::{Group, duration};
 use crate::signals;
 
-/// Joins a group. `place` is a rank, a size, and an address or a store; without it, the launcher's variables say.
-/// `settings` are the fields of `allhands.Options` that are set, and `errors` makes the group's exceptions.
+/// A rank, a size, and an address or a store.
+pub type Place<'py> = (usize, usize, Bound<'py, PyAny>);
+
+/// Joins a group at `place`; without it, the launcher's variables say where. `settings` are the fields of
+/// `allhands.Options` that are set, and `errors` makes the group's exceptions.
 #[pyfunction]
-pub fn connect(
-    place: Option<(usize, usize, Bound<'_, PyAny>)>,
-    settings: &Bound<'_, PyDict>,
-    errors: Py<PyAny>,
-) -> PyResult<Py<Group>> {
+pub fn connect(place: Option<Place<'_>>, settings: &Bound<'_, PyDict>, errors: Py<PyAny>) -> PyResult<Py<Group>> {
     let (py, errors) = (settings.py(), Errors::new(errors));
-    allhands::log_from_env()?;
-    let mut builder = match place {
+    let builder = configure(builder_at(py, place, &errors)?, settings)?;
+    let group = errors.wait(py, || builder.connect())?;
+    Group::open(py, group, errors)
+}
+
+pub fn builder_at(py: Python<'_>, place: Option<Place<'_>>, errors: &Errors) -> PyResult<Builder> {
+    Ok(match place {
         None => Builder::from_env().map_err(|error| errors.raise(py, error.into()))?,
         Some((rank, size, venue)) => match venue.cast::<PyString>() {
             Ok(address) => allhands::Group::builder(rank, size).address(address.to_str()?),
@@ -36,20 +40,31 @@ pub fn connect(
                 .store(Arc::new(PythonStore::new(&venue)?))
                 .foreign_pool(crate::openmp::of_torch()),
         },
-    };
+    })
+}
+
+/// Gives `builder` the `settings`, and the interpreter's signals.
+pub fn configure(builder: Builder, settings: &Bound<'_, PyDict>) -> PyResult<Builder> {
+    allhands::log_from_env()?;
+    let mut builder = builder.reentrant_interrupt(signals::is_interrupted);
     for (name, value) in settings {
         let name: String = name.extract()?;
-        apply(&mut builder, &name, &value)
-            .map_err(|error| PyValueError::new_err(format!("the option {name} is no good: {}", error.value(py))))?;
+        apply(&mut builder, &name, &value).map_err(|error| {
+            PyValueError::new_err(format!("the option {name} is no good: {}", error.value(settings.py())))
+        })?;
     }
-    let group = errors.wait(py, || builder.reentrant_interrupt(signals::is_interrupted).connect())?;
-    Group::open(py, group, errors)
+    Ok(builder)
 }
 
 fn apply(builder: &mut Builder, name: &str, value: &Bound<'_, PyAny>) -> PyResult<()> {
     if name == "tls" {
         let [certificate, key, authority]: [PathBuf; 3] = value.extract()?;
         *builder = builder.clone().tls(certificate, key, authority);
+        return Ok(());
+    }
+    if name == "run" {
+        // Only torch's backend gives this, so its threads may be used; see `builder_at`.
+        *builder = builder.clone().run(value.extract()?).foreign_pool(crate::openmp::of_torch());
         return Ok(());
     }
     let text = || value.extract::<&str>().map(str::trim);

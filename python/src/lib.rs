@@ -7,6 +7,7 @@ mod closing;
 mod completions;
 mod devices;
 mod dlpack;
+mod elastic;
 mod element;
 mod errors;
 mod export;
@@ -34,6 +35,7 @@ mod _native {
         closing::{close_all, close_all_at_exit},
         completions::Completions,
         devices::Devices,
+        elastic::{Job, Reservation},
         element::Element,
         group::Group,
         joining::{connect, parse_timeout},

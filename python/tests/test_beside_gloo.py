@@ -172,7 +172,6 @@ PROBES = {
     "_end_coalescing": lambda target: target._end_coalescing(*[CPU] * isinstance(target, dist.ProcessGroup)),
     "_register_on_completion_hook": lambda target: target._register_on_completion_hook(print),
     "new_window": lambda target: target.new_window() and None,
-    "shrink": lambda target: target.shrink([]).size(),
     "merge_remote_group": lambda target: merged(target),
     "get_future": lambda work: work.get_future().wait(),
     "get_future_result": lambda work: work.get_future_result().wait(),
@@ -199,10 +198,10 @@ NOT_WALKED = {
     # The group keeps these hooks itself, whatever its backend.
     *("register_pre_hook", "unregister_pre_hook", "register_post_hook", "unregister_post_hook"),
     # They depend on a `supports_` property, which is walked.
-    *("reconfigure", "get_reconfigure_handle", "register_abort_hook", "unregister_abort_hook"),
+    *("reconfigure", "get_reconfigure_handle", "shrink", "register_abort_hook", "unregister_abort_hook"),
 }
 
-DIFFERENCES = {"supports_reconfigure"}
+DIFFERENCES = {"supports_reconfigure", "supports_shrinking"}
 DIFFERENCES_UNDER_OUR_NAME = {"name", "_get_backend_name"}
 if _bases.Base is _bases.ProcessGroup:
     DIFFERENCES |= {"supports_splitting"}

@@ -193,8 +193,6 @@ def test_where_it_cannot_take_over_it_raises():
             dist.distributed_c10d.new_comm("gloo")
         with refusal("in Mine, which is a subclass"):
             type("Mine", (ProcessGroupGloo,), {})(store, 0, 1)
-        with refusal("enable_reconfigure"):
-            ProcessGroupGloo(store, 0, 1, enable_reconfigure=True)
 
     fork(body, 1)
 

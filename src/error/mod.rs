@@ -78,6 +78,12 @@ impl Error {
         &self.0.ranks
     }
 
+    /// Whether a new group may get past it: a rank or a link has gone, hung or given up. Other errors would come again.
+    pub fn is_recoverable(&self) -> bool {
+        use ErrorKind::{Aborted, Died, Left, Panicked, Timeout, Unreachable};
+        matches!(self.kind(), Died | Unreachable | Left | Timeout | Aborted | Panicked)
+    }
+
     #[cold]
     pub(crate) fn new(kind: ErrorKind, ranks: impl Into<Vec<usize>>, message: impl Into<String>) -> Self {
         let mut ranks = ranks.into();

@@ -1,12 +1,14 @@
 //! How a rank joins its job.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use allhands_transport::ForeignPool;
+use allhands_transport::net::Reservation;
 
 use super::joining::{Config, Connecting, Gathering, Rendezvous};
 use crate::progress::Interrupt;
@@ -292,6 +294,20 @@ impl Builder {
     #[doc(hidden)]
     pub fn gather(self) -> Result<Gathering> {
         self.checked()?.gather()
+    }
+
+    /// Keeps this meeting apart from others at the same place, for the Python package.
+    #[doc(hidden)]
+    pub fn run(mut self, run: &str) -> Self {
+        self.config.run = run.into();
+        self
+    }
+
+    /// An address at which this process can later be rank 0, for the Python package.
+    #[doc(hidden)]
+    pub fn reserve_address(self, store_route: Option<IpAddr>) -> Result<Reservation> {
+        let net = self.checked()?.net_options();
+        Reservation::new(&net, store_route).map_err(|error| Error::system("reserve a port", &error))
     }
 
     /// The value of the setting of this name, for the Python package to change.

@@ -2,14 +2,15 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use allhands_algorithms::CostModel;
-use allhands_transport::elastic::{ChangeError, ElasticOptions, Incarnation, Next, Stage};
-use allhands_transport::rendezvous::Joined;
+use allhands_transport::elastic::{ChangeError, ElasticOptions, Incarnation, Next, Stage, latecomer_key};
+use allhands_transport::rendezvous::{Joined, StoreLocation};
 
 use super::builder::Builder;
 use super::joining::{Config, explain_change};
+use crate::error::Reporter;
 use crate::{Error, ErrorKind, Group, Op, Result};
 
 /// How long an epoch's first barriers wait while nothing moves. All its ranks have just been heard from.
@@ -37,7 +38,10 @@ const MAX_RECORD_BYTES: usize = 64 << 10;
 /// }
 ///
 /// let mut job = allhands::Elastic::from_env()?;
-/// while train(&mut job).is_err() {
+/// while let Err(error) = train(&mut job) {
+///     if !error.is_recoverable() {
+///         return Err(error);
+///     }
 ///     job.recover()?;
 /// }
 /// # Ok::<(), allhands::Error>(())
@@ -76,7 +80,7 @@ impl Elastic {
         Builder::from_env()?.connect_elastic()
     }
 
-    /// The present members. A change closes it. Its subgroups stay as they are, so form them again.
+    /// The present members. A change closes it. Form its subgroups again: they keep their old members.
     pub fn group(&self) -> &Group {
         &self.group
     }
@@ -122,7 +126,7 @@ impl Elastic {
 
     /// After an error, forms a new group of the ranks that also call this, and of the processes that wait to join.
     ///
-    /// It fails the old group, if nothing else has. A rank that lives is waited for as long as the group's timeout, and
+    /// It fails the old group and all its subgroups, so that no rank goes on waiting for this one. A rank that lives is waited for as long as the group's timeout, and
     /// then left out. The call that failed may have succeeded on some ranks, so agree on the state afterwards.
     ///
     /// # Errors
@@ -130,7 +134,7 @@ impl Elastic {
     /// remain. After any error but the first it may be called again.
     pub fn recover(&mut self) -> Result<()> {
         self.group.driver.context.check_process()?;
-        self.group.abort("it is recovering");
+        self.abort_all("is recovering");
         // The incarnation is ahead of the group if a later one did not form.
         if let Some(incarnation) = self.incarnation.as_mut().filter(|incarnation| incarnation.epoch() == self.epoch) {
             let endpoint = &self.group.driver.context.runtime.endpoint;
@@ -142,12 +146,28 @@ impl Elastic {
     /// Gives up this rank's place, if it still has one, and waits to be admitted as a newcomer.
     pub fn rejoin(&mut self) -> Result<()> {
         self.group.driver.context.check_process()?;
-        self.group.abort("it is joining anew");
+        self.abort_all("is joining anew");
         self.incarnation = None;
         let (incarnation, group) = self.recipe.join()?;
         self.incarnation = Some(incarnation);
         self.replace_group(group);
         Ok(())
+    }
+
+    /// Whether the group or one of its open subgroups has met an error that [is recoverable](Error::is_recoverable). It
+    /// is for Python, where torch hides the error itself.
+    #[doc(hidden)]
+    pub fn has_failed(&self) -> bool {
+        let context = &self.group.driver.context;
+        let error = |group: &Reporter| Some(group.names.describe(&group.names.membership.obstacle(u64::MAX)?));
+        !context.is_inherited()
+            && context.runtime.users_groups().iter().filter_map(error).any(|error| error.is_recoverable())
+    }
+
+    fn abort_all(&self, reason: &str) {
+        for group in self.group.driver.context.runtime.users_groups() {
+            group.raise(ErrorKind::Aborted, reason);
+        }
     }
 
     fn waiting_here(&mut self) -> Result<u32> {
@@ -162,7 +182,7 @@ impl Elastic {
         };
         outcome.map(|group| self.replace_group(group)).map_err(|error| {
             // This rank may have voted, and so must not be able to leave on purpose.
-            self.group.abort("it could not form the next group");
+            self.abort_all("could not form the next group");
             self.incarnation.take_if(|_| error.kind() == ErrorKind::Replaced);
             error.within(call)
         })
@@ -190,8 +210,9 @@ impl Recipe {
     fn join(&self) -> Result<(Incarnation, Group)> {
         let join = || {
             let patience = self.config.settings.connect_timeout;
-            let (mut incarnation, next) =
-                Incarnation::join(&self.options, patience, &|| self.is_interrupted()).map_err(explain_change)?;
+            let (mut incarnation, next) = Incarnation::join(&self.options, patience, &|| self.is_interrupted())
+                .inspect_err(|error| self.note_if_late(error))
+                .map_err(explain_change)?;
             let group = self.change(&mut incarnation, Some(next))?;
             Ok::<_, Error>((incarnation, group))
         };
@@ -200,6 +221,14 @@ impl Recipe {
                 Err(error) if error.kind() == ErrorKind::Replaced => {}
                 outcome => return outcome.map_err(|error| error.within("cannot join the job")),
             }
+        }
+    }
+
+    /// Lets `allhands run` tell a restart that came too late from a failure.
+    fn note_if_late(&self, error: &ChangeError) {
+        if let (ChangeError::Ended(_), StoreLocation::Store(store)) = (error, &self.options.location) {
+            let note = format!("{} {:?}", std::process::id(), SystemTime::now());
+            let _ = store.set(&latecomer_key(&self.options.run, self.config.rank), note.as_bytes());
         }
     }
 
@@ -218,9 +247,6 @@ impl Recipe {
                 Err(error) => error,
             };
             tracing::info!(%error, epoch = incarnation.epoch(), "an epoch's group did not form");
-            if error.kind() == ErrorKind::Died {
-                incarnation.standing.doubted = error.ranks().to_vec();
-            }
             // When the same ranks fail twice, the newcomers give up. If there are none, all do.
             let is_repeat = std::mem::replace(&mut failed_members, incarnation.members()) == failed_members;
             let must_yield = incarnation.is_newcomer() || !incarnation.has_newcomers();

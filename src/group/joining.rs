@@ -247,7 +247,7 @@ impl Config {
         })
     }
 
-    fn net_options(&self) -> NetOptions {
+    pub fn net_options(&self) -> NetOptions {
         let Settings { interface, advertise, ports, token, tls_certificate, tls_key, tls_authority, .. } =
             self.settings.clone();
         let files = tls_certificate.zip(tls_key).zip(tls_authority);
@@ -292,7 +292,7 @@ pub(super) fn explain_change(error: ChangeError) -> Error {
         ChangeError::Replaced => ErrorKind::Replaced,
         ChangeError::Minority { .. } => ErrorKind::Minority,
         ChangeError::Setting(_) => ErrorKind::Settings,
-        ChangeError::Refused(_) => ErrorKind::Connect,
+        ChangeError::Ended(_) | ChangeError::Refused(_) => ErrorKind::Connect,
         ChangeError::TimedOut(_) => ErrorKind::Timeout,
         ChangeError::Cancelled => ErrorKind::Aborted,
         ChangeError::System(_) => ErrorKind::System,

@@ -58,7 +58,9 @@ pub(crate) struct Runtime {
 struct OpenGroups {
     /// The groups that have yet to finish closing.
     all: Vec<Reporter>,
-    /// What closes the one group that the library has for itself, if it has one.
+    /// The identity of the one group that the library has for itself.
+    internal: Option<u128>,
+    /// What closes that.
     close_internal: Option<Box<dyn FnOnce() + Send>>,
 }
 
@@ -102,8 +104,16 @@ impl Runtime {
     }
 
     /// Has `close` called when the library's own group is the only one left, which `close` must then close.
-    pub fn close_internal_with(&self, close: impl FnOnce() + Send + 'static) {
-        self.groups.lock().close_internal = Some(Box::new(close));
+    pub fn close_internal_with(&self, group: u128, close: impl FnOnce() + Send + 'static) {
+        let mut groups = self.groups.lock();
+        groups.internal = Some(group);
+        groups.close_internal = Some(Box::new(close));
+    }
+
+    /// The groups that have yet to finish closing, but for the library's own.
+    pub fn users_groups(&self) -> Vec<Reporter> {
+        let groups = self.groups.lock();
+        groups.all.iter().filter(|open| Some(open.names.membership.id()) != groups.internal).cloned().collect()
     }
 
     /// Makes the mesh of one of a group's lanes, with `window_bytes` of staging memory.

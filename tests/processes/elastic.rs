@@ -102,6 +102,16 @@ fn kill(job: &mut Job, victims: &[usize], survivors: &[usize]) {
     job.succeed(survivors);
 }
 
+/// Returns once every thread of the process has stopped.
+fn stop(job: &mut Job, process: usize) {
+    job.signal(process, libc::SIGSTOP);
+    let is_running =
+        |task: fs::DirEntry| fs::read_to_string(task.path().join("stat")).is_ok_and(|stat| !stat.contains(") T "));
+    while fs::read_dir(format!("/proc/{}/task", job.pid(process))).unwrap().flatten().any(is_running) {
+        sleep(Duration::from_millis(1));
+    }
+}
+
 #[test]
 fn every_founder_is_replaced_in_turn() {
     let cases: [(_, Variables); 2] = [("tcp", &[MAJORITY]), ("auto", &[MAJORITY, STORE, ("ALLHANDS_TOKEN", "a")])];
@@ -151,6 +161,23 @@ fn deaths_during_recovery_are_survived() {
 }
 
 #[test]
+fn recovering_wakes_the_ranks_that_wait_for_this_one_in_a_subgroup() {
+    let mut job = start(4, 0, "auto", &[MAJORITY]);
+    job.run(job.all(), |rank| {
+        let world = rank.job().group().clone();
+        rank.subgroups = vec![world.split(world.rank() / 2, 0)?, world.split(world.rank() % 2, 0)?];
+        Ok(())
+    });
+    job.tell_with([0, 2, 3], 3, |rank| {
+        assert!(rank.subgroups.iter().try_for_each(|group| group.barrier()).unwrap_err().is_recoverable());
+        recover(rank)
+    });
+    sleep(MOMENT);
+    job.kill(1);
+    job.succeed([0, 2, 3]);
+}
+
+#[test]
 fn a_minority_goes_on_only_without_the_majority_rule() {
     let mut job = start(4, 0, "auto", &[MAJORITY]);
     job.tell([1, 3], fail_and_recover);
@@ -174,7 +201,7 @@ fn a_rank_that_wakes_hears_that_it_was_replaced_and_joins_anew() {
     side_by_side([0, 2], |sleeper| {
         let mut job = start(3, 0, "auto", &[("ALLHANDS_TIMEOUT", "3s"), STORE]);
         let others = job.all_but(&[sleeper]);
-        job.signal(sleeper, libc::SIGSTOP);
+        stop(&mut job, sleeper);
         job.tell([sleeper], |rank| rank.job().group().all_reduce(&mut [7u32; 6], Op::Sum));
         job.tell_with(&others, 2, recover);
         job.succeed(&others);
@@ -198,7 +225,7 @@ fn a_rank_that_wakes_hears_that_it_was_replaced_and_joins_anew() {
 #[test]
 fn a_rank_that_wakes_after_all_others_were_replaced_does_not_go_on_alone() {
     let mut job = start(2, 1, "auto", &[("ALLHANDS_TIMEOUT", "3s"), STORE]);
-    job.signal(1, libc::SIGSTOP);
+    stop(&mut job, 1);
     job.tell_with([0], 1, recover);
     job.succeed([0]);
     admit(&mut job, &[0], &[2]);
@@ -237,13 +264,29 @@ fn a_newcomer_that_dies_or_stops_while_it_waits_costs_even_one_rank_no_majority(
     job.tell_with([0], 2, await_waiting);
     job.succeed([0]);
     job.kill(1);
-    job.signal(2, libc::SIGSTOP);
+    stop(&mut job, 2);
     job.run([0], |rank| rank.job().admit().map(drop));
     job.run([0], |rank| rank.job().admit().map(|has_changed| assert!(!has_changed)));
     expect_order(&mut job, &[0], 1);
     job.signal(2, libc::SIGCONT);
     job.tell([0], |rank| rank.job().admit().map(drop));
     job.fail([2], Connect, &[], &["did not answer"]);
+}
+
+#[test]
+fn newcomers_that_die_once_they_have_been_agreed_on_cause_no_error() {
+    let mut job = start(2, 2, "auto", &[MAJORITY]);
+    job.tell([2, 3], connect);
+    job.tell_with([0, 1], 2, await_waiting);
+    job.succeed([0, 1]);
+    // They answer rank 0's invitation while it waits for rank 1, and never come to the first barrier.
+    job.tell_with([0], 2, recover);
+    sleep(MOMENT);
+    [2, 3].into_iter().for_each(|newcomer| stop(&mut job, newcomer));
+    job.tell_with([1], 2, recover);
+    sleep(MOMENT);
+    [2, 3].into_iter().for_each(|newcomer| job.kill(newcomer));
+    job.succeed([0, 1]);
 }
 
 #[test]
@@ -289,15 +332,20 @@ fn usage(pid: u32) -> [usize; 3] {
     [count("fd"), count("task"), resident.unwrap().parse().unwrap()]
 }
 
-/// Has a third rank join and leave, which is two changes, and gives the usage of all three before and after.
+/// Has a third rank join and then die or leave, which is two changes, and gives the usage of all three before and after.
 fn churn(warm_up: usize, changes: usize) -> [Vec<[usize; 3]>; 2] {
     let mut job = start(2, 1, "auto", &[MAJORITY]);
     [warm_up, changes].map(|changes| {
-        for _ in 0..changes / 2 {
+        for round in 0..changes / 2 {
             admit(&mut job, &[0, 1], &[2]);
-            job.tell([2], |rank| rank.elastic.take().unwrap().leave());
-            job.run([0, 1], |rank| rank.job().admit().map(drop));
-            job.succeed([2]);
+            if round % 2 == 0 {
+                kill(&mut job, &[2], &[0, 1]);
+                job.restart(2, |command| _ = as_newcomer(command).envs([MAJORITY]));
+            } else {
+                job.tell([2], |rank| rank.elastic.take().unwrap().leave());
+                job.run([0, 1], |rank| rank.job().admit().map(drop));
+                job.succeed([2]);
+            }
         }
         sleep(MOMENT);
         job.all().into_iter().map(|rank| usage(job.pid(rank))).collect()

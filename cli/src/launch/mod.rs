@@ -63,7 +63,7 @@ impl Launch {
 
         let port = Port::reserve().context("cannot find a free port")?;
         let mut relay = Relay::default();
-        let (mut pids, mut restarts) = (Vec::new(), Restarts::new(self.restarts).context("cannot make a store")?);
+        let (mut pids, mut restarts) = (Vec::new(), Restarts::new(self.restarts)?);
         for (rank, mut command) in self.commands(port.number)?.into_iter().enumerate() {
             restarts.prepare(&mut command);
             match self.spawn(rank, &mut command, &family, &mut relay) {
@@ -170,7 +170,10 @@ impl Launch {
                 if status.success() || next_blow.is_some() && !is_crash {
                     continue;
                 }
-                // A newcomer needs a job to join.
+                if restarts.came_too_late(rank) {
+                    _ = writeln!(notices, "rank {rank} (pid {pid}) was restarted too late: the job has ended");
+                    continue;
+                }
                 if running > 0 && !was_asked_to_end && next_blow.is_none() {
                     match restarts.restart(rank, family) {
                         Some(Ok(new)) => {

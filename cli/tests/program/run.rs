@@ -123,15 +123,9 @@ fn with_keep_going_the_others_finish() {
 }
 
 #[test]
-fn a_rank_that_fails_is_restarted_as_a_newcomer_so_many_times() {
-    // Rank 1 waits for the third life of rank 0.
-    let script = r#"cd "$ALLHANDS_STORE"; [ $RANK = 1 ] && { until [ -e done ]; do sleep 0.05; done; exit; }
-        echo "life $ALLHANDS_JOIN"; echo >> lives; [ $(wc -l < lives) = 3 ] && touch done || exit 4"#;
-    let outcome = Outcome::of(&mut ranks("--ranks 2 --restarts 2", script)).expect(0);
-    assert_eq!(outcome.text(), "[0] life \n[0] life 1\n[0] life 1\n");
-    assert_eq!(outcome.stderr.matches("exited with status 4; restarting it").count(), 2, "{}", outcome.stderr);
-    Outcome::of(&mut ranks("--ranks 2 --restarts 1", script)).expect(4);
-    Outcome::of(&mut ranks("--ranks 1 --restarts 5", script)).expect(4);
+fn a_rank_is_not_restarted_before_an_elastic_job_has_formed() {
+    let outcome = Outcome::of(&mut ranks("--ranks 2 --restarts 2", "[ $RANK = 0 ] && exit 4; sleep 600")).expect(4);
+    assert!(!outcome.stderr.contains("restarting"), "{}", outcome.stderr);
 }
 
 #[test]

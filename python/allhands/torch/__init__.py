@@ -3,6 +3,7 @@
 import torch.distributed as _dist
 
 from allhands.torch import _joining
+from allhands.torch._default import init_process_group
 from allhands.torch._deferring import defer_ddp_all_reduce
 from allhands.torch._errors import Error
 from allhands.torch._joining import process_group
@@ -13,6 +14,7 @@ __all__ = [
     "Error",
     "defer_ddp_all_reduce",
     "group_of",
+    "init_process_group",
     "process_group",
     "share_ddp_buckets",
     "share_fsdp_buffers",

@@ -29,6 +29,7 @@ _KEPT_CALLS = 1024
 class Backend(Collectives, Messages, c10d.Backend):
     """One backend among those of a process group that torch makes."""
 
+    supports_shrinking = True
     supports_splitting = True
 
     def __init__(self, group: Group, origin: Origin) -> None:
@@ -46,6 +47,14 @@ class Backend(Collectives, Messages, c10d.Backend):
         if self._rank in ranks:
             return self._split_off(store, ranks, opts.group_name, opts._timeout)
         return type(self)(self.group, self.origin) if _forwarding.needs_stand_in() else None
+
+    def shrink(self, ranks_to_exclude: Sequence[int], shrink_flags: int = 0, opts_override: Any = None) -> "Backend":
+        """Only the ranks that stay call this. Torch then destroys this group, or with `SHRINK_ABORT` aborts it."""
+        if shrink_flags & dist.distributed_c10d.SHRINK_ABORT:
+            self.abort()
+        ranks = sorted(set(range(self._size)) - set(map(self._peer, ranks_to_exclude)))
+        timeout = getattr(opts_override, "_timeout", self.options._timeout)
+        return self._split_off(self.origin.store, ranks, f"{self.options.group_name}:shrunk", timeout)
 
     def merge(self, store: dist.Store, opts: Any, rank: int, size: int) -> "Backend":
         origin = dataclasses.replace(self.origin, store=store)

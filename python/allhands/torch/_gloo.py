@@ -19,6 +19,7 @@ from allhands.torch._errors import Error
 from allhands.torch._joining import form, group_name, helper_variables, other_backends
 from allhands.torch._meeting import Request
 from allhands.torch._member import Origin
+from allhands.torch._reconfigure import Reconfigurable
 
 _RealGloo: Any = c10d.ProcessGroupGloo
 _FIRST_TORCH_WITH_BACKENDS = "2.14"
@@ -27,7 +28,7 @@ _TORCHS_CALLERS = "_new_process_group_helper", "_create_gloo_process_group"
 _has_announced = False
 
 
-class InGloosPlace(Base):  # type: ignore[misc, valid-type]
+class _Disguise:
     """A group of ours that `isinstance` takes for Gloo's. Its `type` tells the truth."""
 
     _Options = _RealGloo._Options
@@ -35,6 +36,14 @@ class InGloosPlace(Base):  # type: ignore[misc, valid-type]
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         return _RealGloo
+
+
+class InGloosPlace(_Disguise, Base):  # type: ignore[misc, valid-type]
+    pass
+
+
+class ReconfigurableInGloosPlace(_Disguise, Reconfigurable):  # type: ignore[misc]
+    pass
 
 
 def construct(
@@ -46,7 +55,7 @@ def construct(
     enable_reconfigure: bool = False,
     *,
     options: Any = None,
-) -> InGloosPlace:
+) -> InGloosPlace | ReconfigurableInGloosPlace:
     """Takes the arguments of Gloo's constructor, whose fourth is a timeout or options."""
     if requested is not c10d.ProcessGroupGloo:
         raise _cannot(f"in {requested.__qualname__}, which is a subclass of ProcessGroupGloo")
@@ -54,8 +63,6 @@ def construct(
         options = timeout
     if options is not None:
         timeout, enable_reconfigure = options._timeout, getattr(options, "enable_reconfigure", False)
-    if enable_reconfigure:
-        raise _cannot("in a group with enable_reconfigure")
     if not isinstance(timeout, timedelta):
         timeout = timedelta(seconds=timeout)
 
@@ -63,6 +70,8 @@ def construct(
     caller = sys._getframe(2).f_code.co_name
     if Base is ProcessGroup:
         _refuse_mixing(caller)
+    if enable_reconfigure and caller in _TORCHS_CALLERS and (others := other_backends("gloo")):
+        raise _cannot(f"beside {' and '.join(others)} in a group with enable_reconfigure")
     if caller in _TORCHS_CALLERS and (helper := helper_variables()):
         ranks, pg_options = helper["global_ranks_in_group"], helper["backend_options"]
         name = group_name(helper["group_name"], helper["group_desc"], ranks)
@@ -70,9 +79,8 @@ def construct(
     else:
         ranks, name, settings = (), None, _settings_of_devices(options._devices if options else [])
 
-    backend = InGloosPlace(
-        *form(Request(Origin(store, settings, _variables.of_gloo()), rank, size, timeout, name, ranks))
-    )
+    request = Request(Origin(store, settings, _variables.of_gloo()), rank, size, timeout, name, ranks)
+    backend = ReconfigurableInGloosPlace(request) if enable_reconfigure else InGloosPlace(*form(request))
     for field in ("_threads", "_devices", "global_ranks_in_group", "group_name") if options else ():
         setattr(backend.options, field, getattr(options, field))
     _native.defer_handler_exceptions()

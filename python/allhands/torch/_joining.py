@@ -15,8 +15,10 @@ from allhands._native import Group
 from allhands._options import Options
 from allhands.torch import _variables
 from allhands.torch._bases import Base, ProcessGroup
+from allhands.torch._errors import refusal
 from allhands.torch._meeting import Request, meet
 from allhands.torch._member import Origin, member_of, subgroup
+from allhands.torch._reconfigure import Reconfigurable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,8 +53,10 @@ def process_group(store: dist.Store, rank: int, size: int, options: Options | No
 
 def create(asked: Any, pg_options: object) -> Any:
     """Makes the backend "allhands". `asked` is torch's `_DistributedBackendOptions`."""
-    others = other_backends("allhands")
-    if not isinstance(pg_options, Options | None) and not others:
+    others, is_reconfigurable = other_backends("allhands"), getattr(asked, "enable_reconfigure", False)
+    if others and is_reconfigurable:
+        raise refusal(f"a group with enable_reconfigure cannot have {' and '.join(others)} beside allhands")
+    if not isinstance(pg_options, Options | Group | None) and not others:
         warnings.warn(f"allhands ignores pg_options of {type(pg_options)}; it takes allhands.Options", stacklevel=1)
     if others and Base is ProcessGroup:
         warnings.warn(
@@ -67,7 +71,10 @@ def create(asked: Any, pg_options: object) -> Any:
     origin = Origin(asked.store, pg_options if isinstance(pg_options, Options) else Options())
     name = group_name(asked.group_id, getattr(asked, "group_desc", None), asked.global_ranks_in_group)
     request = Request(origin, asked.group_rank, asked.group_size, asked.timeout, name, asked.global_ranks_in_group)
-    backend = Base(*form(request))
+    if isinstance(pg_options, Group):
+        backend = Base(pg_options, origin)
+    else:
+        backend = Reconfigurable(request) if is_reconfigurable else Base(*form(request))
     backend.options.global_ranks_in_group, backend.options.group_name = asked.global_ranks_in_group, asked.group_id
     return backend
 
@@ -129,7 +136,8 @@ def _parents_of(request: Request) -> Iterator[_Parent]:
         return
     world = dist.distributed_c10d._get_default_group()
     parents = _parents.get(world, [])
-    if (default := member_of(world)) is not None and default.is_open:
+    # One that has yet to be reconfigured has no group of all its ranks.
+    if (default := member_of(world)) is not None and default.is_open and default.group.size == world.size():
         parents = [_Parent(default.origin, frozenset(range(world.size())), default.group), *parents]
     for parent in parents:
         # A group in Gloo's place must not share an endpoint that was made without Gloo's variables.

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -36,8 +36,23 @@ class Request:
 
 
 def meet(request: Request) -> Group:
-    options, store = request.origin.options, Store(request.origin.store, request.rank, request.size)
-    timeout = None if request.has_no_timeout else request.timeout
+    store = Store(request.origin.store, request.rank, request.size)
+    with settings_for(request) as settings:
+        try:
+            return join((request.rank, request.size, store), settings, from_library)
+        except Error:
+            # Another rank may have given up first for this reason. The store itself may also be what failed.
+            with contextlib.suppress(RuntimeError):
+                store.look_for_gloo()
+            if store.gloo_error is not None:
+                raise store.gloo_error from None
+            raise
+
+
+@contextlib.contextmanager
+def settings_for(request: Request) -> Iterator[dict[str, object]]:
+    """The settings of the group that is asked for. Their files last until the block ends."""
+    options, timeout = request.origin.options, None if request.has_no_timeout else request.timeout
     connect_timeout = None if _variables.value("ALLHANDS_CONNECT_TIMEOUT") else request.timeout
     settings = settings_of(Options(name=request.name, timeout=timeout, connect_timeout=connect_timeout))
     with contextlib.ExitStack() as files:
@@ -48,15 +63,7 @@ def meet(request: Request) -> Group:
             if not _variables.value("ALLHANDS_SILENCE_TIMEOUT"):
                 # Gloo sits out a silent network for as long as its timeout.
                 settings["silence_timeout"] = max(_timeout_seconds(request), _LEAST_SILENCE_SECONDS)
-        try:
-            return join((request.rank, request.size, store), settings | settings_of(options), from_library)
-        except Error:
-            # Another rank may have given up first for this reason. The store itself may also be what failed.
-            with contextlib.suppress(RuntimeError):
-                store.look_for_gloo()
-            if store.gloo_error is not None:
-                raise store.gloo_error from None
-            raise
+        yield settings | settings_of(options)
 
 
 def _timeout_seconds(request: Request) -> float:

@@ -151,6 +151,10 @@ impl Agreement {
         }
     }
 
+    pub fn is_newcomer(&self) -> bool {
+        self.epoch.number == 0
+    }
+
     pub fn is_member(&self, peer: Id) -> bool {
         self.epoch.has(peer)
     }
@@ -193,7 +197,7 @@ impl Agreement {
             Body::Invite if self.is_newcomer() => self.send(from, Body::Present),
             Body::Present => self.proposal().into_iter().for_each(|proposal| proposal.take_presence(from)),
             Body::Epoch(epoch) if epoch.number > self.epoch.number => self.adopt(epoch),
-            Body::Refuse(_) | Body::Epoch(_) => {}
+            Body::Refuse(_) | Body::Invite | Body::Epoch(_) => {}
             _ if number < self.epoch.number => {
                 self.send(from, Body::Epoch(self.epoch.clone()));
                 self.repeat(from, now);
@@ -378,10 +382,6 @@ impl Agreement {
 
     fn stagger(&self) -> Duration {
         STAGGER * (1 + self.epoch.rank_of(self.me.id).unwrap_or(0) as u32)
-    }
-
-    fn is_newcomer(&self) -> bool {
-        self.epoch.number == 0
     }
 
     fn is_replaced(&self) -> bool {

@@ -1,11 +1,8 @@
 //! Where newcomers find the members: one record, in the place where the job first met.
-//!
-//! In a store, rank 0 of each epoch writes it. At an address there is no store that outlives a rank, so on each host
-//! whichever member can take the port serves one.
 
 use std::io;
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use hmac::{Hmac, Mac};
@@ -19,11 +16,15 @@ use crate::net::{Credentials, NetOptions};
 use crate::rendezvous::StoreLocation;
 use crate::roster::plain_text;
 use crate::store::remote::{is_refusal, loopback_addresses};
-use crate::store::{Store, TcpStore, TcpStoreServer, TorchStore};
+use crate::store::{Store, TcpStore, TorchStore};
+use crate::sync::spawn_thread;
 use crate::watch::DIAL_TIMEOUT;
 
 const TAG_BYTES: usize = 32;
+/// How long a process that others may be waiting for gives the store.
+const BRIEFLY: Duration = Duration::from_secs(1);
 
+#[derive(Clone)]
 pub(super) struct Directory {
     location: StoreLocation,
     key: String,
@@ -32,7 +33,6 @@ pub(super) struct Directory {
     mac: Hmac<Sha256>,
     /// What must be equal in all processes. It leads the record, in a layout that never changes.
     terms: Vec<(String, String)>,
-    server: Option<TcpStoreServer>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -49,6 +49,16 @@ pub(super) enum Lookup {
     Missing(String),
 }
 
+/// The key that a job writes in its store once it has formed.
+pub fn listing_key(run: &str) -> String {
+    format!("allhands/{run}/members")
+}
+
+/// The key that a newcomer writes when it finds that the job has ended, for the launcher that started it as `rank`.
+pub fn latecomer_key(run: &str, rank: usize) -> String {
+    format!("allhands/{run}/late/{rank}")
+}
+
 impl Directory {
     pub fn new(
         location: StoreLocation,
@@ -61,7 +71,7 @@ impl Directory {
             Credentials::new(token, net.tls.as_ref()).map_err(|error| ChangeError::Setting(error.to_string()))?;
         // A port belongs to one job, whichever launcher started the newcomer.
         let run = if matches!(location, StoreLocation::Address { .. }) { "" } else { run };
-        let key = format!("allhands/{run}/members");
+        let key = listing_key(run);
         let mac = Hmac::new_from_slice(token).expect("HMAC takes keys of any length");
         let mut terms = vec![
             ("the allhands version".into(), env!("CARGO_PKG_VERSION").into()),
@@ -69,7 +79,7 @@ impl Directory {
             ("TLS".into(), if net.tls.is_some() { "it on" } else { "it off" }.into()),
         ];
         terms.extend_from_slice(agreed);
-        Ok(Self { location, key, credentials, mac, terms, server: None })
+        Ok(Self { location, key, credentials, mac, terms })
     }
 
     /// Whether every process that can read it is on this host.
@@ -81,28 +91,35 @@ impl Directory {
         }
     }
 
-    /// Whether this process could come to serve it, once another lets go of the port.
-    pub fn may_take_over(&self) -> bool {
-        matches!(self.location, StoreLocation::Address { .. }) && self.server.is_none()
+    /// Its host and port, if the members serve it themselves.
+    pub fn address(&self) -> Option<(&str, u16)> {
+        let StoreLocation::Address { host, port } = &self.location else { return None };
+        Some((host, *port))
     }
 
-    /// Writes `listing`, if that falls to `rank`.
-    pub fn publish(&mut self, listing: &Listing, rank: usize) -> io::Result<()> {
-        let store = match &self.location {
-            StoreLocation::Address { host, port } => {
-                self.server = self.server.take().or_else(|| TcpStoreServer::bind(host, *port, &self.credentials).ok());
-                if self.server.is_none() {
-                    return Ok(());
-                }
-                let host = if self.is_confined_to_host() { host } else { "localhost" };
-                Arc::new(TcpStore::connect(host, *port, &self.credentials, DIAL_TIMEOUT)?)
-            }
-            _ if rank == 0 => self.open()?,
-            _ => return Ok(()),
-        };
+    pub fn seal(&self, listing: &impl Serialize) -> Vec<u8> {
         let mut record = postcard::to_stdvec(&(&self.terms, listing)).expect("a listing is plain data");
         record.extend(self.proof(&record).finalize().into_bytes());
-        store.set(&self.key, &record)
+        record
+    }
+
+    /// Writes a sealed record. At an address, that is to this host's server.
+    pub fn write(&self, record: &[u8]) -> io::Result<()> {
+        let store = match self.address() {
+            Some((_, port)) if !self.is_confined_to_host() => {
+                Arc::new(TcpStore::connect("localhost", port, &self.credentials, DIAL_TIMEOUT)?)
+            }
+            _ => self.open()?,
+        };
+        store.set(&self.key, record)
+    }
+
+    /// The epoch that is listed, if that can be had soon. A store's calls cannot be cut short, so a thread makes them.
+    pub fn glance(&self) -> Option<Epoch> {
+        let (directory, (sender, answer)) = (self.clone(), mpsc::channel());
+        spawn_thread("allhands-list", move || sender.send(directory.look_up()).is_ok()).ok()?;
+        let Ok(Ok(Lookup::Found(listing, _))) = answer.recv_timeout(BRIEFLY) else { return None };
+        Some(listing.epoch)
     }
 
     /// Reads the listing, and refuses one of a job that this process could not be part of.
@@ -151,5 +168,22 @@ impl Directory {
 
     fn proof(&self, body: &[u8]) -> Hmac<Sha256> {
         self.mac.clone().chain_update("allhands members ").chain_update(&self.key).chain_update([0]).chain_update(body)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::MemoryStore;
+
+    #[test]
+    fn another_version_is_named_whatever_follows_its_terms() {
+        let location = StoreLocation::Store(Arc::new(MemoryStore::new()));
+        let own = Directory::new(location, "", &NetOptions::default(), &[]).unwrap();
+        let mut job = own.clone();
+        job.terms[0].1 = "9.9.9".into();
+        job.write(&job.seal(&"no listing")).unwrap();
+        let Err(ChangeError::Setting(text)) = own.look_up() else { panic!("it was not refused") };
+        assert!(text.starts_with("the allhands version differs: the job has 9.9.9"), "{text}");
     }
 }

@@ -19,7 +19,10 @@ pub enum ChangeError {
     /// A setting is wrong, or is not the job's.
     #[error("{0}")]
     Setting(String),
-    /// The job does not take this newcomer, or has ended.
+    /// None of the members that a newcomer has heard of is there, for this reason.
+    #[error("it has ended, or cannot be reached ({0})")]
+    Ended(String),
+    /// The job does not take this newcomer.
     #[error("{0}")]
     Refused(String),
     /// A newcomer's time ran out.

@@ -1,6 +1,7 @@
 //! One process's way from epoch to epoch, under one identity.
 
 use std::collections::BTreeSet;
+use std::io::ErrorKind;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::thread;
@@ -13,6 +14,7 @@ use super::epoch::{Epoch, Id, Process, Shortfall, Stage};
 use super::error::ChangeError;
 use super::message::Refusal;
 use super::proposal::{ANSWER_TIME, MAX_WAITING};
+use super::publisher::Publisher;
 use crate::mesh::can_share_memory;
 use crate::net::{AgentConnector, Connector, Credentials, Listeners, NetOptions};
 use crate::rendezvous::{StoreLocation, reserve_descriptors};
@@ -21,7 +23,7 @@ use crate::store::deadline_after;
 
 /// How often a wait asks whether it has been cancelled.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
-/// How often a newcomer reads the directory again, and a member tries to take over its port.
+/// How often a newcomer reads the directory again.
 const DIRECTORY_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What a process brings to a job whose members change.
@@ -76,7 +78,7 @@ pub struct Incarnation {
     /// For the next epoch. A proposal may name them, so they are kept until that is decided.
     listeners: Option<Listeners>,
     directory: Directory,
-    published: Instant,
+    publisher: Publisher,
 }
 
 /// Where a process listens.
@@ -98,7 +100,8 @@ impl Incarnation {
     ) -> Result<Self, E> {
         let (directory, member) = (options.directory().map_err(explain)?, roster.members[rank].clone());
         let site = Site::new(options, &directory, member.addresses.first().map(|address| address.ip()));
-        let listeners = site.listen_as_agent().map_err(explain)?;
+        // The next epoch's are bound now, so that too few ports show at the start and not at the first death.
+        let (listeners, next) = (site.listen_as_agent().map_err(explain)?, site.listen().map_err(explain)?);
         let agent = Member { host_key: member.host_key, ..listeners.member() };
         let id = Id::from_le_bytes(random().map_err(explain)?);
         let me = Process { id, agent, member, votes: true, is_new: false };
@@ -111,7 +114,8 @@ impl Incarnation {
         let has_token = options.net.token.as_ref().is_some_and(|token| !token.is_empty());
         let secret = secrets.first().copied().filter(|_| !has_token);
         let epoch = Epoch { number: 1, id: roster.job, processes, declined: Vec::new() };
-        Self::start(options, directory, site, listeners, me, Listing { secret, epoch }).map_err(explain)
+        let this = Self::start(options, directory, site, listeners, me, Listing { secret, epoch }).map_err(explain)?;
+        Ok(Self { listeners: Some(next), ..this })
     }
 
     /// Asks to join a running job, and waits up to `patience` to be admitted.
@@ -175,21 +179,16 @@ impl Incarnation {
         }
     }
 
-    /// Tells newcomers of this epoch. A failure only keeps them out, so it is logged.
+    /// Tells newcomers of this epoch, in the background.
     pub fn publish(&mut self) {
-        let listing = Listing { secret: self.secret, epoch: self.epoch.clone() };
-        let Some(rank) = self.epoch.rank_of(self.me.id) else { return };
-        if let Err(error) = self.directory.publish(&listing, rank) {
-            tracing::warn!(%error, "cannot tell newcomers where the job's ranks are");
+        if let Some(rank) = self.epoch.rank_of(self.me.id) {
+            self.publisher.publish(&Listing { secret: self.secret, epoch: self.epoch.clone() }, rank);
         }
-        self.published = Instant::now();
     }
 
     /// How many newcomers wait at this rank. Each waits at a few.
     pub fn waiting(&mut self) -> usize {
-        if self.directory.may_take_over() && self.published.elapsed() >= DIRECTORY_INTERVAL {
-            self.publish();
-        }
+        self.publisher.retry();
         self.agent.waiting()
     }
 
@@ -232,19 +231,8 @@ impl Incarnation {
         let agent = AgentConnector::new(listeners, me.id, me.agent.clone(), credentials.clone())
             .and_then(|connector| Agent::start(agreement, connector, options.silence_limit))
             .map_err(|error| ChangeError::io("start the agent", &error))?;
-        let standing = Standing::new(Stage::Formed, me.is_new);
-        Ok(Self {
-            standing,
-            agent,
-            me,
-            epoch,
-            site,
-            secret,
-            credentials,
-            listeners: None,
-            directory,
-            published: Instant::now(),
-        })
+        let (standing, publisher) = (Standing::new(Stage::Formed, me.is_new), Publisher::new(directory.clone()));
+        Ok(Self { standing, agent, me, epoch, site, secret, credentials, listeners: None, directory, publisher })
     }
 
     fn await_admission(
@@ -274,17 +262,14 @@ impl Incarnation {
                     return refuse(format!("this process did not answer when it was admitted: {advice}"));
                 }
                 Some(Outcome::Unanswered) if unanswered_since.get_or_insert(knocked).elapsed() >= ANSWER_TIME => {
-                    return refuse(format!("it has ended, or cannot be reached ({})", self.agent.last_failure()));
+                    return Err(ChangeError::Ended(self.agent.last_failure()));
                 }
                 Some(Outcome::Unanswered) => thread::sleep(POLL_INTERVAL),
                 // It was admitted and then left out while it was stopped.
                 Some(_) => return Err(ChangeError::Replaced),
-                // A dial to a silent host outlasts a round.
-                None => {}
+                None => unanswered_since = None,
             }
-            if let Lookup::Found(Listing { epoch, .. }, _) = self.directory.look_up()?
-                && epoch.id != listed.id
-            {
+            if let Some(epoch) = self.directory.glance().filter(|epoch| epoch.id != listed.id) {
                 (listed, unanswered_since) = (epoch, None);
             }
         }
@@ -295,8 +280,7 @@ impl Incarnation {
     fn is_superseded(&self, next: &Epoch) -> bool {
         let kept = next.processes.iter().filter(|process| self.epoch.has(process.id)).count();
         2 * kept <= self.epoch.processes.len()
-            && matches!(self.directory.look_up(), Ok(Lookup::Found(Listing { epoch, .. }, _))
-                if epoch.number >= next.number && epoch.id != next.id)
+            && self.directory.glance().is_some_and(|listed| listed.number >= next.number && listed.id != next.id)
     }
 
     fn enter(&mut self, epoch: Epoch) -> Result<Next, ChangeError> {
@@ -341,7 +325,10 @@ impl Site {
     }
 
     fn listen_with(&self, net: &NetOptions) -> Result<Listeners, ChangeError> {
-        Listeners::bind(net, self.route, self.loopback_only).map_err(|error| ChangeError::io("listen", &error))
+        Listeners::bind(net, self.route, self.loopback_only).map_err(|error| match error.kind() {
+            ErrorKind::AddrInUse => ChangeError::Setting(format!("{error}, and three for each in an elastic job")),
+            _ => ChangeError::io("listen", &error),
+        })
     }
 }
 

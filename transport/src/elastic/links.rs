@@ -23,6 +23,8 @@ const CONNECTOR: Token = Token(1);
 
 /// The most that a link holds in either direction. A promise with an epoch of the largest job fits.
 const MAX_BUFFERED_BYTES: usize = 64 << 20;
+/// The longest message from a process that is no member, which has only its own record to send.
+const MAX_OUTSIDERS_BYTES: usize = 16 << 10;
 /// Enough for those that wait, and for as many again to be told that they cannot.
 const MAX_LINKS_TO_OUTSIDERS: usize = 2 * MAX_WAITING;
 /// How long a link may be silent before it is dropped, and dialled again if it is wanted.
@@ -73,7 +75,13 @@ impl Links {
         for token in ready {
             let Some(link) = self.open.get_mut(&token) else { continue };
             let peer = link.peer;
-            if link.flush().and_then(|()| link.read(|message| agreement.receive(peer, message, now))).is_err() {
+            let is_outsider = !(link.is_dialled || agreement.is_member(peer) || agreement.is_newcomer());
+            let limit_bytes = if is_outsider { MAX_OUTSIDERS_BYTES } else { MAX_BUFFERED_BYTES };
+            if link
+                .flush()
+                .and_then(|()| link.read(limit_bytes, |message| agreement.receive(peer, message, now)))
+                .is_err()
+            {
                 self.lose(token, agreement, now);
             }
         }
@@ -196,7 +204,7 @@ impl Link {
         write().or_else(|error| if error.kind() == ErrorKind::WouldBlock { Ok(()) } else { Err(error) })
     }
 
-    fn read(&mut self, mut take: impl FnMut(Message)) -> io::Result<()> {
+    fn read(&mut self, limit_bytes: usize, mut take: impl FnMut(Message)) -> io::Result<()> {
         let mut chunk = [0; 4096];
         loop {
             match self.connection.read(&mut chunk) {
@@ -207,7 +215,7 @@ impl Link {
             }
             while let Some((length, rest)) = self.incoming.split_first_chunk() {
                 let length = u32::from_le_bytes(*length) as usize;
-                if length > MAX_BUFFERED_BYTES {
+                if length > limit_bytes {
                     return Err(ErrorKind::InvalidData.into());
                 }
                 let Some(body) = rest.get(..length) else { break };

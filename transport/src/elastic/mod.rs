@@ -8,7 +8,7 @@
 //! | file | subject |
 //! |---|---|
 //! | `incarnation` | one process's way from epoch to epoch, as blocking calls |
-//! | `directory` | where newcomers find the members |
+//! | `directory`, `publisher` | where newcomers find the members, and who writes there |
 //! | `agent`, `links` | the thread and its sockets |
 //! | `agreement`, `proposal` | the protocol, with no socket and no clock, and its leader's part |
 //! | `epoch`, `message`, `error` | what is agreed on, what is sent, and what goes wrong |
@@ -22,9 +22,11 @@ mod incarnation;
 mod links;
 mod message;
 mod proposal;
+mod publisher;
 #[cfg(test)]
 mod simulation;
 
+pub use self::directory::{latecomer_key, listing_key};
 pub use self::epoch::Stage;
 pub use self::error::ChangeError;
 pub use self::incarnation::{ElasticOptions, Incarnation, Next, Standing};

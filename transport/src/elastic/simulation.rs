@@ -9,7 +9,7 @@ use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
 use super::agreement::{Agreement, Outcome, Readiness};
-use super::epoch::{Epoch, Id, Process, Stage};
+use super::epoch::{Epoch, Id, Process, Quorum, Stage};
 use super::message::{Body, Message, Refusal};
 use super::proposal::MAX_WAITING;
 use crate::roster::Member;
@@ -27,9 +27,17 @@ enum Program {
     Forming(u32),
     Working,
     Changing,
-    /// It was refused as a minority, and will try again.
+    /// It was refused as a minority, or interrupted, and will try again.
     Refused,
+    /// It was replaced, or refused as a newcomer, and has exited.
+    Evicted,
     Gone,
+}
+
+impl Program {
+    fn has_ended(self) -> bool {
+        matches!(self, Self::Evicted | Self::Gone)
+    }
 }
 
 struct Rank {
@@ -52,6 +60,8 @@ struct World {
     /// A rank's identity is its index plus one.
     ranks: Vec<Rank>,
     links: BTreeSet<(usize, usize)>,
+    /// Pairs that cannot reach each other, though they may be on one side.
+    cuts: BTreeSet<(usize, usize)>,
     in_flight: Vec<(usize, usize, Message)>,
     /// For each epoch and barrier, who has entered it.
     barriers: BTreeMap<(u128, bool), BTreeSet<usize>>,
@@ -81,6 +91,7 @@ impl World {
             tick: 0,
             ranks: Vec::new(),
             links: BTreeSet::new(),
+            cuts: BTreeSet::new(),
             in_flight: Vec::new(),
             barriers: BTreeMap::new(),
             epochs: BTreeMap::new(),
@@ -108,7 +119,11 @@ impl World {
     }
 
     fn is_running(&self, rank: usize) -> bool {
-        self.ranks[rank].program != Program::Gone && self.ranks[rank].stopped_until <= self.tick
+        !self.ranks[rank].program.has_ended() && self.ranks[rank].stopped_until <= self.tick
+    }
+
+    fn is_cut(&self, one: usize, other: usize) -> bool {
+        self.ranks[one].side != self.ranks[other].side || self.cuts.contains(&(one, other))
     }
 
     fn members(&self, rank: usize) -> Vec<usize> {
@@ -137,6 +152,7 @@ impl World {
             if self.tick < TROUBLE && self.below(6) == 0 {
                 self.make_trouble(is_harsh);
             } else if self.tick == TROUBLE {
+                self.cuts.clear();
                 self.ranks.iter_mut().for_each(|rank| rank.side = 0);
             }
             self.deliver();
@@ -153,13 +169,14 @@ impl World {
     fn is_settled(&self) -> bool {
         (0..self.ranks.len()).all(|rank| match self.ranks[rank].program {
             Program::Working => self.is_whole(rank),
-            program => program == Program::Gone,
+            program => program.has_ended(),
         })
     }
 
     fn make_trouble(&mut self, is_harsh: bool) {
         let rank = self.below(self.ranks.len());
-        match self.below(if is_harsh { 9 } else { 5 }) {
+        match self.below(if is_harsh { 11 } else { 5 }) {
+            _ if self.ranks[rank].program.has_ended() => {}
             0 if self.ranks.len() < 14 => {
                 self.add(process(self.ranks.len(), &self.record, false), Epoch::default(), Program::Knocking);
             }
@@ -183,7 +200,15 @@ impl World {
             }
             5 => self.ranks[rank].stopped_until = self.tick + self.below(2 * PATIENCE as usize) as u32,
             6 => (0..self.ranks.len()).for_each(|rank| self.ranks[rank].side = self.below(2)),
-            7 | 8 => self.ranks.iter_mut().for_each(|rank| rank.side = 0),
+            7 => self.ranks.iter_mut().for_each(|rank| rank.side = 0),
+            8 if self.ranks[rank].program == Program::Changing => {
+                self.ranks[rank].agreement.cancel();
+                self.ranks[rank].program = Program::Refused;
+            }
+            9 | 10 => {
+                let other = self.below(self.ranks.len());
+                self.cuts.extend([(rank, other), (other, rank)].into_iter().filter(|_| rank != other));
+            }
             _ => {}
         }
     }
@@ -203,9 +228,9 @@ impl World {
 
     /// Messages arrive late and in any order.
     fn deliver(&mut self) {
-        let sides = Vec::from_iter(self.ranks.iter().map(|rank| rank.side));
-        if self.links.iter().any(|&(one, other)| sides[one] != sides[other]) {
-            self.drop_links(|one, other| sides[one] != sides[other]);
+        let lost = BTreeSet::from_iter(self.links.iter().copied().filter(|&(one, other)| self.is_cut(one, other)));
+        if !lost.is_empty() {
+            self.drop_links(|one, other| lost.contains(&(one, other)));
         }
         for (from, to, message) in std::mem::take(&mut self.in_flight) {
             if self.is_running(to) && self.below(3) > 0 {
@@ -220,8 +245,8 @@ impl World {
     fn serve_links(&mut self, rank: usize) {
         let now = self.now();
         for peer in Vec::from_iter(self.ranks[rank].agreement.wanted().iter().map(|peer| index(peer.id))) {
-            let is_silent = self.ranks[peer].side != self.ranks[rank].side;
-            if self.ranks[peer].program == Program::Gone || is_silent && self.below(3) == 0 {
+            let is_silent = self.is_cut(rank, peer);
+            if self.ranks[peer].program.has_ended() || is_silent && self.below(3) == 0 {
                 self.ranks[rank].agreement.give_up_on(peer as Id + 1, now);
             } else if !is_silent && self.is_running(peer) && self.links.insert((rank, peer)) {
                 self.links.insert((peer, rank));
@@ -269,7 +294,10 @@ impl World {
                 own.left.clear();
             }
             Some(Outcome::Minority(_)) => own.program = Program::Refused,
-            Some(Outcome::Replaced | Outcome::Refused(_)) => self.end(rank),
+            Some(Outcome::Replaced | Outcome::Refused(_)) => {
+                self.end(rank);
+                self.ranks[rank].program = Program::Evicted;
+            }
             _ if self.tick.is_multiple_of(10) => own.agreement.knock(self.directory.processes.clone(), now),
             _ => {}
         }
@@ -279,9 +307,8 @@ impl World {
     fn form(&mut self, rank: usize, since: u32) {
         let (members, Rank { epoch, stage, side, .. }) = (self.members(rank), &self.ranks[rank]);
         let is_last = *stage == Stage::Linked || epoch.processes.iter().all(|process| process.votes);
-        let is_broken = members
-            .iter()
-            .any(|&member| self.ranks[member].program == Program::Gone || self.ranks[member].side != *side);
+        let is_broken =
+            members.iter().any(|&member| self.ranks[member].program.has_ended() || self.ranks[member].side != *side);
         let entered = self.barriers.entry((epoch.id, *stage == Stage::Linked)).or_default();
         entered.insert(rank);
         let is_full = entered.len() == members.len();
@@ -294,6 +321,25 @@ impl World {
             1 if is_broken || self.tick > since + PATIENCE => self.begin(rank),
             _ => {}
         }
+    }
+
+    /// A rank that could be in a working group, with all troubles over, and is not.
+    fn find_stuck(&self) -> Option<usize> {
+        (0..self.ranks.len()).find(|&rank| {
+            let Rank { epoch, stage, program, left, .. } = &self.ranks[rank];
+            let is_present =
+                |id| !self.ranks[index(id)].program.has_ended() && self.ranks[index(id)].epoch.id == epoch.id;
+            let quorum = Quorum { needs_majority: self.needs_majority, stage: *stage, left };
+            match program {
+                Program::Working => !self.is_whole(rank),
+                Program::Knocking => self.is_listed_and_working(),
+                _ => !program.has_ended() && quorum.check(epoch, is_present).is_ok(),
+            }
+        })
+    }
+
+    fn is_listed_and_working(&self) -> bool {
+        self.directory.processes.iter().all(|process| self.ranks[index(process.id)].program == Program::Working)
     }
 
     fn has_split(&self) -> bool {
@@ -315,11 +361,12 @@ fn with_the_majority_rule_no_epoch_has_two_successors() {
     for seed in seeds() {
         let world = World::new(seed, true).run(true);
         assert!(!world.has_split(), "seed {seed}");
+        assert_eq!(world.find_stuck(), None, "seed {seed}");
         changes += world.epochs.len();
         survived += usize::from(world.is_settled() && world.count(Program::Working) > 0);
     }
     println!("{changes} changes; {survived} of {} jobs kept a majority", seeds().end);
-    assert!(changes > seeds().count() && survived > seeds().count() / 20, "too little happened");
+    assert!(changes > seeds().count() && survived > seeds().count() / 4, "too little happened");
 }
 
 #[test]
@@ -327,10 +374,7 @@ fn without_it_the_same_troubles_split_jobs_and_every_side_goes_on() {
     let mut splits = 0;
     for seed in seeds() {
         let world = World::new(seed, false).run(true);
-        // Newcomers that are left with no member who counts try for ever.
-        let is_stranded = |rank: &Rank| rank.stage != Stage::Formed || rank.program == Program::Knocking;
-        let is_done = |rank: &Rank| matches!(rank.program, Program::Working | Program::Gone) || is_stranded(rank);
-        assert!(world.ranks.iter().all(is_done), "seed {seed}");
+        assert_eq!(world.find_stuck(), None, "seed {seed}");
         splits += usize::from(world.has_split());
     }
     assert!(splits > 0);
@@ -342,6 +386,7 @@ fn a_job_that_keeps_most_of_its_ranks_ends_as_one_group_with_every_newcomer() {
         let world = World::new(seed, needs_majority).run(false);
         let programs = Vec::from_iter(world.ranks.iter().map(|rank| rank.program));
         assert!(world.is_settled() && !world.has_split(), "seed {seed}: {programs:?}");
+        assert_eq!(world.count(Program::Evicted), 0, "seed {seed}: {programs:?}");
         assert_eq!(world.directory.processes.len(), world.count(Program::Working), "seed {seed}");
     }
 }

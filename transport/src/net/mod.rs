@@ -22,6 +22,7 @@ mod negotiation;
 mod options;
 mod pipe;
 mod poller;
+mod reservation;
 mod route;
 mod store_connections;
 #[cfg(test)]
@@ -40,5 +41,6 @@ pub use listeners::Listeners;
 pub use monitor::{BackOff, Monitor};
 pub use options::{NetOptions, TlsFiles};
 pub use pipe::Pipe;
+pub use reservation::Reservation;
 pub use route::{Lane, MAX_STREAMS, Route};
 pub use store_connections::{StoreListener, dial_store};

@@ -1,0 +1,114 @@
+//! Jobs whose ranks come and go, and the address at which the ranks of torch's `reconfigure` meet.
+
+use std::io;
+
+use allhands::{Builder, Elastic};
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use crate::errors::Errors;
+use crate::group::Group;
+use crate::joining::{Place, builder_at, configure};
+
+/// What `allhands.Elastic` wraps.
+#[pyclass(frozen, module = "allhands._native")]
+pub struct Job {
+    /// `None` once this rank has left.
+    elastic: Mutex<Option<Elastic>>,
+    errors: Errors,
+}
+
+#[pymethods]
+impl Job {
+    /// As `connect`. With `newcomer_at` it joins the running job at that address instead.
+    #[new]
+    fn new(
+        place: Option<Place<'_>>,
+        newcomer_at: Option<&str>,
+        settings: &Bound<'_, PyDict>,
+        errors: Py<PyAny>,
+    ) -> PyResult<Self> {
+        let (py, errors) = (settings.py(), Errors::new(errors));
+        let builder = match newcomer_at {
+            Some(address) => Builder::newcomer().address(address),
+            None => builder_at(py, place, &errors)?,
+        };
+        let builder = configure(builder, settings)?;
+        let elastic = errors.wait(py, || builder.connect_elastic())?;
+        Ok(Self { elastic: Mutex::new(Some(elastic)), errors })
+    }
+
+    /// The present group, its number and its newcomers. Ask once for each group, since dropping the answer closes it.
+    fn state(&self, py: Python<'_>) -> PyResult<(Py<Group>, u64, Vec<usize>)> {
+        let (group, epoch, new) =
+            self.call(py, |job| Ok((job.group().clone(), job.epoch(), job.newcomers().into())))?;
+        Ok((Group::open(py, group, self.errors.clone())?, epoch, new))
+    }
+
+    fn waiting(&self, py: Python<'_>) -> PyResult<usize> {
+        self.call(py, Elastic::waiting)
+    }
+
+    fn admit(&self, py: Python<'_>) -> PyResult<bool> {
+        self.call(py, Elastic::admit)
+    }
+
+    fn has_failed(&self, py: Python<'_>) -> PyResult<bool> {
+        self.call(py, |elastic| Ok(elastic.has_failed()))
+    }
+
+    fn recover(&self, py: Python<'_>) -> PyResult<()> {
+        self.call(py, Elastic::recover)
+    }
+
+    fn rejoin(&self, py: Python<'_>) -> PyResult<()> {
+        self.call(py, Elastic::rejoin)
+    }
+
+    fn leave(&self, py: Python<'_>) -> PyResult<()> {
+        let elastic = self.elastic.try_lock().and_then(|mut elastic| elastic.take()).ok_or_else(|| self.refusal(py))?;
+        self.errors.wait(py, || elastic.leave())
+    }
+}
+
+impl Job {
+    fn call<T: Send>(
+        &self,
+        py: Python<'_>,
+        call: impl FnOnce(&mut Elastic) -> allhands::Result<T> + Send,
+    ) -> PyResult<T> {
+        // Waiting for the lock would hang a signal handler that has interrupted its holder.
+        let mut elastic = self.elastic.try_lock();
+        let elastic = elastic.as_mut().and_then(|elastic| elastic.as_mut()).ok_or_else(|| self.refusal(py))?;
+        self.errors.wait(py, || call(elastic))
+    }
+
+    fn refusal(&self, py: Python<'_>) -> PyErr {
+        self.errors.raise(py, "this rank has left the job, or is in the middle of another call on it".into())
+    }
+}
+
+/// An address that is this process's to serve a meeting at.
+#[pyclass(frozen, module = "allhands._native")]
+pub struct Reservation(allhands_transport::net::Reservation);
+
+#[pymethods]
+impl Reservation {
+    /// `route` is this host's address on the way to torch's store.
+    #[new]
+    fn new(route: Option<&str>, settings: &Bound<'_, PyDict>, errors: Py<PyAny>) -> PyResult<Self> {
+        let builder = configure(allhands::Group::builder(0, 1), settings)?;
+        let reserve = || builder.reserve_address(route.and_then(|route| route.parse().ok()));
+        Errors::new(errors).wait(settings.py(), reserve).map(Self)
+    }
+
+    #[getter]
+    fn address(&self) -> String {
+        self.0.address().to_string()
+    }
+
+    fn lend(&self, is_lent: bool) -> io::Result<()> {
+        self.0.lend(is_lent)
+    }
+}
