@@ -21,6 +21,8 @@ const ENCODED_FROM_BYTES: usize = 64 << 10;
 const LENT_FROM_BYTES: u64 = 16 << 10;
 /// From this size an output is written past the cache.
 const UNCACHED_FROM_BYTES: u64 = 16 << 20;
+/// The same for a reduction, whose output often lies where its input has just been read, and so is in cache for longer.
+const REDUCTION_UNCACHED_FROM_BYTES: u64 = 64 << 20;
 
 /// A group's choice of algorithms.
 pub(crate) struct Planner {
@@ -105,7 +107,8 @@ impl Planner {
             && only_moves
             && call.data.collective != Collective::Broadcast
             && bytes / size as u64 >= LENT_FROM_BYTES;
-        let cache_policy = if only_moves && bytes >= UNCACHED_FROM_BYTES && !call.data.is_on_device() {
+        let uncached_from_bytes = if only_moves { UNCACHED_FROM_BYTES } else { REDUCTION_UNCACHED_FROM_BYTES };
+        let cache_policy = if bytes >= uncached_from_bytes && !call.data.is_on_device() {
             CachePolicy::Bypass
         } else {
             CachePolicy::Keep
