@@ -17,8 +17,8 @@ use crate::{Error, Result};
 /// same bits as with a `Vec`. Other ranks never write it, and none succeeds with what it read after this rank's call
 /// had ended. Its pages are first touched on use, so keep a buffer rather than make one for each call.
 ///
-/// A forked child can read the buffer, and what the child writes stays its own. Elsewhere it sees its parent's later
-/// changes.
+/// A forked child can read the buffer, even once its parent has dropped it, and what the child writes stays its own.
+/// On other pages it sees its parent's later writes.
 ///
 /// ```
 /// use allhands::{Op, SharedBuffer};

@@ -13,7 +13,8 @@ def shared_array(shape: int | Sequence[int], dtype: "DTypeLike" = float) -> "NDA
     """As `numpy.zeros`, in memory that collectives need not copy for the other ranks of this host.
 
     Any call takes it or a contiguous view of it, whatever arrays the other ranks pass, and gives the same bits. Where
-    the system cannot share memory it is an ordinary array.
+    the system cannot share memory it is an ordinary array. A forked child keeps its own writes, but on other pages sees
+    its parent's later ones.
     """
     import numpy
 

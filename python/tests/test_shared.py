@@ -86,7 +86,7 @@ def test_ddp_has_shared_buckets_before_and_after_it_rebuilds_them(run, option):
             return DistributedDataParallel(network("cpu", WIDTH), bucket_cap_mb=0.1, **options)
 
         def note(_, bucket):
-            addresses.append((bucket.buffer().data_ptr(), is_shared(bucket.buffer().data_ptr())))
+            addresses.append(is_shared(bucket.buffer().data_ptr()))
             return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
 
         expected = train(wrapped(), [rank])
@@ -99,7 +99,13 @@ def test_ddp_has_shared_buckets_before_and_after_it_rebuilds_them(run, option):
         model.register_comm_hook(None, note)
         train(model, [rank])
         assert model._has_rebuilt_buckets == (option != "find_unused_parameters")
-        assert addresses and all(shared for _, shared in addresses)
+        assert addresses and all(addresses)
+
+        share_ddp_buckets(False)
+        model, addresses = wrapped(), []
+        model.register_comm_hook(None, note)
+        train(model, [rank], steps=1)
+        assert addresses and not any(addresses)
 
     run(body, SIZE)
 
@@ -108,16 +114,22 @@ def test_ddp_has_shared_buckets_before_and_after_it_rebuilds_them(run, option):
 def test_a_deferred_all_reduce_trains_alike_and_lets_a_rank_run_out_of_inputs(option):
     def body(rank):
         def trained(prepare):
-            model = DistributedDataParallel(network("cpu", WIDTH), bucket_cap_mb=0.001, **{option: True})
+            # With two types, even the first pass has two buckets.
+            layers = network("cpu", WIDTH)
+            layers[3].double().register_forward_pre_hook(lambda _, inputs: inputs[0].double())
+            model = DistributedDataParallel(layers, bucket_cap_mb=0.001, **{option: True})
             prepare(model)
             with model.join():
                 return train(model, [rank], steps=3 + 2 * rank)
 
         expected = trained(lambda _: None)
         share_ddp_buckets()
-        assert_close(trained(defer_ddp_all_reduce), expected)
+        assert_close(trained(defer_ddp_all_reduce), expected, rtol=1e-5, atol=1e-6)
         with pytest.raises(ValueError, match="skip_all_reduce_unused_params"):
             defer_ddp_all_reduce(DistributedDataParallel(network("cpu"), skip_all_reduce_unused_params=True))
+        defer_ddp_all_reduce(model := DistributedDataParallel(network("cpu")))
+        with pytest.raises((ValueError, RuntimeError), match="cannot go with join"), model.join(False):
+            train(model, [rank])
 
     with_torch(body, SIZE)
 

@@ -246,6 +246,8 @@ impl Executor {
                     &Source::Peer(peer) => {
                         let payload = match step.is_encoded(peer) {
                             true => mesh.peek(peer, Header { bytes: frame().encoded_bytes(), ..expected })?,
+                            // A user's function must not see what a recalled loan may hold.
+                            false if kernel.is_some_and(|kernel| kernel.is_custom()) => mesh.peek(peer, expected)?,
                             false => mesh.borrow(peer, expected)?,
                         };
                         ready &= payload.is_some();

@@ -192,6 +192,12 @@ enum Code<'a> {
 }
 
 impl Kernel<'_> {
+    /// Whether it runs a user's function.
+    #[inline]
+    pub(crate) fn is_custom(&self) -> bool {
+        matches!(self.code, Code::Custom(_))
+    }
+
     /// As [`fold`](Self::fold), sharing a large built-in reduction among the `pool`.
     ///
     /// # Safety
@@ -199,7 +205,7 @@ impl Kernel<'_> {
     /// As for `fold`.
     #[inline]
     pub(crate) unsafe fn fold_with(&self, pool: &ThreadPool, destination: Run, terms: &[Term]) {
-        if matches!(self.code, Code::Custom(_)) || !pool.would_split(destination.bytes) {
+        if self.is_custom() || !pool.would_split(destination.bytes) {
             // SAFETY: the caller's promise.
             return unsafe { self.fold(destination.data, terms, destination.bytes / self.element_bytes) };
         }

@@ -1,7 +1,8 @@
 //! Shared buffers, alone and beside ordinary ones. `tests/processes` has what needs real processes.
 
+use allhands::Collective::*;
 use allhands::testing::Harness;
-use allhands::{Algorithm, Collective, ErrorKind, Group, Op, SharedBuffer};
+use allhands::{Algorithm, Collective, DType, ErrorKind, Group, Op, Place, RawBuffer, SharedBuffer};
 
 use crate::reference::{noise, tiled};
 use crate::support::assert_fails;
@@ -12,13 +13,19 @@ const BLOCK: usize = 9001;
 
 /// The bits of this rank's memory after a call in it. That has room for two whole vectors, and begins unaligned.
 fn call(group: &Group, collective: Collective, in_place: bool, memory: &mut [f32]) -> Vec<u32> {
-    use Collective::*;
     let (rank, whole) = (group.rank(), BLOCK * group.size());
     // Sums of these depend on their order.
     memory.copy_from_slice(&tiled(0..memory.len(), |at| (noise(rank, at) % 100_000) as f32 / 7.0));
     let (input, output) = memory[1..].split_at_mut(whole);
     let at_root = if rank == 1 { whole } else { 0 };
+    let start = input.as_mut_ptr();
+    // SAFETY: the regions lie in the input, which is not otherwise used during a call that takes them.
+    let raw =
+        |first, count| unsafe { RawBuffer::new(&[(start.add(first).cast(), count)], DType::F32, Place::Host, ()) };
+    let (mut all, mut own) = (raw(0, whole).unwrap(), raw(rank * BLOCK, BLOCK).unwrap());
     match collective {
+        AllGather if in_place => group.all_gather(&own, &mut all),
+        ReduceScatter if in_place => group.reduce_scatter(&all, &mut own, Op::Sum),
         AllReduce if in_place => group.all_reduce(input, Op::Sum),
         AllReduce => group.all_reduce_into(input, output, Op::Avg),
         Reduce if in_place => group.reduce(input, Op::Sum, 1),
@@ -48,7 +55,8 @@ fn any_mix_of_shared_and_ordinary_buffers_gives_the_same_bits() {
                 let mut ordinary = vec![0.0; 1 + 2 * BLOCK * group.size()];
                 let mut shared = SharedBuffer::zeroed(ordinary.len()).unwrap();
                 let collectives = Collective::ALL.iter().filter(|&&collective| algorithm.supports(collective));
-                let can_be_in_place = [(Collective::AllReduce, true), (Collective::Reduce, true)];
+                let can_be_in_place =
+                    [AllReduce, Reduce, AllGather, ReduceScatter].map(|collective| (collective, true));
                 for (collective, in_place) in collectives.map(|&collective| (collective, false)).chain(can_be_in_place)
                 {
                     let expected = call(&group, collective, in_place, &mut ordinary);

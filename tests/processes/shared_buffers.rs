@@ -2,12 +2,13 @@
 #![cfg(not(allhands_portable))]
 
 use std::fs;
-use std::sync::Once;
+use std::io::{Read, Write};
+use std::os::unix::fs::MetadataExt;
 use std::thread::{self, sleep};
 
 use allhands::ErrorKind::{Aborted, Died};
 use allhands::testing::Harness;
-use allhands::{Algorithm, Group, Op, Reduction, Result, SharedBuffer};
+use allhands::{Algorithm, Group, Op, Result, SharedBuffer};
 
 use crate::fork::{fork, succeeded};
 use crate::job::{Job, MOMENT, side_by_side};
@@ -41,6 +42,13 @@ fn touched_kib(permissions: &str) -> usize {
         (is_counted && words[0] == "Rss:").then(|| words[1].parse::<usize>().unwrap())
     });
     touched.sum()
+}
+
+/// The memory that this process's own memfds hold.
+fn held_bytes() -> usize {
+    let descriptors = fs::read_dir("/proc/self/fd").unwrap().map(|entry| entry.unwrap().path());
+    let memfds = descriptors.filter(|path| fs::read_link(path).is_ok_and(|to| to.to_string_lossy().contains("memfd:")));
+    memfds.map(|path| fs::metadata(path).unwrap().blocks() as usize * 512).sum()
 }
 
 /// Makes the call of this `kind` on shared buffers, and checks that nothing was copied into an outbox.
@@ -84,30 +92,25 @@ fn so_do_the_local_levels_of_hierarchical_collectives() {
     });
 }
 
-/// Rank 0 stops in the middle of its only fold. Rank 1 aborts, and writes other values into what rank 0 was reading.
+/// Rank 0 stops while it waits for its only frame. Rank 1 lends that, aborts, and writes other values into it.
 #[test]
 fn a_stopped_reader_does_not_succeed_with_what_was_taken_back() {
     const COUNT: usize = 16 << 10;
-    fn sum(may_stop: bool) -> Reduction {
-        static STOP: Once = Once::new();
-        Reduction::custom::<u32>(move |left, right| {
-            // SAFETY: it touches no memory.
-            STOP.call_once(|| assert!(!may_stop || unsafe { libc::raise(libc::SIGSTOP) } == 0));
-            left.iter_mut().zip(right).for_each(|(left, right)| *left += right);
-        })
-    }
     let mut job = Job::new(2, "auto");
-    job.tell([0], |rank| rank.reduce_scatter(&vec![1u32; 2 * COUNT], &mut vec![0u32; COUNT], sum(true)));
-    job.tell_with([1], job.pid(0) as usize, |rank| {
-        let (mut input, rank) = (filled(2 * COUNT, 1), &*rank);
-        let (group, status) = (Group::clone(rank), format!("/proc/{}/status", rank.number));
+    job.run(job.all(), |rank| rank.barrier());
+    job.tell([0], |rank| rank.reduce_scatter(&vec![1u32; 2 * COUNT], &mut vec![0u32; COUNT], Op::Sum));
+    sleep(MOMENT);
+    job.signal(0, libc::SIGSTOP);
+    while !fs::read_to_string(format!("/proc/{}/status", job.pid(0))).unwrap().contains("(stopped)") {
+        sleep(MOMENT / 10);
+    }
+    job.tell([1], |rank| {
+        let (mut input, group) = (filled(2 * COUNT, 1), Group::clone(rank));
         thread::spawn(move || {
-            while !fs::read_to_string(&status).unwrap().contains("(stopped)") {
-                sleep(MOMENT / 10);
-            }
+            sleep(MOMENT);
             group.abort("enough");
         });
-        let outcome = rank.reduce_scatter(&input, &mut vec![0u32; COUNT], sum(false));
+        let outcome = rank.reduce_scatter(&input, &mut vec![0u32; COUNT], Op::Sum);
         input.fill(1000);
         std::mem::forget(input);
         outcome
@@ -127,6 +130,7 @@ fn a_death_in_mid_call_gives_no_wrong_sum_and_leaves_the_buffers_to_their_owners
             buffer.copy_from_slice(&[7].repeat(LARGE));
             sleep(MOMENT);
             assert!(buffer[..] == [7].repeat(LARGE));
+            assert_eq!(touched_kib("r--s"), 0, "the dead rank's buffers are not kept in memory");
             Err(error)
         });
         sleep(2 * MOMENT);
@@ -166,5 +170,54 @@ fn a_rank_that_cannot_make_a_heap_gets_ordinary_buffers() {
         let mut buffer = filled(BLOCK, 0);
         assert_eq!(buffer.is_shared(), rank.rank() != 1);
         checked_sum(rank, &mut buffer)
+    });
+}
+
+#[test]
+fn a_reader_with_little_address_space_gets_copies() {
+    let mut job = Job::spawn(2, "auto", |_, _| {});
+    job.run([0], |_| {
+        set_limit(libc::RLIMIT_AS, 1 << 40);
+        Ok(())
+    });
+    let mut job = job.connected();
+    job.run(job.all(), |rank| {
+        let mut buffer = filled(BLOCK, 0);
+        checked_sum(rank, &mut buffer)?;
+        assert_eq!(touched_kib("r--s") > 0, rank.rank() == 1);
+        rank.barrier()
+    });
+}
+
+#[test]
+fn a_buffer_that_a_child_has_is_freed_only_once_the_child_has_ended() {
+    Job::spawn(1, "auto", |_, _| {}).run([0], |_| {
+        let (_keeps_the_file, buffer) = (filled(1, 0), filled(BLOCK, 7));
+        let (mut reader, mut writer) = std::io::pipe().unwrap();
+        let child = fork(|| {
+            reader.read_exact(&mut [0]).unwrap();
+            assert!(buffer[..] == [7; BLOCK]);
+        });
+        drop(buffer);
+        drop(filled(BLOCK, 8));
+        assert!(held_bytes() >= 4 * BLOCK);
+        writer.write_all(&[0]).unwrap();
+        assert!(succeeded(child));
+        drop(filled(1, 0));
+        assert!(held_bytes() < 4 * BLOCK);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_child_that_may_not_copy_a_buffer_cannot_write_it() {
+    Job::spawn(1, "auto", |_, _| {}).run([0], |_| {
+        let mut buffers = [(); 4].map(|()| SharedBuffer::<u8>::zeroed(1 << 30).unwrap());
+        set_limit(libc::RLIMIT_DATA, 2 << 30);
+        set_limit(libc::RLIMIT_CORE, 0);
+        assert!(succeeded(fork(|| assert!(buffers.iter().all(|buffer| buffer[0] == 0)))));
+        assert!(!succeeded(fork(|| buffers.iter_mut().for_each(|buffer| buffer[0] = 9))));
+        assert!(buffers.iter().all(|buffer| buffer[0] == 0));
+        Ok(())
     });
 }

@@ -6,14 +6,17 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::io;
+use std::io::{self, PipeReader, PipeWriter};
 use std::mem::{self, ManuallyDrop};
 use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::ptr;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Once, PoisonError, RwLock, RwLockWriteGuard, Weak};
 
 use memmap2::{MmapMut, MmapOptions, MmapRaw};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::frame::Run;
 use crate::os;
@@ -53,7 +56,10 @@ impl Allocation {
     }
 
     fn in_heap(bytes: usize) -> io::Result<Self> {
-        let (file, mut heap) = (file()?, lock());
+        let file = file()?;
+        free_dropped_parts(lock());
+        IS_USED.store(true, Relaxed);
+        let mut heap = lock();
         let part = heap.lowest_gap(bytes.next_multiple_of(PAGE_BYTES)).ok_or(io::ErrorKind::OutOfMemory)?;
         let mapping = MmapOptions::new().offset(part.start as u64).len(bytes).map_raw(&*file)?;
         heap.taken.insert(part.start, part.end);
@@ -64,16 +70,13 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        let Some((file, part)) = &self.source else { return };
+        let Some((_, part)) = &self.source else { return };
+        let mut heap = lock();
         // One that a forked child has inherited is not listed, and its part is the parent's to free.
-        if lock().mapped.remove(&self.data().addr()).is_none() {
-            return;
+        if heap.mapped.remove(&self.data().addr()).is_some() {
+            heap.dropped.push(part.clone());
+            free_dropped_parts(heap);
         }
-        if os::discard_pages(file, part.clone()).is_err() {
-            // SAFETY: the mapping is this long, and nothing refers to it any more.
-            unsafe { self.data().write_bytes(0, self.mapping.len()) };
-        }
-        lock().taken.remove(&part.start);
     }
 }
 
@@ -85,13 +88,15 @@ pub(crate) fn file() -> io::Result<Arc<OwnedFd>> {
         return Ok(file);
     }
     let file = Arc::new(os::create_sealed_memory(HEAP_BYTES as u64)?);
-    heap.file = Arc::downgrade(&file);
+    *heap = Heap { file: Arc::downgrade(&file), ..Heap::EMPTY };
     Ok(file)
 }
 
 /// Where `run` is in the heap's file, if all of it lies in one allocation.
 pub(crate) fn offset_of(run: Run) -> Option<usize> {
-    handle_forks();
+    if !IS_USED.load(Relaxed) {
+        return None;
+    }
     let heap = HEAP.read().unwrap_or_else(PoisonError::into_inner);
     let (address, part) = heap.mapped.range(..=run.data.addr()).next_back()?;
     let skipped = run.data.addr() - address;
@@ -99,6 +104,8 @@ pub(crate) fn offset_of(run: Run) -> Option<usize> {
 }
 
 static HEAP: RwLock<Heap> = RwLock::new(Heap::EMPTY);
+/// Whether anything was ever allocated. Until then sends are spared the lock.
+static IS_USED: AtomicBool = AtomicBool::new(false);
 
 struct Heap {
     /// Allocations and meshes hold it.
@@ -107,10 +114,34 @@ struct Heap {
     taken: BTreeMap<usize, usize>,
     /// The part of the file that is mapped at each address.
     mapped: BTreeMap<usize, Range<usize>>,
+    /// The parts that are taken but that this process no longer uses.
+    dropped: Vec<Range<usize>>,
+    children: Vec<Child>,
+}
+
+/// A forked child, which may still read the parts that it inherited.
+struct Child {
+    /// It hangs up once the child and its own children have ended or called `exec`. Without one, they never do.
+    pipe: Option<PipeReader>,
+    inherited: Vec<usize>,
+}
+
+impl Child {
+    fn has_ended(&self) -> bool {
+        let Some(pipe) = &self.pipe else { return false };
+        let mut polled = [PollFd::new(pipe, PollFlags::IN)];
+        poll(&mut polled, Some(&Timespec::default())).is_ok() && polled[0].revents().contains(PollFlags::HUP)
+    }
 }
 
 impl Heap {
-    const EMPTY: Self = Self { file: Weak::new(), taken: BTreeMap::new(), mapped: BTreeMap::new() };
+    const EMPTY: Self = Self {
+        file: Weak::new(),
+        taken: BTreeMap::new(),
+        mapped: BTreeMap::new(),
+        dropped: Vec::new(),
+        children: Vec::new(),
+    };
 
     /// Peers map the file from its start, so low parts spare their address space.
     fn lowest_gap(&self, bytes: usize) -> Option<Range<usize>> {
@@ -126,32 +157,63 @@ fn lock() -> Guard {
     HEAP.write().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Gives back those that no child has. That is slow for a large part, so sends are not kept from the lock meanwhile.
+fn free_dropped_parts(mut heap: Guard) {
+    let Heap { file, dropped, children, .. } = &mut *heap;
+    children.retain(|child| !child.has_ended());
+    let Some(file) = file.upgrade() else { return };
+    let is_unused = |part: &mut Range<usize>| !children.iter().any(|child| child.inherited.contains(&part.start));
+    let unused: Vec<_> = dropped.extract_if(.., is_unused).collect();
+    drop(heap);
+    for part in unused {
+        if os::discard_pages(&file, part.clone()).is_ok() {
+            lock().taken.remove(&part.start);
+        }
+    }
+}
+
+/// What a thread holds while it forks: the lock, so that the child finds the heap whole, and the child's end of its pipe.
+type Held = ManuallyDrop<(Guard, Option<PipeWriter>)>;
+
 thread_local! {
-    /// The lock while this thread forks, so that the child finds the heap whole.
-    static HELD: Cell<Option<ManuallyDrop<Guard>>> = const { Cell::new(None) };
+    static HELD: Cell<Option<Held>> = const { Cell::new(None) };
 }
 
 /// Makes sure that a forked child can use the allocations that it inherits, and cannot change its parent's. They become
-/// copy-on-write, and the child starts a heap of its own.
+/// copy-on-write and are not freed while it lives, and the child starts a heap of its own.
 fn handle_forks() {
     extern "C" fn before_fork() {
-        HELD.set(Some(ManuallyDrop::new(lock())));
+        let (mut heap, mut childs_end) = (lock(), None);
+        let inherited: Vec<_> = heap.mapped.values().map(|part| part.start).collect();
+        if !inherited.is_empty() {
+            let pipe;
+            (pipe, childs_end) = io::pipe().ok().unzip();
+            heap.children.push(Child { pipe, inherited });
+        }
+        HELD.set(Some(ManuallyDrop::new((heap, childs_end))));
     }
 
     extern "C" fn in_parent() {
-        drop(HELD.take().map(ManuallyDrop::into_inner));
+        if let Some((heap, _childs_end)) = HELD.take().map(ManuallyDrop::into_inner) {
+            free_dropped_parts(heap);
+        }
     }
 
     extern "C" fn in_child() {
-        let Some(mut guard) = HELD.take().map(ManuallyDrop::into_inner) else { return };
+        let Some((mut guard, own_end)) = HELD.take().map(ManuallyDrop::into_inner) else { return };
+        mem::forget(own_end);
         // Freeing memory is not async-signal-safe, so nothing is dropped. Nor, therefore, is the file closed twice.
         let heap = ManuallyDrop::new(mem::replace(&mut *guard, Heap::EMPTY));
         let Some(file) = heap.file.upgrade().map(ManuallyDrop::new) else { return };
-        let (access, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_FIXED);
+        let flags = libc::MAP_PRIVATE | libc::MAP_FIXED | os::NO_RESERVE;
         for (&address, part) in &heap.mapped {
             let (address, offset) = (ptr::without_provenance_mut(address), part.start as libc::off_t);
             // SAFETY: it replaces an allocation's mapping by one with the same contents, and no other thread runs.
-            unsafe { libc::mmap(address, part.len(), access, flags | os::NO_RESERVE, file.as_raw_fd(), offset) };
+            let map = |access| unsafe { libc::mmap(address, part.len(), access, flags, file.as_raw_fd(), offset) };
+            // Limits on private memory count only what is writable. A fault is better than a write into the parent.
+            if map(libc::PROT_READ | libc::PROT_WRITE) == libc::MAP_FAILED {
+                map(libc::PROT_READ);
+            }
         }
         // SAFETY: only allocations that are no longer listed and groups that are no longer usable hold the file.
         unsafe { libc::close(file.as_raw_fd()) };

@@ -20,7 +20,8 @@ def shared_tensor(shape: int | Sequence[int], dtype: torch.dtype | None = None) 
     """A CPU tensor of zeros, in memory that collectives need not copy for the other ranks of this host.
 
     Any call takes it or a contiguous view of it, whatever tensors the other ranks pass, and gives the same bits. It
-    cannot grow. Where the system cannot share memory it is an ordinary tensor.
+    cannot grow. Where the system cannot share memory it is an ordinary tensor. A forked child keeps its own writes,
+    but on other pages sees its parent's later ones.
     """
     return _tensor_in(SharedBytes, shape, dtype)
 
@@ -44,8 +45,9 @@ def share_fsdp_buffers(model: nn.Module) -> None:
     reduce_scatter: Any = DefaultReduceScatter()
     all_gather.allocate = reduce_scatter.allocate = _Pool().allocate
     for module in modules:
-        module.set_custom_all_gather(all_gather)
-        module.set_custom_reduce_scatter(reduce_scatter)
+        if module._get_fsdp_state()._device.type == "cpu":
+            module.set_custom_all_gather(all_gather)
+            module.set_custom_reduce_scatter(reduce_scatter)
 
 
 class _Pool:
@@ -55,8 +57,6 @@ class _Pool:
         self._free: defaultdict[int, list[SharedBytes]] = defaultdict(list)
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        if device.type != "cpu":
-            return torch.empty(size, dtype=dtype, device=device)
         return _tensor_in(self._lease, size, dtype)
 
     def _lease(self, size_bytes: int) -> memoryview:

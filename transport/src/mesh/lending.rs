@@ -105,13 +105,14 @@ impl Lending<'_> {
     }
 
     /// Takes back all lent memory, for good. From now on a peer that reads the caller's memory gets an error. The
-    /// windows stay mapped, and nothing writes to them again.
+    /// windows stay mapped, and nothing writes to them again. Nothing can be borrowed from peers' heaps either.
     pub fn recall_loans(self) {
         if let Some(outbox) = self.host.outbox().filter(|_| !self.loans.is_empty()) {
             self.loans.open.iter_mut().for_each(|loan| loan.is_private = false);
             outbox.control.flags().recalled.store(1, SeqCst);
             fence(SeqCst);
         }
+        self.links.iter_mut().filter_map(LinkState::shared_mut).for_each(|link| link.incoming.unmap_heap());
     }
 
     /// Like [`Mesh::release`](super::Mesh::release), for a frame whose payload lies in the

@@ -96,6 +96,12 @@ fn a_spoilt_cursor_or_cell_is_an_error() {
         }
         assert!(matches!(receive(&mut reader, 0, 200), Err(LinkErrorKind::Corrupt(_))), "{bytes} at {place:?}");
     }
+    // SAFETY: as above. The one extent is as long as the frame, and ends past the heap.
+    unsafe {
+        queue.data.add(4).cast::<u32>().write(200);
+        queue.data.add(32).cast::<[u64; 3]>().write([3, 1, u64::MAX << 22 | 199]);
+    }
+    assert!(matches!(receive(&mut reader, 0, 200), Err(LinkErrorKind::Corrupt(_))));
     // SAFETY: so is the cursor.
     unsafe { cursor.data.cast::<u32>().write(CELLS + 1) };
     assert!(matches!(send(&mut sender, 0, &[]), Err(LinkErrorKind::Corrupt(_))));

@@ -11,8 +11,8 @@ mod system;
 pub(crate) use send_queue::unacknowledged_bytes;
 pub(crate) use system::{
     NO_RESERVE, RECEIVE_CLOSE_ON_EXEC, abstract_address, boot_id, cap_back_off, create_sealed_memory, discard_pages,
-    is_sealed, limit_unsent_bytes, network_namespace, peer_process, read_process_memory, rename_unless_present,
-    resize_mapping, send_state, set_user_timeout, silent_for, tcp_retries, use_reno,
+    is_sealed, keep_from_core_dumps, limit_unsent_bytes, network_namespace, peer_process, read_process_memory,
+    rename_unless_present, resize_mapping, send_state, set_user_timeout, silent_for, tcp_retries, use_reno,
 };
 pub use system::{
     adopt_orphans, allowed_cpus, available_memory_bytes, bind_to_cpus, children, end_with_parent, first_sibling,

@@ -34,6 +34,7 @@ answer! { Err(io::ErrorKind::Unsupported.into());
     fn discard_pages(&OwnedFd, Range<usize>) -> io::Result<()>;
     fn is_sealed(&OwnedFd) -> io::Result<bool>;
     fn keep_from_children(&MmapRaw) -> io::Result<()>;
+    fn keep_from_core_dumps(&MmapRaw) -> io::Result<()>;
     fn limit_unsent_bytes(&Socket, u32) -> io::Result<()>;
     fn prefer_huge_pages(&MmapMut) -> io::Result<()>;
     fn rename_unless_present(&Path, &Path) -> io::Result<()>;

@@ -171,6 +171,12 @@ impl Incoming {
         self.check_not_recalled()
     }
 
+    /// Lets go of the peer's heap for good. Any mapping keeps all its pages, even once the peer has died.
+    pub fn unmap_heap(&mut self) {
+        self.borrowed.clear();
+        self.heap = None;
+    }
+
     pub fn has_received(&self) -> bool {
         let awaits_copy = self.outbox.control.copy_request(self.reader).is_open(self.queue.sequence());
         matches!(self.front(), Ok(Some(_))) && !awaits_copy

@@ -9,6 +9,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 
 use memmap2::{MmapOptions, MmapRaw};
+use rustix::process::{Resource, getrlimit};
 
 use crate::frame::Run;
 use crate::heap::HEAP_BYTES;
@@ -47,11 +48,16 @@ impl GrowingMap {
         Ok(Self { mapping: map(file, part.start, UNUSED_BYTES)?, limit_bytes: part.len() })
     }
 
-    /// Maps a peer's heap, for reading only.
+    /// Maps a peer's heap, for reading only. That may come to take any amount of address space, so a process with a
+    /// limit on that refuses, and its peer copies.
     pub fn of_heap(file: &OwnedFd) -> io::Result<Self> {
+        if getrlimit(Resource::As).current.is_some() {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
         check_size(file, HEAP_BYTES)?;
         let mapping = MmapOptions::new().len(UNUSED_BYTES).map_raw_read_only(file)?;
         os::keep_from_children(&mapping)?;
+        let _ = os::keep_from_core_dumps(&mapping);
         Ok(Self { mapping, limit_bytes: HEAP_BYTES })
     }
 

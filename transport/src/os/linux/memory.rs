@@ -35,6 +35,11 @@ pub fn keep_from_children(mapping: &MmapRaw) -> io::Result<()> {
     mapping.advise(Advice::DontFork)
 }
 
+/// Leaves `mapping` out of core dumps.
+pub fn keep_from_core_dumps(mapping: &MmapRaw) -> io::Result<()> {
+    mapping.advise(Advice::DontDump)
+}
+
 /// Makes `mapping` cover `bytes` of its file from where it begins. It may move.
 ///
 /// # Safety
