@@ -38,6 +38,13 @@ def compare(package, command, *, by_name=False, count=1, **environment):
     assert [losses(output) for output in outputs] == [expected] * len(outputs)
 
 
+def isolated():
+    """What runs a command with no network but loopback."""
+    if not shutil.which("ip") or subprocess.run(["unshare", "--net", "true"]).returncode:
+        missing("root, iproute2 and network namespaces")
+    return "unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"
+
+
 def test_accelerate_and_trainer():
     compare("transformers", [*TORCHRUN, CLIENTS / "hugging_face.py"], count=2)
 
@@ -55,13 +62,20 @@ def test_deepspeed_zero():
 @beside_ci
 def test_ray_train():
     """Ray opens its ports to all and asks for cloud metadata, so it gets a network that leads nowhere."""
-    if not shutil.which("ip") or subprocess.run(["unshare", "--net", "true"]).returncode:
-        missing("root, iproute2 and network namespaces")
-    isolated = "unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"
-    compare("ray", [*isolated, PYTHON, CLIENTS / "with_ray.py"], RAY_USAGE_STATS_ENABLED="0")
+    compare("ray", [*isolated(), PYTHON, CLIENTS / "with_ray.py"], RAY_USAGE_STATS_ENABLED="0")
 
 
 @beside_ci
 def test_torchft():
     launch = PYTHON, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"
     compare("torchft", [*launch, CLIENTS / "with_torchft.py"], by_name=True)
+
+
+@beside_ci
+def test_torchfts_manager_heals_a_new_replica():
+    if not importlib.util.find_spec("torchft"):
+        missing("torchft")
+    output = run(*isolated(), PYTHON, CLIENTS / "with_torchft_manager.py", ALLHANDS_REPLACE_GLOO="1")
+    assert ANNOUNCEMENT in output
+    finished = re.findall(r"^(\w): loss ([\d.]+), undisturbed \2$", output, re.MULTILINE)
+    assert sorted(name for name, _ in finished) == ["b", "c", "d"], output
