@@ -395,11 +395,10 @@ fn work_until_stopped(rank: &mut Rank) -> Result<()> {
 }
 
 /// Kills one or two of seven ranks at a time, and some of those that replace them while they join.
-fn kill_at_random(kills: usize) {
-    const VARIABLES: Variables = &[MAJORITY];
+fn kill_at_random(kills: usize, variables: Variables) {
     let mut random = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
     let mut below = |bound: usize| random.next_u32() as usize % bound;
-    let mut job = start(7, 0, "auto", VARIABLES);
+    let mut job = start(7, 0, "auto", variables);
     job.tell(job.all(), work_until_stopped);
     let mut killed = 0;
     while killed < kills {
@@ -408,7 +407,7 @@ fn kill_at_random(kills: usize) {
         for &victim in victims.iter().cycle().take(victims.len() + below(2)) {
             sleep(Duration::from_micros(below(60_000) as u64));
             job.kill(victim);
-            job.restart(victim, |command| _ = as_newcomer(command).envs(VARIABLES.iter().copied()));
+            job.restart(victim, |command| _ = as_newcomer(command).envs(variables.iter().copied()));
             job.tell([victim], connect);
             job.tell([victim], work_until_stopped);
             killed += 1;
@@ -423,11 +422,13 @@ fn kill_at_random(kills: usize) {
 
 #[test]
 fn random_kills_and_joins_give_no_wrong_sum() {
-    kill_at_random(12);
+    // With so few ports, the dead ranks' are soon taken by listeners that nobody serves yet.
+    let first = 12_000 + std::process::id() % 200 * 21;
+    kill_at_random(12, &[MAJORITY, ("ALLHANDS_PORTS", &format!("{first}-{}", first + 20))]);
 }
 
 #[test]
 #[ignore = "slow"]
 fn five_hundred_random_kills_and_joins() {
-    kill_at_random(500);
+    kill_at_random(500, &[MAJORITY]);
 }

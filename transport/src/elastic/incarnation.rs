@@ -101,7 +101,8 @@ impl Incarnation {
         let (directory, member) = (options.directory().map_err(explain)?, roster.members[rank].clone());
         let site = Site::new(options, &directory, member.addresses.first().map(|address| address.ip()));
         // The next epoch's are bound now, so that too few ports show at the start and not at the first death.
-        let (listeners, next) = (site.listen_as_agent().map_err(explain)?, site.listen().map_err(explain)?);
+        let (listeners, next) =
+            (site.listen_as_agent().map_err(explain)?, site.listen(&Epoch::default()).map_err(explain)?);
         let agent = Member { host_key: member.host_key, ..listeners.member() };
         let id = Id::from_le_bytes(random().map_err(explain)?);
         let me = Process { id, agent, member, votes: true, is_new: false };
@@ -138,7 +139,7 @@ impl Incarnation {
             thread::sleep((start.elapsed() / 8).clamp(Duration::from_millis(2), POLL_INTERVAL));
         };
         let site = Site::new(options, &directory, route);
-        let (own, next) = (site.listen_as_agent()?, site.listen()?);
+        let (own, next) = (site.listen_as_agent()?, site.listen(&listed)?);
         let id = Id::from_le_bytes(random()?);
         let me = Process { id, agent: own.member(), member: next.member(), votes: false, is_new: true };
         let mut this = Self::start(options, directory, site, own, me, Listing { secret, epoch: Epoch::default() })?;
@@ -149,7 +150,7 @@ impl Incarnation {
 
     /// Agrees with the other members on the next epoch. Those that live are waited for up to `patience`.
     pub fn change(&mut self, patience: Duration, cancelled: &dyn Fn() -> bool) -> Result<Next, ChangeError> {
-        let listeners = self.listeners.take().map_or_else(|| self.site.listen(), Ok)?;
+        let listeners = self.listeners.take().map_or_else(|| self.site.listen(&self.epoch), Ok)?;
         // The rendezvous may have told this host from its clones.
         let Member { host_key, machine_key, .. } = self.me.member;
         let member = Member { host_key, machine_key, ..self.listeners.insert(listeners).member() };
@@ -164,7 +165,7 @@ impl Incarnation {
         };
         self.agent.tell(|agreement| agreement.begin(readiness, Instant::now()));
         loop {
-            match self.agent.wait(POLL_INTERVAL)? {
+            match self.wait()? {
                 Some(Outcome::Next(epoch)) if !self.is_superseded(&epoch) => return self.enter(epoch),
                 Some(Outcome::Minority(Shortfall { present, of })) => {
                     return Err(ChangeError::Minority { present, of });
@@ -245,7 +246,7 @@ impl Incarnation {
             let knocked = Instant::now();
             self.agent.tell(|agreement| agreement.knock(listed.processes.clone(), knocked));
             let outcome = loop {
-                let outcome = self.agent.wait(POLL_INTERVAL)?;
+                let outcome = self.wait()?;
                 if let Some(Outcome::Next(epoch)) = outcome {
                     return Ok(epoch);
                 }
@@ -273,6 +274,14 @@ impl Incarnation {
                 (listed, unanswered_since) = (epoch, None);
             }
         }
+    }
+
+    /// Waits a little for an outcome.
+    fn wait(&self) -> Result<Option<Outcome>, ChangeError> {
+        let outcome = self.agent.wait(POLL_INTERVAL)?;
+        // If they have a dead member's port after all, whoever dials that must not take it for a rank that is stopped.
+        self.listeners.iter().filter(|_| outcome.is_none()).for_each(Listeners::turn_away_backlog);
+        Ok(outcome)
     }
 
     /// Whether the job has gone on elsewhere. A rank that wakes after all that it knew have been replaced finds nobody
@@ -316,8 +325,18 @@ impl Site {
         Self { net, route, loopback_only: directory.is_confined_to_host() }
     }
 
-    fn listen(&self) -> Result<Listeners, ChangeError> {
-        self.listen_with(&self.net)
+    /// Nobody serves these until the next epoch, so they keep off the ports of `epoch` if they can: a port that refuses
+    /// connections is how a death is told at once.
+    fn listen(&self, epoch: &Epoch) -> Result<Listeners, ChangeError> {
+        let port = |member: &Member| Some((member.host_key, member.addresses.first()?.port()));
+        let records = epoch.processes.iter().flat_map(|process| [&process.agent, &process.member]);
+        let (known, mut passed_over) = (BTreeSet::from_iter(records.map(port)), Vec::new());
+        loop {
+            match self.listen_with(&self.net) {
+                Ok(listeners) if known.contains(&port(&listeners.member())) => passed_over.push(listeners),
+                outcome => return outcome.or_else(|error| passed_over.pop().ok_or(error)),
+            }
+        }
     }
 
     fn listen_as_agent(&self) -> Result<Listeners, ChangeError> {

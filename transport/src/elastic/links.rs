@@ -136,7 +136,7 @@ impl Links {
             return;
         }
         self.pause(peer, now + PAUSE_AFTER_SILENCE, now);
-        let is_dead = matches!(error.kind, DialFailure::Refused | DialFailure::Rejected) && !error.was_turned_away;
+        let is_dead = matches!(error.kind, DialFailure::Refused | DialFailure::Rejected);
         let is_overdue = now.saturating_duration_since(self.setbacks[&peer].since) >= self.silence_limit;
         if is_dead || is_overdue || error.kind == DialFailure::Silent && agreement.is_doubted(peer) {
             self.last_failure = error.reason();

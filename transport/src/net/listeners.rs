@@ -73,6 +73,12 @@ impl Listeners {
         self.member.clone()
     }
 
+    /// Closes the TCP connections that wait in the backlog. A rank dials again, so this only tells one who is looking for
+    /// the port's last owner that it is not here.
+    pub(crate) fn turn_away_backlog(&self) {
+        (0..BACKLOG).take_while(|_| self.tcp.socket.accept().is_ok()).for_each(drop);
+    }
+
     pub(super) fn into_sockets(self, loopback_only: bool) -> io::Result<Vec<Listener>> {
         let tcp = if loopback_only { self.tcp.move_to_loopback()? } else { self.tcp };
         Ok([tcp].into_iter().chain(self.unix).collect())
