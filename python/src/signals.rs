@@ -39,7 +39,11 @@ pub fn is_interrupted() -> bool {
     }
     let (was_amid_call, might_overtake) = (IS_AMID_CALL.replace(true), MAY_OVERTAKE.replace(true));
     let ends_wait = Python::try_attach(|py| {
-        let Err(error) = py.check_signals() else { return false };
+        // A handler's own calls must not raise what an earlier handler has left for later.
+        let deferred = RAISED.take();
+        let outcome = py.check_signals();
+        RAISED.set(deferred);
+        let Err(error) = outcome else { return false };
         let is_urgent = error.is_instance_of::<PyKeyboardInterrupt>(py) || error.is_instance_of::<PySystemExit>(py);
         RAISED.set(Some(error));
         is_urgent || !DEFERS_EXCEPTIONS.load(SeqCst)

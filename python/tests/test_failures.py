@@ -303,13 +303,14 @@ def test_a_handler_that_only_sends_may_destroy_its_group():
     with_torch(body, 2)
 
 
-def test_in_gloos_place_a_handlers_exception_follows_the_call():
+@pytest.mark.parametrize("is_strided", [False, True])
+def test_in_gloos_place_a_handlers_exception_follows_the_call(is_strided):
     def preempt(*_):
         is_in_handler.set()
         raise InterruptedError
 
     def body(rank):
-        total = torch.ones(1)
+        total = torch.ones(2, 2).t() if is_strided else torch.ones(2, 2)
         if rank == 0:
             signal.signal(signal.SIGINT, preempt)
             press_ctrl_c_soon()
@@ -318,8 +319,9 @@ def test_in_gloos_place_a_handlers_exception_follows_the_call():
         else:
             assert is_in_handler.wait(60)
             dist.all_reduce(total)
+        assert total.unique().tolist() == [2]
         dist.all_reduce(total)
-        assert total == 4
+        assert total.unique().tolist() == [4]
 
     is_in_handler = FORK.Event()
     with_gloo_replaced(body)

@@ -103,7 +103,12 @@ class Work(dist.Work):
         seconds = timeout.total_seconds() if timeout else 0
         if seconds > 0 and not self._is_settled and self._calls and not self._calls[-1].wait_for(seconds):
             raise Error(f"the call has not ended within the timeout of {seconds:g} s given to wait", "timeout")
-        self._settle()
+        try:
+            self._settle()
+        except BaseException:
+            # A signal handler's exception may follow the end of the call, whose outputs the program then counts on.
+            self.is_completed()
+            raise
         if self._recorded is not None:
             self._recorded.wait()
         if self.after_wait is not None:
