@@ -40,20 +40,23 @@ impl CostModel {
             Some(forced) => recipe.algorithm() == forced,
             None => recipe.algorithm() != Algorithm::Hierarchical || topology.has_levels(),
         });
-        eligible
-            .map(|recipe| (self.drawbacks(&recipe, &request, topology), self.plan(recipe, &request, topology)))
+        let best = eligible
+            .map(|recipe| (self.drawbacks(&recipe, &request, topology), self.plan(recipe, &request, topology, 1)))
             .min_by(|(a, first), (b, second)| a.cmp(b).then(first.seconds.total_cmp(&second.seconds)))
             .map(|(_, plan)| plan)
-            .expect("a direct form serves every request")
+            .expect("a direct form serves every request");
+        // Threads change only the segments, so that a result's bits do not depend on spare cores.
+        if topology.threads == 1 { best } else { self.plan(best.recipe, &request, topology, topology.threads) }
     }
 
-    /// Prices `recipe` at its best segment size.
-    pub(crate) fn plan(&self, recipe: Recipe, request: &Request, topology: &Topology) -> Plan {
+    /// Prices `recipe` at its best segment size for this many `threads`.
+    pub(crate) fn plan(&self, recipe: Recipe, request: &Request, topology: &Topology, threads: usize) -> Plan {
         let phases = Phases::of(&recipe, topology);
-        let (segments, seconds) = Segments::candidates(request, topology, recipe.blocks(topology), phases.pipelining())
-            .map(|segments| (segments, self.seconds(request.collective, &phases, &segments, topology)))
-            .min_by(|(_, first), (_, second)| first.total_cmp(second))
-            .expect("there is always one way to cut a message");
+        let (segments, seconds) =
+            Segments::candidates(request, topology, recipe.blocks(topology), phases.pipelining(), threads)
+                .map(|segments| (segments, self.seconds(request.collective, &phases, &segments, topology)))
+                .min_by(|(_, first), (_, second)| first.total_cmp(second))
+                .expect("there is always one way to cut a message");
         Plan { request: *request, recipe, segments, rounds: recipe.rounds(topology), seconds }
     }
 

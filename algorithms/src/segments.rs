@@ -54,12 +54,13 @@ pub(crate) enum Pipelining {
 }
 
 impl Segments {
-    /// The cuts worth pricing, largest first. There is at least one.
+    /// The cuts worth pricing, largest first, where `threads` share each segment. There is at least one.
     pub fn candidates(
         request: &Request,
         topology: &Topology,
         blocks: usize,
         pipelining: Pipelining,
+        threads: usize,
     ) -> impl Iterator<Item = Self> + use<> {
         let kind = LinkKind::slowest(topology);
         let (smallest, target) = match kind {
@@ -69,7 +70,9 @@ impl Segments {
                     Collective::AllGather | Collective::AllToAll => SHARED_MEMORY_LARGE_BYTES,
                     _ => grown(request.bytes, SHARED_MEMORY_BYTES, SHARED_MEMORY_LARGE_BYTES),
                 };
-                (SHARED_MEMORY_BYTES, target.min(SHARED_MEMORY_SLICE_BYTES / blocks))
+                // Each thread has a cache of its own, and a smaller part would not repay handing it over.
+                let shared = SHARED_MEMORY_BYTES.saturating_mul(threads);
+                (SHARED_MEMORY_BYTES, target.max(shared).min(SHARED_MEMORY_SLICE_BYTES / blocks))
             }
             LinkKind::Loopback => (LOOPBACK_BYTES, grown(request.bytes, LOOPBACK_BYTES, TCP_BYTES)),
             LinkKind::Network => (TCP_PIPELINE_BYTES, TCP_BYTES),

@@ -13,6 +13,7 @@ pub struct Topology {
     pub(crate) largest_host: usize,
     pub(crate) shared_memory: bool,
     pub(crate) crowded: bool,
+    pub(crate) threads: usize,
 }
 
 impl Topology {
@@ -35,7 +36,12 @@ impl Topology {
         }
         let smallest_host = hosts.iter().map(Vec::len).fold(usize::MAX, usize::min);
         let largest_host = hosts.iter().map(Vec::len).fold(0, usize::max);
-        Self { hosts, host_of, smallest_host, largest_host, shared_memory, crowded }
+        Self { hosts, host_of, smallest_host, largest_host, shared_memory, crowded, threads: 1 }
+    }
+
+    /// Says that every rank has the cores for this many `threads`, which share its large copies and reductions.
+    pub fn with_threads(self, threads: usize) -> Self {
+        Self { threads: threads.max(1), ..self }
     }
 
     /// The number of ranks.

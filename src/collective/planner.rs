@@ -49,8 +49,11 @@ impl Planner {
     ) -> Self {
         let members = group.members();
         let slice_bytes = MAX_FRAME_BYTES.min(settings.pinned_memory / WINDOWS);
-        let crowded = members.iter().any(|&member| core_shares[member] == 0);
-        let topology = Topology::new(&hosts(roster, members), roster.shares_memory_within_hosts(members), crowded);
+        // Unlike `threads`, this is the same on all ranks.
+        let fewest_cores = members.iter().map(|&member| core_shares[member]).min().unwrap_or(1);
+        let topology =
+            Topology::new(&hosts(roster, members), roster.shares_memory_within_hosts(members), fewest_cores == 0)
+                .with_threads(fewest_cores);
         Self {
             caller: Caller { rank: group.rank(), size: members.len(), slice_bytes },
             costs,

@@ -23,7 +23,7 @@ use crate::frame::Run;
 use crate::sync::{lock, spawn_thread};
 
 /// Less than this is not worth another core's cache misses.
-const MIN_PART_BYTES: usize = 32 << 10;
+const MIN_PART_BYTES: usize = 16 << 10;
 /// Parts begin at multiples of this, which every number's size divides.
 const ALIGNMENT_BYTES: usize = 4096;
 /// How long a helper stays awake for the next part. It covers the waits within one call.

@@ -143,6 +143,18 @@ fn private_sizes_do_not_sway_the_plan() {
 }
 
 #[test]
+fn threads_get_larger_segments_and_the_same_algorithm() {
+    let segment_bytes =
+        |threads| choose(&Request::new(AllReduce, MIB), &cluster(1, 2).with_threads(threads)).segment_bytes();
+    assert_eq!([1, 2, 8, usize::MAX].map(|threads| segment_bytes(threads) as u64 / KIB), [128, 256, 1024, 1024]);
+    for (ranks, bytes) in (2..20).flat_map(|ranks| SIZES.map(|bytes| (ranks, bytes))) {
+        let algorithm =
+            |threads| choose(&Request::new(AllReduce, bytes), &cluster(1, ranks).with_threads(threads)).algorithm();
+        assert_eq!(algorithm(1), algorithm(8));
+    }
+}
+
+#[test]
 fn segments_meet_their_targets() {
     let cut = |bytes, topology| {
         let plan = choose(&Request::new(AllReduce, bytes), &topology);

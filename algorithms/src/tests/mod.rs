@@ -32,7 +32,7 @@ fn forced(collective: Collective, algorithm: Algorithm, bytes: u64) -> Request {
 }
 
 fn plan(recipe: Recipe, request: &Request, topology: &Topology) -> Plan {
-    CostModel::default().plan(recipe, &request.normalised(topology.ranks()), topology)
+    CostModel::default().plan(recipe, &request.normalised(topology.ranks()), topology, 1)
 }
 
 /// The most peers that any rank sends to or receives from, among the pairs that `counts`.
