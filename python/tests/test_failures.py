@@ -239,7 +239,9 @@ def test_a_handler_may_make_calls_in_the_middle_of_a_wait(wait):
         is_in_handler.set()
         dist.barrier()
         dist.all_reduce(steps)
-        dist.destroy_process_group()
+        # That would cancel a receive whose message is still on its way.
+        if wait != "receive":
+            dist.destroy_process_group()
 
     def body(rank):
         tensor = torch.ones(2, 2).t() if wait == "view" else torch.ones(2, 2)
