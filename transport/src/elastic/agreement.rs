@@ -196,7 +196,12 @@ impl Agreement {
             Body::Refuse(refusal) if self.is_newcomer() => self.outcome = Some(Outcome::Refused(refusal)),
             Body::Invite if self.is_newcomer() => self.send(from, Body::Present),
             Body::Present => self.proposal().into_iter().for_each(|proposal| proposal.take_presence(from)),
-            Body::Epoch(epoch) if epoch.number > self.epoch.number => self.adopt(epoch),
+            // Only a member can say that this rank is out. Anyone else may be on the other side of an old split.
+            Body::Epoch(epoch)
+                if epoch.number > self.epoch.number && (epoch.has(self.me.id) || self.is_member(from)) =>
+            {
+                self.adopt(epoch);
+            }
             Body::Refuse(_) | Body::Invite | Body::Epoch(_) => {}
             _ if number < self.epoch.number => {
                 self.send(from, Body::Epoch(self.epoch.clone()));
@@ -296,11 +301,7 @@ impl Agreement {
     }
 
     fn adopt(&mut self, epoch: Epoch) {
-        let is_in = epoch.has(self.me.id);
-        if self.is_newcomer() && !is_in {
-            return;
-        }
-        self.outcome = Some(if is_in { Outcome::Next(epoch.clone()) } else { Outcome::Replaced });
+        self.outcome = Some(if epoch.has(self.me.id) { Outcome::Next(epoch.clone()) } else { Outcome::Replaced });
         self.epoch = epoch;
         (self.promised, self.accepted, self.leader_due, self.change, self.gone, self.contacts) = Default::default();
         for (id, process) in mem::take(&mut self.waiting) {
