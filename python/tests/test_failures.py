@@ -1,12 +1,16 @@
 """The library's failures, as a torch program meets them."""
 
+import contextlib
 import ctypes
+import gc
 import os
 import pickle
 import signal
 import threading
 import time
 import unittest.mock
+import warnings
+import weakref
 from datetime import timedelta
 
 import pytest
@@ -79,7 +83,7 @@ def test_a_failed_work_says_so():
         work = dist.all_reduce(torch.ones(1 + rank), async_op=True)
         eventually(work.is_completed)
         assert not work.is_success()
-        assert work.exception() is failure(work.wait, "mismatch", (0, 1), "differs")
+        assert repr(work.exception()) == repr(failure(work.wait, "mismatch", (0, 1), "differs"))
         assert work.get_future_result().wait() == 2
 
     with_torch(body, 2)
@@ -339,6 +343,31 @@ def test_a_future_completes_when_no_more_threads_can_be_started():
 
     is_limited = FORK.Event()
     with_torch(body, 2)
+
+
+def test_a_failed_backward_pass_does_not_keep_its_model():
+    """Its hooks would fire beside those of the wrapper that a recovered job makes."""
+
+    def train():
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+        models.append(weakref.ref(model))
+        if dist.get_rank() == 1:
+            dist.recv(torch.zeros(1), 0)
+            die()
+        loss = model(torch.ones(2))
+        dist.send(torch.zeros(1), 1)
+        loss.backward()
+
+    def body(rank):
+        gc.disable()
+        with contextlib.suppress(RuntimeError):
+            train()
+        with warnings.catch_warnings(action="ignore"):
+            dist.destroy_process_group()
+        eventually(lambda: models[0]() is None)
+
+    models = []
+    with_torch(body, 2, killed=[1])
 
 
 def test_a_rank_that_holds_the_interpreter_lock_still_does_its_part():

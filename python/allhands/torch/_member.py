@@ -23,7 +23,7 @@ from allhands.torch._completer import Call
 from allhands.torch._errors import Error, refusal
 from allhands.torch._own_messages import OwnMessages
 from allhands.torch._pending import Pending
-from allhands.torch._work import Work, as_timedelta
+from allhands.torch._work import Work, as_timedelta, clear_tracebacks
 
 _FAILING_PATIENCE_SECONDS = 1.0
 
@@ -93,6 +93,7 @@ class Member:
 
     def shutdown(self) -> None:
         self.is_open = False
+        clear_tracebacks()
         self._own_messages.fail_all(Error(f"rank {self._rank} has closed this group", "closed"))
         # In a `finally`, waiting for peers that may never come would hold back the exception.
         if _exit.is_failing() and not self._do_calls_end_within(_FAILING_PATIENCE_SECONDS):

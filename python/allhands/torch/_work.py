@@ -1,7 +1,9 @@
 """A call in progress, as torch sees it."""
 
+import copy
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple, cast
@@ -30,6 +32,8 @@ FINISHED = cast("Work", torch._C._distributed_c10d.FakeWork())
 """What a blocking call returns. Given None, `wait_tensor` would crash and torch's flight recorder would show the call
 as stuck. It is shared and has no Python in it, because torch asks it several questions on every call."""
 
+_errors_of_futures: weakref.WeakSet[Error] = weakref.WeakSet()
+
 
 class Label(NamedTuple):
     """Which call a `Work` is."""
@@ -50,6 +54,8 @@ class Work(dist.Work):
 
     _source: int | None = None
     _error: Exception | None = None
+    """Only copies of it are raised. A traceback would tie the program's frames, and so its model, to this `Work`, in a
+    cycle through DDP's C++ that no garbage collection breaks."""
     _is_settled = False
     _is_watched = False
     _future: Future[list[Tensor]] | None = None
@@ -115,7 +121,7 @@ class Work(dist.Work):
             after_wait, self.after_wait = self.after_wait, None
             after_wait()
         if self._error is not None:
-            raise self._error
+            raise copy.copy(self._error)
         return True
 
     def is_completed(self) -> bool:
@@ -204,7 +210,7 @@ class Work(dist.Work):
             try:
                 self._deliver()
             except Exception as error:
-                self._error = error
+                self._error = error.with_traceback(None)
             self._copies, self._is_settled = [], True
             result_future, self._unset_result_future = self._unset_result_future, None
         completer.stop_polling(self)
@@ -266,7 +272,20 @@ class Work(dist.Work):
         if self._error is None:
             gate.set_result(self.outputs)
         else:
-            gate.set_exception(self._error)
+            error = copy.copy(self._error)
+            if isinstance(error, Error):
+                _errors_of_futures.add(error)
+            gate.set_exception(error)
+
+
+def clear_tracebacks() -> None:
+    """Frees the frames in which futures' errors were raised, unless an error is on its way and needs them.
+
+    A future raises the very object that it keeps. DDP keeps that future, and the frames keep DDP.
+    """
+    if sys.exception() is None:
+        for error in list(_errors_of_futures):
+            error.__traceback__ = None
 
 
 def as_timedelta(seconds: float) -> timedelta:
