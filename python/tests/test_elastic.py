@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 import allhands
 import allhands.torch
 from allhands.torch import _bases
-from ranks import FORK, PYTHON, die, fork, free_port, run, with_torch
+from ranks import FORK, PYTHON, die, eventually, fork, free_port, run, with_torch
 
 MINUTE = timedelta(minutes=1)
 OPTIONS = allhands.Options(timeout=MINUTE, connect_timeout=MINUTE, majority=True)
@@ -216,3 +216,63 @@ def test_reconfigure_refuses_bad_arguments_and_fails_the_calls_under_way():
         check_torch(rank, 2)
 
     with_torch(body, 2, enable_reconfigure=True)
+
+
+@needs_backend
+def test_shrink_group_wakes_ranks_that_wait_in_subgroups():
+    def body(rank):
+        column = dist.new_group([0, 2], timeout=timedelta(minutes=10))
+        meet(dist.distributed_c10d._get_default_store(), "formed", range(3), rank)
+        if rank == 1:
+            die()
+        with pytest.raises(dist.DistBackendError):
+            dist.barrier(column if rank == 2 else None)
+        dist.shrink_group([1], shrink_flags=dist.distributed_c10d.SHRINK_ABORT)
+        check_torch(rank // 2, 2)
+
+    with_torch(body, killed=[1], timeout=timedelta(minutes=10))
+
+
+def test_has_failed_is_about_calls_that_failed():
+    address, has_timed_out = f"127.0.0.1:{free_port()}", FORK.Event()
+
+    def body(rank):
+        job = allhands.Elastic.connect(rank, 2, address, OPTIONS)
+        subgroup = job.group.subgroup([0, 1])
+        if rank == 1:
+            subgroup.close()
+            assert has_timed_out.wait(60)
+            return
+        eventually(lambda: subgroup.survivors() == [0])
+        assert not job.has_failed()
+        with pytest.raises(allhands.Error, match="timed out"):
+            job.group.with_timeout(0.2).subgroup([1, 0])
+        assert job.has_failed()
+        has_timed_out.set()
+
+    fork(body, 2)
+
+
+def test_a_job_whose_ranks_all_crash_fails_despite_restarts():
+    program = "import allhands, time; allhands.Elastic.from_env().group.barrier(); time.sleep(1); exit(7)"
+    run(PYTHON, "-m", "allhands", "run", "--ranks", 2, "--restarts", 5, "--", PYTHON, "-c", program, status=7)
+
+
+def test_a_restarted_rank_that_is_never_admitted_does_not_end_the_job(tmp_path):
+    program = f"""if True:
+        import allhands, os, pathlib, time
+        gave_up = pathlib.Path({str(tmp_path / "gave_up")!r})
+        try:
+            job = allhands.Elastic.from_env(allhands.Options(connect_timeout=1) if os.getenv("ALLHANDS_JOIN") else None)
+        except allhands.Error:
+            gave_up.touch()
+            raise
+        job.group.barrier()
+        if job.group.rank == 1:
+            exit(7)
+        while not gave_up.exists():
+            time.sleep(0.1)
+        time.sleep(2)
+        print("saved")
+    """
+    assert "saved" in run(PYTHON, "-m", "allhands", "run", "-n", 2, "--restarts", 1, "--", PYTHON, "-c", program)

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, SystemTime};
 
 use allhands_algorithms::CostModel;
@@ -126,8 +127,9 @@ impl Elastic {
 
     /// After an error, forms a new group of the ranks that also call this, and of the processes that wait to join.
     ///
-    /// It fails the old group and all its subgroups, so that no rank goes on waiting for this one. A rank that lives is waited for as long as the group's timeout, and
-    /// then left out. The call that failed may have succeeded on some ranks, so agree on the state afterwards.
+    /// It fails the old group and all its subgroups, so that no rank goes on waiting for this one. A rank that lives is
+    /// waited for as long as the group's timeout, and then left out. The call that failed may have succeeded on some
+    /// ranks, so agree on the state afterwards.
     ///
     /// # Errors
     /// [`ErrorKind::Replaced`] if the others have gone on without this rank, and [`ErrorKind::Minority`] if too few
@@ -154,14 +156,17 @@ impl Elastic {
         Ok(())
     }
 
-    /// Whether the group or one of its open subgroups has met an error that [is recoverable](Error::is_recoverable). It
-    /// is for Python, where torch hides the error itself.
+    /// Whether the group or any of its subgroups has met an error that [is recoverable](Error::is_recoverable). It is
+    /// for Python, where torch hides the error itself.
     #[doc(hidden)]
     pub fn has_failed(&self) -> bool {
         let context = &self.group.driver.context;
-        let error = |group: &Reporter| Some(group.names.describe(&group.names.membership.obstacle(u64::MAX)?));
+        let is_failed = |group: &Reporter| {
+            group.names.membership.fault().is_some_and(|fault| group.names.describe(&fault).is_recoverable())
+        };
         !context.is_inherited()
-            && context.runtime.users_groups().iter().filter_map(error).any(|error| error.is_recoverable())
+            && (context.runtime.has_met_recoverable_error.load(SeqCst)
+                || context.runtime.users_groups().iter().any(is_failed))
     }
 
     fn abort_all(&self, reason: &str) {
@@ -224,9 +229,11 @@ impl Recipe {
         }
     }
 
-    /// Lets `allhands run` tell a restart that came too late from a failure.
+    /// Lets `allhands run` tell a restart that was not admitted from a failure.
     fn note_if_late(&self, error: &ChangeError) {
-        if let (ChangeError::Ended(_), StoreLocation::Store(store)) = (error, &self.options.location) {
+        if let (ChangeError::Ended(_) | ChangeError::TimedOut(_), StoreLocation::Store(store)) =
+            (error, &self.options.location)
+        {
             let note = format!("{} {:?}", std::process::id(), SystemTime::now());
             let _ = store.set(&latecomer_key(&self.options.run, self.config.rank), note.as_bytes());
         }

@@ -33,6 +33,7 @@ pub(crate) struct Context {
     pub reporter: Reporter,
     pub runtime: Arc<Runtime>,
     pub settings: Settings,
+    purpose: Purpose,
     pub(super) meter: Arc<Meter>,
     pub(super) first_error: FirstError,
     pub(super) detached: Detached,
@@ -51,6 +52,7 @@ impl Context {
             reporter: Reporter { names, report: Arc::new(move |report| endpoint.report(&group, report)) },
             runtime: runtime.clone(),
             settings,
+            purpose,
             meter: Arc::new(meter),
             first_error: FirstError::default(),
             detached: Detached::default(),
@@ -159,6 +161,9 @@ impl Context {
     /// Keeps the first error that a call has met, and marks it on the timeline.
     #[cold]
     pub(super) fn note_error(&self, error: &Error) {
+        if self.purpose == Purpose::User && error.is_recoverable() {
+            self.runtime.has_met_recoverable_error.store(true, SeqCst);
+        }
         if self.first_error.offer(error) {
             self.meter.track.iter().for_each(|track| track.fail(Instant::now(), error));
         }

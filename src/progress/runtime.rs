@@ -50,6 +50,8 @@ pub(crate) struct Runtime {
     pub pool: Arc<ThreadPool>,
     /// What the groups have noted for the timeline, if there is one.
     pub backlog: Option<Arc<Backlog>>,
+    /// Whether a user's call has, on any group. That group may have closed since.
+    pub has_met_recoverable_error: AtomicBool,
     pub(super) worker: Worker,
     groups: Mutex<OpenGroups>,
 }
@@ -92,6 +94,7 @@ impl Runtime {
             core_shares,
             crowded,
             backlog: settings.timeline.as_ref().map(|_| Arc::new(Backlog::new())),
+            has_met_recoverable_error: AtomicBool::new(false),
             worker,
             groups: Mutex::default(),
         };

@@ -137,7 +137,7 @@ impl Launch {
         mut notices: PipeWriter,
     ) -> u8 {
         let mut running = pids.len();
-        let mut failure = None;
+        let (mut failure, mut restarted_failure, mut has_any_succeeded) = (None, None, false);
         let (mut pids, mut was_asked_to_end, mut has_crashed) = (pids.to_vec(), false, false);
         let mut next_blow: Option<(Instant, c_int)> = None;
         while running > 0 {
@@ -167,17 +167,19 @@ impl Launch {
                 // Ranks are not reaped in the order they ended, so one that crashed may come after one that it failed.
                 let is_untouched = !was_asked_to_end && !matches!(next_blow, Some((_, SIGKILL)));
                 let is_crash = status.signal().is_some() && is_untouched;
+                has_any_succeeded |= status.success();
                 if status.success() || next_blow.is_some() && !is_crash {
                     continue;
                 }
                 if restarts.came_too_late(rank) {
-                    _ = writeln!(notices, "rank {rank} (pid {pid}) was restarted too late: the job has ended");
+                    _ = writeln!(notices, "rank {rank} (pid {pid}) was restarted too late to be admitted");
                     continue;
                 }
                 if running > 0 && !was_asked_to_end && next_blow.is_none() {
                     match restarts.restart(rank, family) {
                         Some(Ok(new)) => {
                             _ = writeln!(notices, "rank {rank} (pid {pid}) {}; restarting it", describe(status));
+                            restarted_failure.get_or_insert(shell_status(status));
                             (pids[rank], running) = (new, running + 1);
                             continue;
                         }
@@ -198,7 +200,7 @@ impl Launch {
                 }
             }
         }
-        failure.unwrap_or(SUCCESS)
+        failure.or(restarted_failure.filter(|_| !has_any_succeeded)).unwrap_or(SUCCESS)
     }
 }
 

@@ -77,7 +77,7 @@ impl Restarts {
         Some(family.spawn(&mut self.commands[rank]))
     }
 
-    /// Whether `rank` was restarted, and found that the job had ended.
+    /// Whether `rank` was restarted, and the job had ended or did not admit it in time.
     pub fn came_too_late(&self, rank: usize) -> bool {
         self.has_changed(&latecomer_key("", rank))
     }

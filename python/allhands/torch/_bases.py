@@ -19,7 +19,7 @@ from allhands._native import Group
 from allhands.torch import _ddp, _dispatcher, _forwarding
 from allhands.torch._collectives import Collectives
 from allhands.torch._meeting import Request, meet
-from allhands.torch._member import Origin
+from allhands.torch._member import Origin, member_of
 from allhands.torch._messages import Messages
 from allhands.torch._work import Work
 
@@ -51,7 +51,11 @@ class Backend(Collectives, Messages, c10d.Backend):
     def shrink(self, ranks_to_exclude: Sequence[int], shrink_flags: int = 0, opts_override: Any = None) -> "Backend":
         """Only the ranks that stay call this. Torch then destroys this group, or with `SHRINK_ABORT` aborts it."""
         if shrink_flags & dist.distributed_c10d.SHRINK_ABORT:
-            self.abort()
+            # With the default group all others go, and a rank that stays may be waiting in any of them.
+            is_default = dist.is_initialized() and member_of(dist.group.WORLD) is self
+            others = map(member_of, dist.distributed_c10d._world.pg_map) if is_default else ()
+            for member in {self, *filter(None, others)}:
+                member.abort()
         ranks = sorted(set(range(self._size)) - set(map(self._peer, ranks_to_exclude)))
         timeout = getattr(opts_override, "_timeout", self.options._timeout)
         return self._split_off(self.origin.store, ranks, f"{self.options.group_name}:shrunk", timeout)

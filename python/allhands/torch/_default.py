@@ -6,7 +6,7 @@ from typing import NoReturn, Self
 import torch.distributed as dist
 
 from allhands._native import Group
-from allhands.torch._errors import Error, from_library
+from allhands.torch._errors import Error, from_library, refusal
 from allhands.torch._member import member_of
 
 
@@ -41,6 +41,9 @@ def init_process_group(group: Group) -> dist.ProcessGroup:
         default = member_of(world := dist.distributed_c10d._get_default_group())
         if default is not None and default.group._is_same(group):
             return world
+        members = filter(None, map(member_of, dist.distributed_c10d._world.pg_map))
+        if any(member.group._is_same(group) for member in members):
+            raise refusal("the group belongs to one of torch's process groups, which would be destroyed with it")
         dist.destroy_process_group()
     # Torch wraps the hook anew each time, without end.
     hook = sys.excepthook

@@ -54,7 +54,7 @@ pub fn listing_key(run: &str) -> String {
     format!("allhands/{run}/members")
 }
 
-/// The key that a newcomer writes when it finds that the job has ended, for the launcher that started it as `rank`.
+/// The key that a newcomer writes when the job has ended or does not admit it in time, for the launcher that started it as `rank`.
 pub fn latecomer_key(run: &str, rank: usize) -> String {
     format!("allhands/{run}/late/{rank}")
 }
