@@ -34,7 +34,7 @@ impl Rank {
         let mesh = Mesh::over_pipes(group.clone(), vec![(1, peer)]).expect("descriptors are to be had");
         let (roster, failed) = (Arc::new(Roster { job: 0, members: Vec::new() }), group.clone());
         let report = move |report| {
-            if let Report::Failed(fault) | Report::Differs(_, fault) = report {
+            if let Report::Failed(fault) | Report::GaveUp(fault) | Report::Differs(_, fault) = report {
                 failed.fail(fault);
             }
         };
