@@ -90,7 +90,8 @@ def test_broadcast_gathers_and_scatter(device):
 
         call(dist.gather, everyone[rank], results := [torch.empty(4) for _ in RANKS] if rank == 1 else None, 1)
         assert_close(results, everyone if rank == 1 else None)
-        if hasattr(dist, "gather_single"):
+        # Torch 2.14 and 2.15 have the function, but pass it on neither to Gloo nor to a backend in Python.
+        if hasattr(dist, "gather_single") and torch.__version__ >= "2.16":
             call(dist.gather_single, everyone[rank], result := torch.empty(SIZE * 4) if rank == 1 else None, 1)
             assert_close(result, torch.cat(everyone) if rank == 1 else None)
         call(dist.scatter, result := torch.empty(4), everyone if rank == 2 else None, 2)

@@ -96,7 +96,7 @@ def test_merge_remote_group(tmp_path):
     with_torch(body, 2)
 
 
-@pytest.mark.skipif(_bases.Base is not _bases.Backend, reason="this torch binds only to accelerators")
+@pytest.mark.skipif(torch.__version__ < "2.15", reason="this torch binds only to accelerators")
 def test_a_default_group_that_is_bound_to_a_device():
     def body(rank):
         dist.barrier()

@@ -86,7 +86,7 @@ def test_a_group_of_another_backend_is_refused():
     with_torch(body, 1, backend="gloo")
 
 
-@pytest.mark.skipif(not hasattr(dist.distributed_c10d, "HealthCheckHook"), reason="torch cannot follow a call's end")
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="torch cannot follow a call's end")
 def test_the_flight_recorder_of_torch_tells_finished_calls_from_unfinished_ones():
     def states():
         record = json.loads(torch._C._distributed_c10d._dump_fr_trace_json(backend="allhands"))

@@ -129,6 +129,8 @@ class ProcessGroup(Collectives, Messages, c10d.ProcessGroup):
 
     # Torch would ask the group's backends for the rest, and this one has none.
 
+    use_pg_for_symm_mem_rendezvous = False
+
     def getGroupName(self) -> str:
         return self._name
 
