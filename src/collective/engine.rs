@@ -125,6 +125,8 @@ impl Engine {
     /// between the two ranks leaves one.
     pub fn check_leftovers(&mut self) {
         for peer in self.mesh.linked().to_vec() {
+            // A read may bring only part of a header that has arrived.
+            while matches!(self.mesh.header(peer), Ok(None)) && self.mesh.take_progress() {}
             if let Ok(Some(found)) = self.mesh.header(peer)
                 && let Some(ours) = self.membership.journal().call(found.stamp.number)
                 && ours.number < self.membership.journal().finished()

@@ -159,6 +159,8 @@ impl Case<'_> {
                 self.scenario.silence_limit == Duration::MAX && healed <= Some(self.first_failure())
             }
             (Mishap::Mismatch, ErrorKind::Mismatch, named) => named.len() == 2 && named.contains(&victim),
+            // A receive from any rank goes on waiting while some rank is left that might send.
+            (Mishap::Leave, ErrorKind::Timeout, _) => error.to_string().contains("receive from any rank"),
             // A message's timeout names its peer, which the victim may only be holding up.
             (Mishap::Freeze | Mishap::Absence, ErrorKind::Timeout, _) if error.to_string().contains(" with tag ") => {
                 true
@@ -212,7 +214,11 @@ impl Case<'_> {
             self.history.logs.iter().flat_map(|log| log.failure.iter().map(|it| &it.1).chain(&log.late_failure));
         let is_their_cut = |error: &Error| {
             let names_one_of = |side: &[usize]| error.ranks().iter().any(|rank| side.contains(rank));
-            error.kind() == ErrorKind::Unreachable && names_one_of(side) && names_one_of(second_side)
+            match error.kind() {
+                ErrorKind::Unreachable => names_one_of(side) && names_one_of(second_side),
+                // The host that is still out cannot object.
+                kind => kind == ErrorKind::Died && names_one_of(second_side),
+            }
         };
         second.start < first.end + Duration::from_secs(3)
             && second.end >= self.scenario.limit()
@@ -235,9 +241,10 @@ impl Case<'_> {
 
     /// How soon a waiting call of `rank` must fail.
     fn patience(&self, rank: usize) -> Duration {
-        let seconds = Duration::from_secs;
+        let (seconds, side) = (Duration::from_secs, &self.scenario.trouble.side);
         let prompt = match self.scenario.mishap {
-            Mishap::Network(Damage::Outage) if !self.scenario.trouble.side.contains(&rank) => {
+            // If most ranks are on the silent host, this one may have lost all its neighbours, and be a small side too.
+            Mishap::Network(Damage::Outage) if !side.contains(&rank) && 2 * side.len() <= self.scenario.size() => {
                 self.scenario.limit() + seconds(5)
             }
             // A small side first makes sure that it is one, and a cut between ranks that had no link must first be met.

@@ -50,6 +50,8 @@ struct Link {
 /// Tries in a row that have had no answer, with the times of the checks that found them.
 struct Stall {
     since: Instant,
+    /// That, or when the watch last reached the peer's host afresh.
+    last_contact: Instant,
     /// The kernel's count of them at the last check, and when that last changed. It wraps round.
     count: u8,
     latest_try: Instant,
@@ -94,7 +96,7 @@ impl DataLinks {
     /// on a link falls between the two.
     pub fn note_contact(&mut self, peer: usize, now: Instant) {
         let links = self.links.iter_mut().filter(|(route, _)| route.peer == peer);
-        links.filter_map(|(_, link)| link.stall.as_mut()).for_each(|stall| stall.since = now);
+        links.filter_map(|(_, link)| link.stall.as_mut()).for_each(|stall| stall.last_contact = now);
     }
 
     pub fn forget_group(&mut self, group: u128) {
@@ -152,7 +154,9 @@ impl Link {
             self.stall = None;
         }
         match &mut self.stall {
-            None if count > 0 => self.stall = Some(Stall { since: now, count, latest_try: now, failed_try: None }),
+            None if count > 0 => {
+                self.stall = Some(Stall { since: now, last_contact: now, count, latest_try: now, failed_try: None })
+            }
             None => {}
             Some(stall) => {
                 if stall.count >= UNANSWERED_TRIES {
@@ -166,7 +170,7 @@ impl Link {
     }
 
     fn adjust(&mut self, state: &SendState, silence_limit: Duration, most_probes: u32, now: Instant) {
-        let unanswered_for = self.stall.as_ref().map(|stall| now.saturating_duration_since(stall.since));
+        let unanswered_for = self.stall.as_ref().map(|stall| now.saturating_duration_since(stall.last_contact));
         let back_off = suitable_back_off(state, unanswered_for, silence_limit, most_probes);
         // A kernel that has no cap refuses this, which costs only time after a heal.
         if mem::replace(&mut self.back_off, back_off) != back_off {

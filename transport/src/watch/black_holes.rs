@@ -28,7 +28,7 @@ impl Watch {
             // Otherwise it is an outage, which has clocks of its own.
             if self.links.reaches(peer) {
                 let earliest_try = last_try.checked_sub(CHECK_TIME).unwrap_or(last_try);
-                let since = self.outages.back_off_end(peer, earliest_try).map_or(since, |end| end.max(since));
+                let since = self.outages.back_off_end(peer, since, earliest_try).map_or(since, |end| end.max(since));
                 if last_try.saturating_duration_since(since) >= limit {
                     self.fail_groups(vec![id], Fault::BlackHole { from, to });
                 } else if now.saturating_duration_since(since) >= SUSPICION_TIME {

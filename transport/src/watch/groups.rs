@@ -165,6 +165,10 @@ impl Watch {
         if !is_wanted || member >= self.size() || self.groups.record(id).closed.insert(member, last).is_some() {
             return;
         }
+        let record = self.groups.record(id);
+        if record.first_leaver.is_none_or(|first| calls_through(last) < calls_through(record.closed[&first])) {
+            record.first_leaver = Some(member);
+        }
         self.flood_about(&[id], source, Message::Closed { origin, group: id, rank: member, last });
         let Some(group) = self.group(id).filter(|_| member != self.rank).cloned() else { return };
         let Some(rank) = group.rank_of(member) else { return };
@@ -228,12 +232,14 @@ impl Watch {
         }
     }
 
-    /// Tells `peer` of a group's fault, and which of these `members` have closed it.
+    /// Tells `peer` of a group's fault, who left it first, and which of these `members` have closed it.
     pub(super) fn repeat_record(&mut self, peer: usize, id: u128, members: RangeInclusive<usize>) {
         let Some(record) = self.groups.records.get(&id) else { return };
         let failed = record.fault.clone().map(|fault| Message::Failed { origin: None, groups: vec![id], fault });
-        let closed =
-            record.closed.range(members).map(|(&rank, &last)| Message::Closed { origin: None, group: id, rank, last });
+        let first = record.first_leaver.and_then(|first| record.closed.get_key_value(&first));
+        let others = record.closed.range(members).filter(|&(&rank, _)| Some(rank) != record.first_leaver);
+        let closed = first.into_iter().chain(others);
+        let closed = closed.map(|(&rank, &last)| Message::Closed { origin: None, group: id, rank, last });
         for message in failed.into_iter().chain(closed).collect::<Vec<_>>() {
             self.send(peer, message);
         }

@@ -48,6 +48,14 @@ impl Watch {
         now >= *deadline || is_delivered && !untold.iter().any(is_awaited)
     }
 
+    /// The host of `peer` has just answered, perhaps after an outage. Until it has had time to finish the handshake, it
+    /// must not be taken for a stopped rank that is not worth waiting for.
+    pub(super) fn allow_time_for_goodbye(&mut self, peer: usize, now: Instant) {
+        if let Some(leaving) = self.leaving.as_mut().filter(|leaving| leaving.untold.contains(&peer)) {
+            leaving.short_deadline = now + SHORT_WAIT;
+        }
+    }
+
     /// Ends a new link's first messages with the goodbye, if this rank is leaving.
     pub(super) fn repeat_goodbye(&mut self, peer: usize) {
         if self.leaving.is_some() {

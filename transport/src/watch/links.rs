@@ -49,6 +49,7 @@ impl Watch {
         self.links.vanished.remove(&peer);
         self.links.states.insert(peer, state);
         self.end_outage(peer, now);
+        self.allow_time_for_goodbye(peer, now);
     }
 
     /// This rank's host, and those that answer it.

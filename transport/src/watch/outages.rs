@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use super::events::Loss;
 use super::message::{Departure, Message, Stage, Subject};
-use super::state::{LinkState, Outage, Timer, Watch};
+use super::state::{Healed, LinkState, Outage, Timer, Watch};
 use super::times::{
     HEALING_TIME, KEEP_ALIVE_INTERVAL, LINK_TIMEOUT, OBJECTION_TIME, PAUSE_AFTER_DIAL, REFUSAL_GRACE, SUSPICION_TIME,
     SUSPICION_TIME_FROM_FAILURE,
@@ -104,8 +104,7 @@ impl Watch {
                 | GiveUpStart { peer: rank, .. } if rank == peer)
         });
         if let Some(outage) = self.outages.by_peer.remove(&peer) {
-            // TCP doubles its pause at each try, so the last is about as long as all the others together.
-            self.outages.back_offs.insert(peer, now..now + now.saturating_duration_since(outage.began));
+            self.outages.healed.insert(peer, Healed { began: outage.began, ended: now, first_try: None });
             self.set_own_suspicion(peer, Subject::Host, Stage::Ended, now);
         }
     }

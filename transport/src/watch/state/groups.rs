@@ -28,6 +28,8 @@ pub struct Record {
     pub fault: Option<Fault>,
     /// The last call of each rank that closed it.
     pub closed: BTreeMap<usize, Option<Stamp>>,
+    /// The first of those with the fewest calls. The others may have left only because of it.
+    pub first_leaver: Option<usize>,
 }
 
 impl Groups {

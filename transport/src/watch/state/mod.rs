@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 pub use self::groups::{Groups, Record};
 pub use self::inquiries::{Census, Inquiries};
 pub use self::links::{LinkState, Links};
-pub use self::outages::{Outage, Outages};
+pub use self::outages::{Healed, Outage, Outages};
 pub use self::suspicions::Suspicions;
 use super::events::{Action, Warning};
 use super::message::Departure;

@@ -1,7 +1,6 @@
 //! The peers that this rank cannot reach.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::time::Instant;
 
 use crate::watch::message::Departure;
@@ -14,8 +13,16 @@ pub struct Outages {
     pub last_new_contact: Option<Instant>,
     /// When another host last answered a ping.
     pub last_pong: Option<Instant>,
-    /// For each peer that has had an outage, the time after it in which TCP's back-off may keep its data links quiet.
-    pub back_offs: BTreeMap<usize, Range<Instant>>,
+    /// The last outage that each peer has had.
+    pub healed: BTreeMap<usize, Healed>,
+}
+
+/// An outage that has ended, after which TCP's back-off may still keep data links quiet.
+pub struct Healed {
+    pub began: Instant,
+    pub ended: Instant,
+    /// The first try on a data link that has failed since.
+    pub first_try: Option<Instant>,
 }
 
 /// A time in which this rank cannot reach a peer.
@@ -51,13 +58,13 @@ impl Outages {
         self.last_new_contact.is_some_and(|contact| now < contact + OBJECTION_TIME)
     }
 
-    /// When the back-off that followed the last outage of `peer` ends. A try that was made after the heal ends it.
-    pub fn back_off_end(&mut self, peer: usize, last_try: Instant) -> Option<Instant> {
-        let back_off = self.back_offs.get_mut(&peer)?;
-        if back_off.contains(&last_try) {
-            back_off.end = last_try;
-        }
-        Some(back_off.end)
+    /// When the back-off ends that follows the last outage of `peer`, on a link that has been stuck `since`.
+    pub fn back_off_end(&mut self, peer: usize, since: Instant, last_try: Instant) -> Option<Instant> {
+        let Healed { began, ended, first_try } = self.healed.get_mut(&peer)?;
+        *first_try = first_try.or((last_try >= *ended).then_some(last_try));
+        // TCP doubles its pause at each try, so the last is about as long as all the others together.
+        let latest = *ended + ended.saturating_duration_since(since.min(*began));
+        Some(first_try.map_or(latest, |first_try| first_try.min(latest)))
     }
 
     pub fn sign_of_death(&self, peer: usize) -> Option<Departure> {
