@@ -1,7 +1,8 @@
 //! Finds room in an outbox for large payloads.
 //!
 //! It takes the lowest gap that fits, so a steady exchange keeps reusing the same few cache-warm pages, and one slow
-//! reader holds up no space but its own frames'.
+//! reader holds up no space but its own frames'. Huge pages are not used: they gained nothing on two ranks, and cost
+//! 11 to 26% on eight.
 
 use super::outbox::{ARENA_BYTES, LINE_BYTES};
 use crate::frame::MAX_FRAME_BYTES;
