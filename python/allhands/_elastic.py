@@ -70,7 +70,7 @@ class Elastic:
         self._job.leave()
 
     def has_failed(self) -> bool:
-        """Whether `recover` can help: in the group or an open subgroup, a rank or a link has gone, hung or given up.
+        """Whether `recover` can help: in the group or any subgroup, a rank or a link has gone, hung or given up.
 
         It tells those errors from the program's own, also where torch has turned them into a plain `RuntimeError`.
         """

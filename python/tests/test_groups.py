@@ -17,7 +17,6 @@ import torch
 import torch.distributed as dist
 
 import allhands.torch
-from allhands.torch import _bases
 from ranks import FORK, eventually, fork, missing, with_group, with_torch
 
 CLONE_NEWNET = 0x40000000

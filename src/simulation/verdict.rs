@@ -160,7 +160,10 @@ impl Case<'_> {
             }
             (Mishap::Mismatch, ErrorKind::Mismatch, named) => named.len() == 2 && named.contains(&victim),
             // A receive from any rank goes on waiting while some rank is left that might send.
-            (Mishap::Leave, ErrorKind::Timeout, _) => error.to_string().contains("receive from any rank"),
+            (Mishap::Leave, ErrorKind::Timeout, _) => {
+                let stayed = self.history.logs.iter().filter(|log| log.closed >= Some(self.scenario.timeout));
+                error.to_string().contains("receive from any rank") && stayed.count() > 1
+            }
             // A message's timeout names its peer, which the victim may only be holding up.
             (Mishap::Freeze | Mishap::Absence, ErrorKind::Timeout, _) if error.to_string().contains(" with tag ") => {
                 true
@@ -216,8 +219,11 @@ impl Case<'_> {
             let names_one_of = |side: &[usize]| error.ranks().iter().any(|rank| side.contains(rank));
             match error.kind() {
                 ErrorKind::Unreachable => names_one_of(side) && names_one_of(second_side),
-                // The host that is still out cannot object.
-                kind => kind == ErrorKind::Died && names_one_of(second_side),
+                // If the two overlap, the host that is still out has had no time in which to object.
+                ErrorKind::Died if second.start <= first.end => {
+                    names_one_of(second_side) && self.first_failure() >= struck + self.scenario.limit()
+                }
+                _ => false,
             }
         };
         second.start < first.end + Duration::from_secs(3)

@@ -151,6 +151,8 @@ fn threads_get_larger_segments_and_the_same_algorithm() {
         let algorithm =
             |threads| choose(&Request::new(AllReduce, bytes), &cluster(1, ranks).with_threads(threads)).algorithm();
         assert_eq!(algorithm(1), algorithm(8));
+        let topology = cluster(1, ranks).with_threads(8);
+        assert_eq!(choose(&Request::new(AllReduce, bytes), &topology).check(&topology), Ok(()));
     }
 }
 

@@ -137,7 +137,8 @@ impl Launch {
         mut notices: PipeWriter,
     ) -> u8 {
         let mut running = pids.len();
-        let (mut failure, mut restarted_failure, mut has_any_succeeded) = (None, None, false);
+        // The second is of a rank that was restarted. It counts unless some rank succeeds after it.
+        let (mut failure, mut restarted_failure) = (None, None);
         let (mut pids, mut was_asked_to_end, mut has_crashed) = (pids.to_vec(), false, false);
         let mut next_blow: Option<(Instant, c_int)> = None;
         while running > 0 {
@@ -167,7 +168,7 @@ impl Launch {
                 // Ranks are not reaped in the order they ended, so one that crashed may come after one that it failed.
                 let is_untouched = !was_asked_to_end && !matches!(next_blow, Some((_, SIGKILL)));
                 let is_crash = status.signal().is_some() && is_untouched;
-                has_any_succeeded |= status.success();
+                restarted_failure.take_if(|_| status.success());
                 if status.success() || next_blow.is_some() && !is_crash {
                     continue;
                 }
@@ -200,7 +201,7 @@ impl Launch {
                 }
             }
         }
-        failure.or(restarted_failure.filter(|_| !has_any_succeeded)).unwrap_or(SUCCESS)
+        failure.or(restarted_failure).unwrap_or(SUCCESS)
     }
 }
 

@@ -56,6 +56,8 @@ class Member:
     supports_window = False
 
     def __init__(self, group: Group, origin: Origin) -> None:
+        # The last group may have been destroyed while its error was being handled.
+        clear_tracebacks()
         self.origin = origin
         self.is_open = True
         self._rank, self._size = group.rank, group.size

@@ -32,7 +32,7 @@ FINISHED = cast("Work", torch._C._distributed_c10d.FakeWork())
 """What a blocking call returns. Given None, `wait_tensor` would crash and torch's flight recorder would show the call
 as stuck. It is shared and has no Python in it, because torch asks it several questions on every call."""
 
-_errors_of_futures: weakref.WeakSet[Error] = weakref.WeakSet()
+_errors_of_futures: weakref.WeakValueDictionary[int, Error] = weakref.WeakValueDictionary()
 
 
 class Label(NamedTuple):
@@ -274,7 +274,7 @@ class Work(dist.Work):
         else:
             error = copy.copy(self._error)
             if isinstance(error, Error):
-                _errors_of_futures.add(error)
+                _errors_of_futures[id(error)] = error
             gate.set_exception(error)
 
 
@@ -284,8 +284,10 @@ def clear_tracebacks() -> None:
     A future raises the very object that it keeps. DDP keeps that future, and the frames keep DDP.
     """
     if sys.exception() is None:
-        for error in list(_errors_of_futures):
-            error.__traceback__ = None
+        # Unlike iterating, this is safe while other threads add to it.
+        for reference in _errors_of_futures.valuerefs():
+            if (error := reference()) is not None:
+                error.__traceback__ = None
 
 
 def as_timedelta(seconds: float) -> timedelta:

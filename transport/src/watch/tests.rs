@@ -235,3 +235,44 @@ fn a_black_hole_after_an_outage_counts_from_the_first_try_after_the_heal() {
         assert_eq!(rank.group.fault(), keeps_trying.then_some(Fault::BlackHole { from: 0, to: 1 }));
     }
 }
+
+#[test]
+fn a_rank_that_leaves_in_an_outage_stays_for_the_handshake_after_the_heal() {
+    let mut rank = Rank::linked();
+    rank.lose(1, Loss::Silent(Duration::ZERO));
+    rank.watch.say_goodbye(rank.now);
+    rank.dial_in_vain(LIMIT / 4);
+    rank.wait(Duration::from_secs(1));
+    rank.watch.host_answered(1, rank.now);
+    assert!(!rank.watch.may_exit(true, rank.now));
+    rank.link(1);
+    assert!(rank.watch.may_exit(true, rank.now));
+}
+
+#[test]
+fn a_new_neighbour_hears_of_the_first_leaver_before_those_that_followed() {
+    let mut rank = Rank::in_first_call();
+    rank.link(1);
+    for leaver in [5, 4] {
+        rank.hear(1, Message::Closed { origin: None, group: rank.group.id, rank: leaver, last: None });
+    }
+    rank.watch.link_opened(2, rank.now);
+    let leavers = std::iter::from_fn(|| rank.watch.next_action()).filter_map(|action| match action {
+        Action::Send(_, Message::Closed { rank, .. }) => Some(rank),
+        _ => None,
+    });
+    assert_eq!(Vec::from_iter(leavers), [5, 4]);
+}
+
+#[test]
+fn a_data_link_may_stay_quiet_after_a_heal_for_as_long_as_it_was_stuck_before() {
+    let mut rank = Rank::linked();
+    let since = rank.now;
+    rank.wait(LIMIT / 2);
+    let last_try = rank.now;
+    rank.lose(1, Loss::Silent(Duration::ZERO));
+    rank.link(1);
+    rank.wait(LIMIT / 2);
+    rank.watch.set_stuck_links(&[StuckLink { group: rank.group.id, peer: 1, since, last_try }], rank.now);
+    assert!(!rank.watch.suspicions.is_any_open());
+}
