@@ -128,6 +128,9 @@ fn trimming_frees_the_arena_but_never_a_payload_that_is_in_use() {
 
 #[test]
 fn a_reader_that_loses_access_gets_copies_even_when_the_arena_is_full() {
+    if !crate::os::can_read_process_memory() {
+        return;
+    }
     let [mut sender, mut reader, mut other] = Mesh::sharing(u32::MAX - 1, 0);
     let payloads = [1, 2, 3].map(|value| vec![value; MAX_FRAME_BYTES]);
     for (number, payload) in (0..).zip(&payloads) {
@@ -151,6 +154,9 @@ fn a_reader_that_loses_access_gets_copies_even_when_the_arena_is_full() {
 
 #[test]
 fn a_recalled_payload_is_never_copied() {
+    if !crate::os::can_read_process_memory() {
+        return;
+    }
     let [mut sender, mut reader] = Mesh::sharing(0, 0);
     let payload = vec![1; 1000];
     assert!(send_to(&mut sender, &[1], 0, &payload, Lend::FromAnywhere).unwrap());

@@ -33,3 +33,13 @@ pub struct SendState {
     /// Whether the peer's host last said that it has room. Kernels before 5.4 never tell.
     pub is_window_open: bool,
 }
+
+/// Whether this process can read its own memory as it would a peer's. If not, as under qemu, it reports a skipped test.
+#[cfg(all(test, target_os = "linux", not(allhands_portable)))]
+pub(crate) fn can_read_process_memory() -> bool {
+    let (source, mut copy) = (1u8, 0u8);
+    let parts = [((&raw const source).expose_provenance(), crate::frame::Run { data: &raw mut copy, bytes: 1 })];
+    // SAFETY: the run is a local.
+    let outcome = unsafe { read_process_memory(rustix::process::getpid(), parts) };
+    outcome.inspect_err(|error| crate::skip::because(&format!("process_vm_readv fails: {error}"))).is_ok()
+}

@@ -89,6 +89,9 @@ mod tests {
 
     #[test]
     fn a_shifted_read_is_exact_and_stays_in_its_destination() {
+        if !os::can_read_process_memory() {
+            return;
+        }
         let (secret, source) = (7u64, Vec::from_iter((0..9000u32).map(|at| (at % 251) as u8 + 1)));
         let process = PeerProcess {
             pid: rustix::process::getpid(),
