@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -240,7 +240,12 @@ impl Job {
 impl Drop for Job {
     fn drop(&mut self) {
         if thread::panicking() {
-            self.all().into_iter().for_each(|rank| eprintln!("--- rank {rank}: {}", self.output(rank).trim()));
+            for rank in self.all() {
+                // A rank often hangs because another has failed, whose reply the test had not come to.
+                let (line, mut unheard) = (&mut self.processes[rank].line, String::new());
+                let _ = line.get_ref().set_nonblocking(true).and_then(|()| line.read_to_string(&mut unheard));
+                eprintln!("--- rank {rank}: {}\n{unheard}", self.output(rank).trim());
+            }
         }
         // Neither fails except for a process that has ended.
         self.processes.iter_mut().for_each(|process| _ = process.child.kill());

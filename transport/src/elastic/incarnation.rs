@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io::ErrorKind;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -18,13 +18,15 @@ use super::publisher::Publisher;
 use crate::mesh::can_share_memory;
 use crate::net::{AgentConnector, Connector, Credentials, Listeners, NetOptions};
 use crate::rendezvous::{StoreLocation, reserve_descriptors};
-use crate::roster::{Member, Roster};
+use crate::roster::{HostKey, Member, Roster};
 use crate::store::deadline_after;
 
 /// How often a wait asks whether it has been cancelled.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// How often a newcomer reads the directory again.
 const DIRECTORY_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a full range of ports is tried again. A process that has been killed takes a while to give its own up.
+const PORT_PATIENCE: Duration = Duration::from_secs(5);
 
 /// What a process brings to a job whose members change.
 #[derive(Clone)]
@@ -101,8 +103,8 @@ impl Incarnation {
         let (directory, member) = (options.directory().map_err(explain)?, roster.members[rank].clone());
         let site = Site::new(options, &directory, member.addresses.first().map(|address| address.ip()));
         // The next epoch's are bound now, so that too few ports show at the start and not at the first death.
-        let (listeners, next) =
-            (site.listen_as_agent().map_err(explain)?, site.listen(&Epoch::default()).map_err(explain)?);
+        let listeners = site.listen_as_agent().map_err(explain)?;
+        let next = site.listen(&Epoch::default(), member.host_key).map_err(explain)?;
         let agent = Member { host_key: member.host_key, ..listeners.member() };
         let id = Id::from_le_bytes(random().map_err(explain)?);
         let me = Process { id, agent, member, votes: true, is_new: false };
@@ -139,7 +141,8 @@ impl Incarnation {
             thread::sleep((start.elapsed() / 8).clamp(Duration::from_millis(2), POLL_INTERVAL));
         };
         let site = Site::new(options, &directory, route);
-        let (own, next) = (site.listen_as_agent()?, site.listen(&listed)?);
+        let own = site.listen_as_agent()?;
+        let next = site.listen(&listed, own.member().host_key)?;
         let id = Id::from_le_bytes(random()?);
         let me = Process { id, agent: own.member(), member: next.member(), votes: false, is_new: true };
         let mut this = Self::start(options, directory, site, own, me, Listing { secret, epoch: Epoch::default() })?;
@@ -150,9 +153,9 @@ impl Incarnation {
 
     /// Agrees with the other members on the next epoch. Those that live are waited for up to `patience`.
     pub fn change(&mut self, patience: Duration, cancelled: &dyn Fn() -> bool) -> Result<Next, ChangeError> {
-        let listeners = self.listeners.take().map_or_else(|| self.site.listen(&self.epoch), Ok)?;
         // The rendezvous may have told this host from its clones.
         let Member { host_key, machine_key, .. } = self.me.member;
+        let listeners = self.listeners.take().map_or_else(|| self.site.listen(&self.epoch, host_key), Ok)?;
         let member = Member { host_key, machine_key, ..self.listeners.insert(listeners).member() };
         let ids = |ranks: &[usize]| BTreeSet::from_iter(ranks.iter().map(|&rank| self.epoch.processes[rank].id));
         let standing = &self.standing;
@@ -325,29 +328,30 @@ impl Site {
         Self { net, route, loopback_only: directory.is_confined_to_host() }
     }
 
-    /// Nobody serves these until the next epoch, so they keep off the ports of `epoch` if they can: a port that refuses
-    /// connections is how a death is told at once.
-    fn listen(&self, epoch: &Epoch) -> Result<Listeners, ChangeError> {
-        let port = |member: &Member| Some((member.host_key, member.addresses.first()?.port()));
+    /// Nobody serves these until the next epoch, so they keep off the ports that `epoch` has on this `host` if they can:
+    /// a port that refuses connections is how a death is told at once.
+    fn listen(&self, epoch: &Epoch, host: HostKey) -> Result<Listeners, ChangeError> {
         let records = epoch.processes.iter().flat_map(|process| [&process.agent, &process.member]);
-        let (known, mut passed_over) = (BTreeSet::from_iter(records.map(port)), Vec::new());
-        loop {
-            match self.listen_with(&self.net) {
-                Ok(listeners) if known.contains(&port(&listeners.member())) => passed_over.push(listeners),
-                outcome => return outcome.or_else(|error| passed_over.pop().ok_or(error)),
-            }
-        }
+        let addresses = records.filter(|member| member.host_key == host).filter_map(|member| member.addresses.first());
+        self.listen_with(&self.net, &Vec::from_iter(addresses.map(SocketAddr::port)))
     }
 
     fn listen_as_agent(&self) -> Result<Listeners, ChangeError> {
-        self.listen_with(&NetOptions { tcp_only: true, ..self.net.clone() })
+        self.listen_with(&NetOptions { tcp_only: true, ..self.net.clone() }, &[])
     }
 
-    fn listen_with(&self, net: &NetOptions) -> Result<Listeners, ChangeError> {
-        Listeners::bind(net, self.route, self.loopback_only).map_err(|error| match error.kind() {
-            ErrorKind::AddrInUse => ChangeError::Setting(format!("{error}, and three for each in an elastic job")),
-            _ => ChangeError::io("listen", &error),
-        })
+    fn listen_with(&self, net: &NetOptions, avoided: &[u16]) -> Result<Listeners, ChangeError> {
+        let deadline = Instant::now() + PORT_PATIENCE;
+        loop {
+            match Listeners::bind_avoiding(avoided, net, self.route, self.loopback_only) {
+                Err(error) if error.kind() != ErrorKind::AddrInUse => return Err(ChangeError::io("listen", &error)),
+                Err(_) if Instant::now() < deadline => thread::sleep(POLL_INTERVAL),
+                Err(error) => {
+                    return Err(ChangeError::Setting(format!("{error}, and three for each in an elastic job")));
+                }
+                Ok(listeners) => return Ok(listeners),
+            }
+        }
     }
 }
 

@@ -35,6 +35,16 @@ impl Listeners {
     ///
     /// If a setting cannot be met, or the process is out of descriptors.
     pub fn bind(options: &NetOptions, store_route: Option<IpAddr>, loopback_only: bool) -> io::Result<Self> {
+        Self::bind_avoiding(&[], options, store_route, loopback_only)
+    }
+
+    /// As [`bind`](Self::bind), but of a range of ports, the `avoided` ones are tried last.
+    pub(crate) fn bind_avoiding(
+        avoided: &[u16],
+        options: &NetOptions,
+        store_route: Option<IpAddr>,
+        loopback_only: bool,
+    ) -> io::Result<Self> {
         let store_route = store_route.map(|address| address.to_canonical());
         let interfaces = addresses::interfaces()?;
         let named = addresses::of_named(&interfaces, options.interface.as_deref().unwrap_or(""), store_route)?;
@@ -44,7 +54,7 @@ impl Listeners {
         let mut offered = if loopback_only { Vec::new() } else { addresses::for_other_hosts(offered) };
 
         let bind = if offered.is_empty() { Listener::loopback } else { Listener::everywhere };
-        let mut tcp = bind_in_range(options.ports.clone().unwrap_or(0..=0), bind)?;
+        let mut tcp = bind_in_range(options.ports.clone().unwrap_or(0..=0), avoided, bind)?;
         tcp.only_at = named;
         let address = tcp.address()?;
         if offered.is_empty() {
@@ -188,11 +198,16 @@ impl AsRawFd for Listener {
     }
 }
 
-fn bind_in_range(ports: RangeInclusive<u16>, bind: fn(u16) -> io::Result<Listener>) -> io::Result<Listener> {
+fn bind_in_range(
+    ports: RangeInclusive<u16>,
+    avoided: &[u16],
+    bind: fn(u16) -> io::Result<Listener>,
+) -> io::Result<Listener> {
     let (first, last) = (*ports.start(), *ports.end());
     let mut failure = io::Error::new(ErrorKind::InvalidInput, "the range is empty");
+    let preferred = ports.clone().filter(|port| !avoided.contains(port));
     // Two ranks that bind one port at the same moment can both lose it, so go round twice.
-    for port in ports.clone().chain(ports) {
+    for port in preferred.chain(ports.clone()).chain(ports) {
         match bind(port) {
             Err(error) if matches!(error.kind(), ErrorKind::AddrInUse | ErrorKind::PermissionDenied) => failure = error,
             Err(error) => return Err(io::Error::new(error.kind(), format!("cannot listen for TCP: {error}"))),

@@ -278,6 +278,15 @@ fn a_port_range_is_kept_to() {
 }
 
 #[test]
+fn avoided_ports_are_the_last_resort() {
+    let options = NetOptions { ports: Some(11_000..=11_099), ..NetOptions::default() };
+    let chosen =
+        |avoided: &[u16]| Listeners::bind_avoiding(avoided, &options, None, true).unwrap().member().addresses[0];
+    assert!(chosen(&Vec::from_iter(11_000..11_050)).port() >= 11_050);
+    assert!(chosen(&Vec::from_iter(11_000..11_100)).port() < 11_050);
+}
+
+#[test]
 fn secrets_stay_out_of_debug_output() {
     let options = NetOptions { token: Some("hunter2".into()), ..NetOptions::default() };
     assert!(!format!("{options:?} {:?}", credentials("hunter2")).contains("hunter2"));
