@@ -13,7 +13,7 @@ use mio::Token;
 
 use super::connection::Connection;
 use super::credentials::Credentials;
-use super::handshake::{Identity, Request, Step};
+use super::handshake::{HandshakeError, Identity, Request, Step};
 use super::listeners::Listener;
 use super::negotiation::{Negotiation, is_exhaustion, was_dropped};
 use super::poller::Poller;
@@ -41,6 +41,7 @@ pub struct Acceptor {
     accept_at: Option<Instant>,
     /// Since when accepting has failed, and why.
     accept_failure: Option<(Instant, io::Error)>,
+    refused_version: Option<u16>,
 }
 
 struct Pending {
@@ -63,8 +64,16 @@ impl Acceptor {
         for listener in &listeners {
             poller.add(listener, listeners_token)?;
         }
-        let pending = BTreeMap::new();
-        Ok(Self { identity, credentials, listeners, listeners_token, pending, accept_at: None, accept_failure: None })
+        Ok(Self {
+            identity,
+            credentials,
+            listeners,
+            listeners_token,
+            pending: BTreeMap::new(),
+            accept_at: None,
+            accept_failure: None,
+            refused_version: None,
+        })
     }
 
     /// Serves the sockets in `ready` that are the acceptor's, then its timers.
@@ -95,6 +104,11 @@ impl Acceptor {
     pub fn accept_failure(&self, patience: Duration, now: Instant) -> Option<&io::Error> {
         let (since, error) = self.accept_failure.as_ref()?;
         (now >= *since + patience && self.listeners.iter().any(Listener::has_backlog)).then_some(error)
+    }
+
+    /// The protocol version of the last dialler that was refused for speaking another.
+    pub fn refused_version(&self) -> Option<u16> {
+        self.refused_version
     }
 
     /// Takes connections from one backlog. Says when to come back, unless it was emptied.
@@ -158,6 +172,9 @@ impl Acceptor {
                 Ok(Some(_)) => entry.safe_until = now + SAFE_ONCE_GREETED,
                 Err(error) => {
                     tracing::debug!(%error, "dropped a connection that failed the handshake");
+                    if let Ok(HandshakeError::WrongVersion { theirs }) = error.downcast::<HandshakeError>() {
+                        self.refused_version = Some(theirs);
+                    }
                     break None;
                 }
             }

@@ -56,6 +56,11 @@ impl StoreListener {
     pub fn next_deadline(&self) -> Option<Instant> {
         self.acceptor.next_deadline()
     }
+
+    /// The protocol version of the last client that was refused for speaking another.
+    pub(crate) fn refused_version(&self) -> Option<u16> {
+        self.acceptor.refused_version()
+    }
 }
 
 impl AsFd for StoreListener {
@@ -70,7 +75,7 @@ impl AsRawFd for StoreListener {
     }
 }
 
-/// Connects to an [`StoreListener`], blocking until `deadline` at most. The connection itself is non-blocking.
+/// Connects to a [`StoreListener`], blocking until `deadline` at most. The connection itself is non-blocking.
 ///
 /// # Errors
 ///

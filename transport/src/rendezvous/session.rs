@@ -11,6 +11,7 @@ use super::options::{Joined, StoreLocation, show_address};
 use super::record_store::{Key, RecordStore};
 use super::records::{Opening, Participant, Table, Verdict};
 use super::{follower, leader};
+use crate::net::handshake::PROTOCOL_VERSION;
 use crate::net::{Connector, Credentials, Listeners};
 use crate::roster::{Member, Roster};
 use crate::store::remote::{is_refusal, loopback_addresses, resolve};
@@ -53,6 +54,17 @@ fn with_loopback_hint(mut error: JoinError, location: &StoreLocation) -> JoinErr
         *hint = Some(format!(
             "given the address {host}, this rank listens only on loopback, so if any rank is on another host, give \
              every rank a MASTER_ADDR or ALLHANDS_ADDR at which that host can reach rank 0"
+        ));
+    }
+    error
+}
+
+/// A rank of another protocol version cannot get into rank 0's store to object, so it only seems to be missing.
+fn with_version_hint(mut error: JoinError, server: &TcpStoreServer) -> JoinError {
+    if let (JoinError::Missing { hint, .. }, Some(theirs)) = (&mut error, server.refused_version()) {
+        *hint = Some(format!(
+            "the store refused a process that speaks protocol version {theirs}, and this rank speaks \
+             {PROTOCOL_VERSION}: install one version of allhands everywhere"
         ));
     }
     error
@@ -112,7 +124,7 @@ impl Session<'_> {
     /// Serves the store and leads in it.
     fn host(&mut self, host: &str, port: u16) -> Result<Table, JoinError> {
         let server = self.take_port(host, port)?;
-        let outcome = self.lead_in_own_store(host, port);
+        let outcome = self.lead_in_own_store(host, port).map_err(|error| with_version_hint(error, &server));
         match outcome {
             Ok(_) => self.server = Some(server),
             Err(_) => server.linger(if self.attempt.is_cancelled() { POLL_INTERVAL } else { LINGER }),

@@ -1,6 +1,7 @@
 //! Groups that must not form, and what their ranks are told.
 
-use std::net::TcpListener;
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
 use std::sync::atomic::AtomicBool;
 
 use rustix::process::{Resource, Rlimit, setrlimit};
@@ -10,6 +11,7 @@ use crate::net::Credentials;
 use crate::rendezvous::record_store::{Key, RecordStore};
 use crate::rendezvous::records::{Opening, Table, Verdict};
 use crate::roster::Member;
+use crate::store::TcpStore;
 
 fn assert_says(error: &JoinError, parts: &[&str]) {
     assert!(parts.iter().all(|part| error.to_string().contains(part)), "{error}");
@@ -122,6 +124,27 @@ fn differing_versions_show_both_sides() {
         for outcome in [session::run(&attempt, &plans[1].location), leader.join().unwrap()] {
             assert_says(&outcome.err().unwrap(), &["version differs", env!("CARGO_PKG_VERSION"), "99.0.0"]);
         }
+    });
+}
+
+#[test]
+fn rank_0_says_that_its_store_refused_another_protocol_version() {
+    let reserved = ReservedPort::new();
+    let plans = plans(&reserved.location(), 3);
+    thread::scope(|scope| {
+        let leader = scope.spawn(|| plans[0].join());
+        let credentials = Credentials::new(b"", None).unwrap();
+        while TcpStore::connect("127.0.0.1", reserved.port(), &credentials, GENEROUS).is_err() {
+            assert!(!leader.is_finished(), "rank 0 has served no store");
+            thread::sleep(POLL_INTERVAL);
+        }
+        let mut older = TcpStream::connect(("127.0.0.1", reserved.port())).unwrap();
+        older.write_all(b"allhands\x01\x00").unwrap();
+        older.read_exact(&mut [0; 10]).unwrap();
+
+        // Rank 1 gives up, which ends rank 0's wait.
+        assert!(fails(&[Plan { patience: BRIEF, ..plans[1].clone() }]).is_timeout());
+        assert_says(&leader.join().unwrap().err().unwrap(), &["not joined", "protocol version 1,", "one version"]);
     });
 }
 

@@ -34,6 +34,7 @@ pub struct TcpStoreServer {
     address: SocketAddr,
     /// When to stop even if clients remain. From the moment that it is set, the server stops as soon as none does.
     closing_time: Arc<OnceLock<Instant>>,
+    refused_version: Arc<OnceLock<u16>>,
     waker: Waker,
     thread: Option<JoinHandle<()>>,
     generation: u64,
@@ -61,11 +62,12 @@ impl TcpStoreServer {
         let poll = Poll::new()?;
         poll.registry().register(&mut SourceFd(&listener.as_raw_fd()), LISTENER, Interest::READABLE)?;
         let waker = Waker::new(poll.registry(), WAKER)?;
-        let closing_time = Arc::default();
+        let (closing_time, refused_version) = (Arc::default(), Arc::default());
         let service = Service {
             poll,
             listener,
             closing_time: Arc::clone(&closing_time),
+            refused_version: Arc::clone(&refused_version),
             keyspace: Keyspace::new(Self::CAPACITY_BYTES),
             clients: HashMap::new(),
             last_token: LISTENER,
@@ -76,12 +78,18 @@ impl TcpStoreServer {
                 tracing::error!(%error, "the store's server has failed");
             }
         })?;
-        Ok(Self { address, closing_time, waker, thread: Some(thread), generation: fork::generation() })
+        Ok(Self { address, closing_time, refused_version, waker, thread: Some(thread), generation: fork::generation() })
     }
 
     /// Where it listens.
     pub fn local_address(&self) -> SocketAddr {
         self.address
+    }
+
+    /// The protocol version of a client that was refused for speaking another. That client proved nothing, so this can
+    /// explain a failure but must never cause one.
+    pub(crate) fn refused_version(&self) -> Option<u16> {
+        self.refused_version.get().copied()
     }
 
     /// Stops once every client has left, or after `patience`.
@@ -108,6 +116,7 @@ struct Service {
     poll: Poll,
     listener: StoreListener,
     closing_time: Arc<OnceLock<Instant>>,
+    refused_version: Arc<OnceLock<u16>>,
     keyspace: Keyspace,
     clients: HashMap<Token, Client>,
     last_token: Token,
@@ -167,6 +176,9 @@ impl Service {
     fn admit(&mut self, now: Instant) {
         let mut proven = Vec::new();
         self.listener.advance(now, &mut proven);
+        if let Some(version) = self.listener.refused_version() {
+            self.refused_version.get_or_init(|| version);
+        }
         for mut connection in proven {
             self.last_token.0 += 1;
             let interest = Interest::READABLE | Interest::WRITABLE;
