@@ -1,5 +1,6 @@
 //! `abort` unblocks every call, here and on the other ranks.
 
+use std::sync::{Arc, Barrier};
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
@@ -22,11 +23,16 @@ pub fn abort_blocked_threads(job: &mut Job) -> Duration {
             |group| group.subgroup(&[0, 2]).map(drop),
         ];
         start_calls_that_wait(rank)?;
-        let group = rank.clone();
+        let (group, started) = (rank.clone(), Arc::new(Barrier::new(calls.len() + 1)));
         let threads = calls.map(|call| {
-            let group = group.clone();
-            thread::spawn(move || call(&group))
+            let (group, started) = (group.clone(), started.clone());
+            thread::spawn(move || {
+                started.wait();
+                call(&group)
+            })
         });
+        // A subgroup that is begun after the abort is not ended by it.
+        started.wait();
         sleep(4 * MOMENT);
         let start = Instant::now();
         group.abort("enough");

@@ -111,6 +111,8 @@ fn a_death_while_the_job_forms_ends_the_wait() {
     for victim in [0, 1] {
         side_by_side(TRANSPORTS, |transport| {
             let mut job = Job::with_variables(4, transport, &[("ALLHANDS_CONNECT_TIMEOUT", "3s")]);
+            // The time that a process takes to start must not count towards that limit.
+            job.run(job.all(), |_| Ok(()));
             job.tell([0, 1, 2], Rank::connect);
             sleep(2 * MOMENT);
             job.kill(victim);

@@ -8,7 +8,7 @@ use allhands::LinkKind;
 
 use crate::job::{GENEROUS, Job, MOMENT, on_each_transport};
 use crate::rank::Step;
-use crate::resources::set_limit;
+use crate::resources::{memfd_bytes, set_limit};
 use crate::workload::{checked_call, every_call};
 
 /// Leaves this process unable to read the memory of others, and them unable to read its memory if they did the same.
@@ -63,16 +63,11 @@ fn a_rank_that_can_no_longer_make_shared_memory_falls_back_to_sockets() {
     job.run(job.all(), |rank| every_call(&rank.subgroup(&[0, 1, 2])?));
 }
 
-/// The private memory, the shared memory and the address space of a process, in KiB. Its shared memory is what its own
-/// memfds hold, whether or not it has those pages mapped.
+/// The private memory, the shared memory and the address space of a process, in KiB.
 fn footprint(pid: u32) -> [u64; 3] {
-    use std::os::unix::fs::MetadataExt;
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
     let field = |name| status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok());
-    let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).unwrap().map(|entry| entry.unwrap().path());
-    let memfds = descriptors.filter(|path| fs::read_link(path).is_ok_and(|to| to.to_string_lossy().contains("memfd:")));
-    let shared = memfds.map(|path| fs::metadata(path).unwrap().blocks() / 2).sum();
-    [field("RssAnon:").unwrap(), shared, field("VmSize:").unwrap()]
+    [field("RssAnon:").unwrap(), memfd_bytes(pid) / 1024, field("VmSize:").unwrap()]
 }
 
 #[test]

@@ -118,9 +118,6 @@ impl Network {
             return false;
         }
         let table = format!("table ip test {{ chain in {{ type filter hook input priority 0 ; {rule} ; }} ; }}");
-        if !skip::is_installed("nft") {
-            return false;
-        }
         let works = self.hosts[host].run("nft", &table);
         if !works {
             skip::because("this kernel has no nftables");

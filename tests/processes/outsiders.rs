@@ -15,6 +15,7 @@ use socket2::{Domain, Protocol, Socket, Type};
 use crate::job::{GENEROUS, Job, TRANSPORTS, on_each_transport, side_by_side};
 use crate::network::{Network, name_host};
 use crate::rank::Rank;
+use crate::resources::{change_limit, descriptors};
 use crate::workload::every_call;
 
 const TOKEN: &str = "correct-horse-battery-staple";
@@ -24,8 +25,7 @@ const JUNK: [&[u8]; 4] = [b"", b"allhands\x02\x00\x01", b"GET / HTTP/1.1\r\n\r\n
 
 /// The lines of `/proc/net/{table}` that are about sockets of `rank`, split into fields.
 fn sockets(job: &Job, rank: usize, table: &str, inode_field: usize) -> Vec<Vec<String>> {
-    let descriptors = fs::read_dir(format!("/proc/{}/fd", job.pid(rank))).unwrap();
-    let own: Vec<_> = descriptors.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok()).collect();
+    let own: Vec<_> = descriptors(job.pid(rank)).map(|(_, target)| target).collect();
     let text = fs::read_to_string(format!("/proc/{}/net/{table}", job.pid(rank))).unwrap_or_default();
     let lines = text.lines().skip(1).map(|line| line.split_whitespace().map(String::from).collect::<Vec<_>>());
     lines.filter(|fields| own.contains(&format!("socket:[{}]", fields[inode_field]).into())).collect()
@@ -44,6 +44,8 @@ fn is_loopback((address, _): &(String, u16)) -> bool {
 
 /// Opens more connections than there are places for handshakes, and sends junk on each.
 fn pester<S: Write>(connect: impl Fn() -> S) -> Vec<S> {
+    // The tests that do this may run at the same time, and together hold more than the usual limit of 1,024.
+    change_limit(libc::RLIMIT_NOFILE, |limit| limit.max(4096));
     let visit = |junk: &&[u8]| {
         let mut stranger = connect();
         // The listener may hang up at the first wrong byte.
@@ -66,6 +68,8 @@ fn eavesdrop(prepare: impl Fn(&mut Command)) -> Option<(Vec<u8>, String)> {
     let network = Network::new(2)?;
     let every_protocol = Protocol::from(i32::from((libc::ETH_P_ALL as u16).to_be()));
     let tap = network.host(1).within(|| Socket::new(Domain::PACKET, Type::RAW, Some(every_protocol))).unwrap();
+    // It is read only once the job has formed, and a rank that starts late is dialled many times before that.
+    tap.set_recv_buffer_size(4 << 20).unwrap();
     tap.set_read_timeout(Some(Duration::from_millis(200))).unwrap();
     let record = || {
         let (mut wire, mut packet) = (Vec::new(), vec![0; 1 << 16]);

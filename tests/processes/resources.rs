@@ -1,6 +1,8 @@
 //! Signals, limits and leaks.
 
 use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::sleep;
@@ -29,14 +31,32 @@ pub fn idle_load(job: &mut Job, period: Duration) -> f64 {
     before.into_iter().map(|(pid, before)| used(pid) - before).max().unwrap() as f64 / period.as_nanos() as f64
 }
 
+/// Sets a soft limit of this process, as far as the hard one allows.
 pub fn set_limit(resource: libc::__rlimit_resource_t, limit: u64) {
+    change_limit(resource, |_| limit);
+}
+
+/// As [`set_limit`], to what `change` makes of the present limit.
+pub fn change_limit(resource: libc::__rlimit_resource_t, change: impl FnOnce(u64) -> u64) {
     let mut limits = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: both calls are given a valid `rlimit`.
     unsafe {
         assert_eq!(libc::getrlimit(resource, &raw mut limits), 0);
-        limits.rlim_cur = limit.min(limits.rlim_max);
+        limits.rlim_cur = change(limits.rlim_cur).min(limits.rlim_max);
         assert_eq!(libc::setrlimit(resource, &raw const limits), 0);
     }
+}
+
+/// The path in `/proc` and the target of each descriptor of a process, but for any that it closes meanwhile.
+pub fn descriptors(pid: u32) -> impl Iterator<Item = (PathBuf, PathBuf)> {
+    let paths = fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten().map(|entry| entry.path());
+    paths.filter_map(|path| fs::read_link(&path).ok().map(|target| (path, target)))
+}
+
+/// The memory that the memfds of a process hold, whether or not it has those pages mapped.
+pub fn memfd_bytes(pid: u32) -> u64 {
+    let memfds = descriptors(pid).filter(|(_, target)| target.to_string_lossy().contains("memfd:"));
+    memfds.filter_map(|(path, _)| fs::metadata(path).ok()).map(|file| file.blocks() * 512).sum()
 }
 
 /// Leaves room for [`Rank::number`] more descriptors.
@@ -45,6 +65,10 @@ const FILL_THE_TABLE: Step = |rank| {
     let mut files: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
     files.truncate(files.len() - rank.number);
     files.leak();
+    if rank.number == 0 {
+        // The loser of two dials that crossed may be closed only now, and must not make room.
+        set_limit(libc::RLIMIT_NOFILE, 3);
+    }
     Ok(())
 };
 const MAKE_ROOM: Step = |_| {
@@ -261,8 +285,7 @@ fn a_running_job_has_no_file_that_a_kill_could_leave() {
     on_each_transport(2, |job| {
         job.run(job.all(), |rank| every_call(rank));
         let pid = job.pid(1);
-        let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).unwrap();
-        let targets = descriptors.map(|entry| fs::read_link(entry.unwrap().path()).unwrap());
+        let targets = descriptors(pid).map(|(_, target)| target);
         let files: Vec<_> = targets.filter(|target| target.is_file() && !target.ends_with("1")).collect();
         let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
         assert!(files.is_empty(), "{files:?}");

@@ -3,7 +3,6 @@
 
 use std::fs;
 use std::io::{Read, Write};
-use std::os::unix::fs::MetadataExt;
 use std::thread::{self, sleep};
 
 use allhands::ErrorKind::{Aborted, Died};
@@ -13,7 +12,7 @@ use allhands::{Algorithm, Group, Op, Result, SharedBuffer};
 use crate::fork::{fork, succeeded};
 use crate::job::{Job, MOMENT, side_by_side};
 use crate::rank::Rank;
-use crate::resources::set_limit;
+use crate::resources::{memfd_bytes, set_limit};
 use crate::workload::LARGE;
 
 const BLOCK: usize = 1 << 18;
@@ -42,13 +41,6 @@ fn touched_kib(permissions: &str) -> usize {
         (is_counted && words[0] == "Rss:").then(|| words[1].parse::<usize>().unwrap())
     });
     touched.sum()
-}
-
-/// The memory that this process's own memfds hold.
-fn held_bytes() -> usize {
-    let descriptors = fs::read_dir("/proc/self/fd").unwrap().map(|entry| entry.unwrap().path());
-    let memfds = descriptors.filter(|path| fs::read_link(path).is_ok_and(|to| to.to_string_lossy().contains("memfd:")));
-    memfds.map(|path| fs::metadata(path).unwrap().blocks() as usize * 512).sum()
 }
 
 /// Makes the call of this `kind` on shared buffers, and checks that nothing was copied into an outbox.
@@ -198,6 +190,7 @@ fn a_buffer_that_a_child_has_is_freed_only_once_the_child_has_ended() {
             reader.read_exact(&mut [0]).unwrap();
             assert!(buffer[..] == [7; BLOCK]);
         });
+        let held_bytes = || memfd_bytes(std::process::id()) as usize;
         drop(buffer);
         drop(filled(BLOCK, 8));
         assert!(held_bytes() >= 4 * BLOCK);

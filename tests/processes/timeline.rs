@@ -85,7 +85,7 @@ fn ranks_that_exit_without_closing_leave_one_whole_file() {
 }
 
 #[test]
-fn a_rank_that_stops_in_the_middle_of_a_parcel_does_not_hold_up_the_close() {
+fn a_rank_that_stops_in_the_middle_of_an_update_does_not_hold_up_the_close() {
     side_by_side(TRANSPORTS, |transport| {
         let mut job = Job::with_variables(2, transport, &[("ALLHANDS_TIMELINE", "trace")]).connected();
         sleep(2 * MOMENT);

@@ -98,8 +98,9 @@ fn differing_world_sizes_show_both_sides() {
         plans[0].size = 2;
         plans[2].delay = BRIEF / 2;
         let error = fails(&plans);
-        assert_says(&error, &["the world size differs", "has 2, rank 1", "has 3"]);
-        assert_eq!(error.ranks(), [0, 1]);
+        // On a busy machine, rank 2 may be the first to object all the same.
+        let [0, objector @ (1 | 2)] = error.ranks()[..] else { panic!("{error}") };
+        assert_says(&error, &["the world size differs", &format!("has 2, rank {objector}"), "has 3"]);
     });
 }
 
