@@ -21,6 +21,8 @@ mod selector;
 mod skip;
 pub mod store;
 mod sync;
+#[cfg(test)]
+mod testing;
 pub mod watch;
 
 pub use copy::CachePolicy;

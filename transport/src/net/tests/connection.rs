@@ -3,24 +3,12 @@
 use std::fs::File;
 use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::{AsFd, AsRawFd};
-use std::process::Command;
 
 use rustix::process::{Pid, Resource, Rlimit, WaitOptions};
 
 use super::*;
 use crate::fork;
-
-/// Runs a test that disturbs its whole process in a process of its own.
-fn alone(test: impl FnOnce()) {
-    if std::env::var_os("TEST_IS_ALONE").is_some() {
-        return test();
-    }
-    let mut command = Command::new(std::env::current_exe().unwrap());
-    let output =
-        command.args(["--exact", std::thread::current().name().unwrap()]).env("TEST_IS_ALONE", "1").output().unwrap();
-    let printed = String::from_utf8_lossy(&output.stdout);
-    assert!(output.status.success() && printed.contains("1 passed"), "{}\n{printed}", output.status);
-}
+use crate::testing::alone;
 
 fn fill_descriptor_table() -> Vec<File> {
     let limit = Rlimit { current: Some(64), ..rustix::process::getrlimit(Resource::Nofile) };

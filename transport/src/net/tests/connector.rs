@@ -5,6 +5,7 @@ use std::net::TcpStream;
 
 use super::*;
 use crate::net::acceptor::HANDSHAKE_TIMEOUT;
+use crate::testing::alone;
 
 const BRIEF: Duration = Duration::from_millis(100);
 
@@ -111,17 +112,19 @@ fn a_route_comes_up_again_once_both_ends_have_hung_up() {
 
 #[test]
 fn a_dial_cancelled_after_its_proof_is_not_admitted() {
-    let mut job = Job::new(2);
-    job.dial(0, 1);
-    for turn in [0, 1, 0] {
-        let rank = &mut job.ranks[turn];
-        rank.connector.advance(Instant::now(), &mut rank.outcomes);
-    }
-    job.ranks[0].connector.hang_up(to(1));
-    // A process that another test has just spawned may hold the closed socket for a moment.
-    std::thread::sleep(BRIEF);
-    job.run_until(Job::is_idle);
-    assert!(job.has_no_outcome());
+    alone(|| {
+        let mut job = Job::new(2);
+        job.dial(0, 1);
+        for turn in [0, 1, 0] {
+            let rank = &mut job.ranks[turn];
+            rank.connector.advance(Instant::now(), &mut rank.outcomes);
+        }
+        job.ranks[0].connector.hang_up(to(1));
+        // The close must reach the acceptor before it looks.
+        std::thread::sleep(BRIEF);
+        job.run_until(Job::is_idle);
+        assert!(job.has_no_outcome());
+    });
 }
 
 #[test]
@@ -251,20 +254,22 @@ fn a_peer_outside_the_roster_is_an_error() {
 }
 
 #[test]
-fn a_job_on_one_host_retreats_to_loopback_under_a_waiting_dial() {
-    // 127.0.0.2 reaches a listener on every address, but not one on 127.0.0.1.
-    let options = NetOptions { advertise: Some("198.51.100.1".into()), ..NetOptions::default() };
-    let [early, late] = [(); 2].map(|()| Listeners::bind(&options, None, false).unwrap());
-    let roster = Arc::new(Roster { job: 1, members: vec![early.member(), late.member()] });
-    let mut job = Job { roster, ranks: Vec::new(), poll: Poll::new().unwrap() };
-    let port = job.address(1).port();
-    TcpStream::connect(("127.0.0.2", port)).unwrap();
-    job.start(early, credentials(""));
-    job.dial(0, 1);
-    job.run_until(Job::is_idle);
-    job.start(late, credentials(""));
-    job.ends(0, 1);
-    assert_eq!(TcpStream::connect(("127.0.0.2", port)).unwrap_err().kind(), ErrorKind::ConnectionRefused);
+fn a_job_on_one_host_moves_to_loopback_under_a_waiting_dial() {
+    alone(|| {
+        // 127.0.0.2 reaches a listener on every address, but not one on 127.0.0.1.
+        let options = NetOptions { advertise: Some("198.51.100.1".into()), ..NetOptions::default() };
+        let [early, late] = [(); 2].map(|()| Listeners::bind(&options, None, false).unwrap());
+        let roster = Arc::new(Roster { job: 1, members: vec![early.member(), late.member()] });
+        let mut job = Job { roster, ranks: Vec::new(), poll: Poll::new().unwrap() };
+        let port = job.address(1).port();
+        TcpStream::connect(("127.0.0.2", port)).unwrap();
+        job.start(early, credentials(""));
+        job.dial(0, 1);
+        job.run_until(Job::is_idle);
+        job.start(late, credentials(""));
+        job.ends(0, 1);
+        assert_eq!(TcpStream::connect(("127.0.0.2", port)).unwrap_err().kind(), ErrorKind::ConnectionRefused);
+    });
 }
 
 #[test]

@@ -279,9 +279,9 @@ fn impossible_settings_are_refused() {
 
 #[test]
 fn too_low_a_descriptor_limit_gives_the_number_needed() {
-    if is_alone_in_process() {
+    alone(|| {
         setrlimit(Resource::Nofile, Rlimit { current: Some(100), maximum: Some(100) }).unwrap();
         let error = fails(&plans(&ReservedPort::new().location(), 500)[..1]);
         assert_says(&error, &["needs at least 5", "the limit is 100", "ulimit -n"]);
-    }
+    });
 }

@@ -133,32 +133,31 @@ fn ranks_with_another_token_displace_nobody() {
 
 #[test]
 fn a_large_group_forms_under_a_low_soft_limit() {
-    if is_alone_in_process() {
+    alone(|| {
         setrlimit(Resource::Nofile, Rlimit { current: Some(256), ..getrlimit(Resource::Nofile) }).unwrap();
         forms(&plans(&ReservedPort::new().location(), 256));
-    }
+    });
 }
 
 #[test]
 fn joining_again_at_once_works_and_leaks_nothing() {
-    if !is_alone_in_process() {
-        return;
-    }
-    let count = || ["/proc/self/fd", "/proc/self/task"].map(|path| std::fs::read_dir(path).unwrap().count());
-    let (reserved, all_have_joined) = (ReservedPort::new(), Barrier::new(3));
-    let before = count();
-    let rejoin = |plan: &Plan| {
-        for _ in 0..1000 {
-            let _joined = plan.join().unwrap();
-            all_have_joined.wait();
+    alone(|| {
+        let count = || ["/proc/self/fd", "/proc/self/task"].map(|path| std::fs::read_dir(path).unwrap().count());
+        let (reserved, all_have_joined) = (ReservedPort::new(), Barrier::new(3));
+        let before = count();
+        let rejoin = |plan: &Plan| {
+            for _ in 0..1000 {
+                let _joined = plan.join().unwrap();
+                all_have_joined.wait();
+            }
+        };
+        let plans = plans(&reserved.location(), 3);
+        thread::scope(|scope| plans.iter().for_each(|plan| drop(scope.spawn(|| rejoin(plan)))));
+        // The kernel lists a thread for a moment after it has been joined.
+        let deadline = Instant::now() + Duration::from_secs(5);
+        while count() != before && Instant::now() < deadline {
+            thread::yield_now();
         }
-    };
-    let plans = plans(&reserved.location(), 3);
-    thread::scope(|scope| plans.iter().for_each(|plan| drop(scope.spawn(|| rejoin(plan)))));
-    // The kernel lists a thread for a moment after it has been joined.
-    let deadline = Instant::now() + Duration::from_secs(5);
-    while count() != before && Instant::now() < deadline {
-        thread::yield_now();
-    }
-    assert_eq!(count(), before);
+        assert_eq!(count(), before);
+    });
 }

@@ -4,18 +4,16 @@ mod failing;
 mod forming;
 
 use std::net::SocketAddr;
-use std::process::Command;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::thread;
 
 use socket2::{Domain, Socket, Type};
 
-use std::thread;
-
 use super::*;
 use crate::net::NetOptions;
-use crate::store::MemoryStore;
-use crate::store::Store;
+use crate::store::{MemoryStore, Store};
+use crate::testing::alone;
 
 const GENEROUS: Duration = Duration::from_secs(60);
 const BRIEF: Duration = Duration::from_millis(500);
@@ -155,17 +153,4 @@ impl Store for Tap {
         self.requests.fetch_add(usize::from(value.is_some() || patience.is_zero()), Relaxed);
         Ok(value)
     }
-}
-
-/// Runs the calling test again in a process of its own, and says whether this is that process.
-fn is_alone_in_process() -> bool {
-    const MARK: &str = "ALLHANDS_TEST_ALONE";
-    if std::env::var_os(MARK).is_some() {
-        return true;
-    }
-    let name = thread::current().name().unwrap().to_owned();
-    let output = Command::new(std::env::current_exe().unwrap()).args(["--exact", &name]).env(MARK, "1").output();
-    let report = String::from_utf8(output.unwrap().stdout).unwrap();
-    assert!(report.contains("1 passed"), "{report}");
-    false
 }

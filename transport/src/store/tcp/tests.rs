@@ -9,6 +9,7 @@ use std::time::Instant;
 use super::*;
 use crate::rendezvous::tests::ReservedPort;
 use crate::store::{MAX_VALUE_BYTES, conformance};
+use crate::testing::alone;
 
 fn credentials() -> Credentials {
     Credentials::new(b"sesame", None).unwrap()
@@ -91,15 +92,17 @@ fn a_client_that_does_not_read_holds_up_nobody() {
 
 #[test]
 fn dropping_the_server_ends_waits_and_frees_the_port() {
-    let reserved = ReservedPort::new();
-    for _ in 0..2 {
-        let server = TcpStoreServer::bind("127.0.0.1", reserved.port(), &credentials()).unwrap();
-        let store = connect(&server);
-        let waiter = thread::spawn(move || store.get("never", Duration::MAX));
-        thread::sleep(Duration::from_millis(20));
-        drop(server);
-        assert!(waiter.join().unwrap().is_err());
-    }
+    alone(|| {
+        let reserved = ReservedPort::new();
+        for _ in 0..2 {
+            let server = TcpStoreServer::bind("127.0.0.1", reserved.port(), &credentials()).unwrap();
+            let store = connect(&server);
+            let waiter = thread::spawn(move || store.get("never", Duration::MAX));
+            thread::sleep(Duration::from_millis(20));
+            drop(server);
+            assert!(waiter.join().unwrap().is_err());
+        }
+    });
 }
 
 #[test]
