@@ -9,7 +9,9 @@ use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Mutex, MutexGuard, Once};
+
+use crate::sync::lock;
 
 /// A number that rises in a forked child. An object that remembers it can tell that it has been inherited.
 ///
@@ -100,13 +102,9 @@ struct Held(UnsafeCell<Option<MutexGuard<'static, Vec<bool>>>>);
 // SAFETY: only the thread that holds the lock on `MARKS` touches the cell.
 unsafe impl Sync for Held {}
 
-fn lock_marks() -> MutexGuard<'static, Vec<bool>> {
-    MARKS.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 fn mark(descriptor: RawFd, guarded: bool) {
     let Ok(index) = usize::try_from(descriptor) else { return };
-    let mut marks = lock_marks();
+    let mut marks = lock(&MARKS);
     if marks.len() <= index {
         marks.resize(index + 1, false);
     }
@@ -114,7 +112,7 @@ fn mark(descriptor: RawFd, guarded: bool) {
 }
 
 extern "C" fn before_fork() {
-    let marks = lock_marks();
+    let marks = lock(&MARKS);
     // SAFETY: this thread holds the lock.
     unsafe { *HELD.0.get() = Some(marks) };
 }

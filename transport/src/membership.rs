@@ -70,7 +70,7 @@ impl Membership {
     }
 
     /// The identity of the group that [`new`](Self::new) makes from these arguments.
-    pub fn derive_id(parent: u128, members: &[usize], attempt: u64) -> u128 {
+    pub(crate) fn derive_id(parent: u128, members: &[usize], attempt: u64) -> u128 {
         let mut hash = Sha256::new().chain_update(parent.to_le_bytes()).chain_update(attempt.to_le_bytes());
         members.iter().for_each(|&member| hash.update((member as u64).to_le_bytes()));
         u128::from_le_bytes(bytemuck::pod_read_unaligned(&hash.finalize()[..16]))

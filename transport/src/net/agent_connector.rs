@@ -62,8 +62,7 @@ impl AgentConnector {
     pub fn advance(&mut self, now: Instant) -> Vec<(u128, AgentOutcome)> {
         let (ready, mut outcomes) = (self.poller.take_ready(), Vec::new());
         self.dials.retain(|&peer, dial| {
-            let is_due = ready.binary_search(&dial.token).is_ok() || dial.next_deadline().is_some_and(|at| at <= now);
-            let Some(result) = is_due.then(|| dial.advance(&self.poller, &self.credentials, now)).flatten() else {
+            let Some(result) = dial.advance(&self.poller, &ready, &self.credentials, now) else {
                 return true;
             };
             outcomes.push((peer, result.map_or_else(AgentOutcome::Failed, |reached| AgentOutcome::Dialled(reached.0))));

@@ -113,8 +113,7 @@ impl Connector {
     pub fn advance(&mut self, now: Instant, out: &mut Vec<Outcome>) {
         let ready = self.poller.take_ready();
         self.dials.retain(|&route, dial| {
-            let is_due = ready.binary_search(&dial.token).is_ok() || dial.next_deadline().is_some_and(|at| at <= now);
-            match is_due.then(|| dial.advance(&self.poller, &self.credentials, now)).flatten() {
+            match dial.advance(&self.poller, &ready, &self.credentials, now) {
                 None => return true,
                 Some(Err(error)) => out.push(Outcome::Failed(route, error)),
                 Some(Ok((connection, address))) => {

@@ -33,7 +33,7 @@ const LONGEST_PATIENCE: Duration = Duration::from_secs(365 * 24 * 3600);
 
 pub struct Dial {
     /// Shared by the sockets of all attempts.
-    pub token: Token,
+    token: Token,
     request: Request,
     patience: Duration,
     started: Instant,
@@ -110,13 +110,19 @@ impl Dial {
         deadlines.min()
     }
 
-    /// Moves every attempt on. Gives the result once there is one.
+    /// Moves every attempt on, if the dial's token is among the sorted `ready` or its deadline has come. Gives the
+    /// result once there is one.
     pub fn advance(
         &mut self,
         poller: &Poller,
+        ready: &[Token],
         credentials: &Credentials,
         now: Instant,
     ) -> Option<Result<Reached, DialError>> {
+        let is_due = ready.binary_search(&self.token).is_ok() || self.next_deadline().is_some_and(|at| at <= now);
+        if !is_due {
+            return None;
+        }
         let mut all_failed = true;
         let mut index = 0;
         while let Some(attempt) = self.attempts.get_mut(index) {

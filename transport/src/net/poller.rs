@@ -39,7 +39,7 @@ impl Poller {
         self.poll.registry().deregister(&mut SourceFd(&socket.as_raw_fd()))
     }
 
-    /// Takes every waiting event, since an edge-triggered owner will not be told of them again.
+    /// The sorted tokens of all waiting events. None is left, since an edge-triggered owner is not told of it again.
     pub fn take_ready(&mut self) -> Vec<Token> {
         let mut ready = Vec::new();
         loop {

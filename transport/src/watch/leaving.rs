@@ -28,7 +28,7 @@ impl Watch {
         untold.iter().for_each(|&peer| self.redial(peer));
 
         let long_wait = self.silence_limit.min(LONG_WAIT) + HEALING_TIME;
-        let wait = if self.groups.has_closed_a_failed_group() { SHORT_WAIT } else { long_wait };
+        let wait = if self.groups.has_closed_a_failed_group { SHORT_WAIT } else { long_wait };
         self.leaving = Some(Leaving { untold, short_deadline: now + SHORT_WAIT, deadline: now + wait });
     }
 

@@ -15,7 +15,8 @@ const KEPT_RECORDS: usize = 4096;
 pub struct Groups {
     pub entered: BTreeMap<u128, Arc<Membership>>,
     pub records: BTreeMap<u128, Record>,
-    pub oldest_first: VecDeque<u128>,
+    /// The keys of `records`, in the order in which they are forgotten.
+    oldest_first: VecDeque<u128>,
     /// The groups that this rank closed last, each with the members that were still in it, if those were few.
     pub closed_here: VecDeque<(u128, Vec<usize>)>,
     pub has_closed_a_failed_group: bool,
@@ -58,10 +59,7 @@ impl Groups {
         })
     }
 
-    pub fn has_closed_a_failed_group(&self) -> bool {
-        self.has_closed_a_failed_group
-    }
-
+    /// The record of `group`. Making a new one may forget the oldest of a group that this rank is not in.
     pub fn record(&mut self, group: u128) -> &mut Record {
         if !self.records.contains_key(&group) {
             if self.oldest_first.len() >= KEPT_RECORDS + self.entered.len() {
