@@ -44,7 +44,8 @@ impl SelectorHandle {
         let _ = self.waker.wake();
     }
 
-    /// Wakes the selector whenever [`Waiting::sleep`](crate::Waiting::sleep) would wake, until [`deregister`](Self::deregister) or the mesh's end.
+    /// Wakes the selector whenever [`Waiting::sleep`](crate::Waiting::sleep) would wake, until
+    /// [`deregister`](Self::deregister) or the mesh's end.
     pub fn register(&self, mesh: &Mesh) -> io::Result<()> {
         self.registry.register(&mut SourceFd(&mesh.as_fd().as_raw_fd()), Token(1), Interest::READABLE)
     }

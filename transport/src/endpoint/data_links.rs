@@ -50,12 +50,13 @@ struct Link {
 /// Tries in a row that have had no answer, with the times of the checks that found them.
 struct Stall {
     since: Instant,
-    /// That, or when the watch last reached the peer's host afresh.
+    /// The later of `since` and the last time that the watch made a new link to the peer.
     last_contact: Instant,
-    /// The kernel's count of them at the last check, and when that last changed. It wraps round.
+    /// The kernel's count of unanswered tries at the last check. It wraps round.
     count: u8,
+    /// When `count` last changed.
     latest_try: Instant,
-    /// The latest that has had time to be answered, once there have been enough to call the link stuck.
+    /// The latest try that has had time to be answered, once there have been enough to call the link stuck.
     failed_try: Option<Instant>,
 }
 

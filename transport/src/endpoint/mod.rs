@@ -27,8 +27,9 @@ use crate::watch::{Action, Report, Watch};
 const WAKER: Token = Token(usize::MAX);
 /// How long a rank that found a mismatch waits for the other side to know of it.
 const TELLING_PATIENCE: Duration = Duration::from_millis(500);
-/// Nothing signals that a goodbye has been acknowledged, so that is polled: at first this often, and at last this.
-const GOODBYE_POLLS: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(50)];
+/// Nothing signals that a goodbye has been acknowledged, so that is polled, with pauses that grow between these two.
+const SHORTEST_GOODBYE_PAUSE: Duration = Duration::from_millis(1);
+const LONGEST_GOODBYE_PAUSE: Duration = Duration::from_millis(50);
 /// How long a goodbye may take without a warning. It is longer than any wait that is not for an outage.
 const QUIET_GOODBYE_TIME: Duration = Duration::from_secs(3);
 const INTERRUPT_POLL: Duration = Duration::from_millis(100);
@@ -238,7 +239,8 @@ impl Shared {
                 if watch.may_exit(sockets.finish_sending(), now) {
                     return;
                 }
-                let pause = (now.saturating_duration_since(since) / 4).clamp(GOODBYE_POLLS[0], GOODBYE_POLLS[1]);
+                let pause =
+                    (now.saturating_duration_since(since) / 4).clamp(SHORTEST_GOODBYE_PAUSE, LONGEST_GOODBYE_PAUSE);
                 deadline = deadline.into_iter().chain([now + pause]).min();
             }
             drop(state);

@@ -18,8 +18,7 @@ use bytes::{Buf, Bytes, BytesMut};
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 
-use crate::net::Connection;
-use crate::net::Pipe;
+use crate::net::{Connection, Pipe};
 use crate::watch::{Loss, Message};
 
 /// No new message is begun while this much is unread.
@@ -43,9 +42,13 @@ struct Link {
     waiting_bytes: usize,
     outgoing: BytesMut,
     incoming: BytesMut,
+    /// How much has passed the window into `outgoing`, in all.
     admitted_bytes: u64,
+    /// How much of that the peer has said that it has read.
     credited_bytes: u64,
+    /// How much this rank has read, in all.
     read_bytes: u64,
+    /// How much of that it has sent credit for.
     acknowledged_bytes: u64,
     /// A failed write takes the socket's error with it, but what was received before must still be read.
     write_error: Option<io::Error>,

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use super::attempt::Attempt;
 use super::error::JoinError;
 use super::record_store::{Entry, Key, RecordStore, tampered};
-use super::records::{Claim, Departure, Fault, Objection, Opening, Participant, Table, Verdict};
+use super::records::{Claim, Departure, Failure, Objection, Opening, Participant, Table, Verdict};
 use crate::roster::Member;
 
 /// Goes from round to round until one gives a verdict that is meant for this call.
@@ -57,7 +57,7 @@ impl Follower<'_> {
         }
         match verdict {
             Entry::Record(Verdict::Formed(table)) if self.is_in(&table) => Ok(Some(table)),
-            Entry::Record(Verdict::Failed(fault)) => Err(fault.into()),
+            Entry::Record(Verdict::Failed(failure)) => Err(failure.into()),
             Entry::Record(Verdict::Superseded(_)) | Entry::Absent => Ok(None),
             // The group formed without us before rank 0 saw the objection.
             Entry::Record(Verdict::Formed(_)) | Entry::Junk => {
@@ -68,27 +68,27 @@ impl Follower<'_> {
 
     /// Claims our rank, and objects if something is wrong. The objection is not yet an error, because the round
     /// may be what a crash left behind.
-    fn claim(&self, opening: &Opening) -> Result<Option<Fault>, JoinError> {
+    fn claim(&self, opening: &Opening) -> Result<Option<Failure>, JoinError> {
         let (participant, leader) = (&self.attempt.participant, &opening.leader);
         if participant.rank == 0 {
-            return self.object(leader, Fault::Duplicate([leader.clone(), participant.clone()])).map(Some);
+            return self.object(leader, Failure::Duplicate([leader.clone(), participant.clone()])).map(Some);
         }
         let disagreement = opening.disagreement(participant, &self.attempt.terms);
-        let objection = disagreement.map(|fault| self.object(leader, fault)).transpose()?;
+        let objection = disagreement.map(|failure| self.object(leader, failure)).transpose()?;
         let candidate = objection.is_none().then(|| self.attempt.candidate(leader, self.member.clone()));
         let claim = Claim { participant: participant.clone(), candidate };
         match self.records.offer(Key::Claim(leader, participant.rank), &claim)? {
             Entry::Record(holder) if objection.is_none() => {
-                self.object(leader, Fault::Duplicate([holder.participant, claim.participant])).map(Some)
+                self.object(leader, Failure::Duplicate([holder.participant, claim.participant])).map(Some)
             }
             _ => Ok(objection),
         }
     }
 
-    fn object(&self, leader: &Participant, fault: Fault) -> Result<Fault, JoinError> {
-        let objection = Objection { fault, size: self.attempt.terms.size };
+    fn object(&self, leader: &Participant, failure: Failure) -> Result<Failure, JoinError> {
+        let objection = Objection { failure, size: self.attempt.terms.size };
         self.records.offer(Key::Objection(leader), &objection)?;
-        Ok(objection.fault)
+        Ok(objection.failure)
     }
 
     /// Gives up, which makes rank 0, if it lives, end the round and say who is missing.
@@ -123,7 +123,7 @@ impl Follower<'_> {
                     holder.map(|holder| format!(", with ({}, pid {}) as rank {rank}", holder.host_name, holder.pid));
                 Some(format!("a group of {size} had already formed here{}", holder.unwrap_or_default()))
             }
-            Verdict::Failed(fault) => Some(format!("the last attempt here had failed: {}", JoinError::from(fault))),
+            Verdict::Failed(failure) => Some(format!("the last attempt here had failed: {}", JoinError::from(failure))),
             Verdict::Superseded(_) => None,
         }
     }

@@ -7,7 +7,7 @@ use super::attempt::{Attempt, POLL_INTERVAL, random};
 use super::error::JoinError;
 use super::options::MAX_RANKS;
 use super::record_store::{Entry, Key, RecordStore, tampered};
-use super::records::{Candidate, Claim, Departure, Fault, Objection, Opening, Participant, Table, Verdict};
+use super::records::{Candidate, Claim, Departure, Failure, Objection, Opening, Participant, Table, Verdict};
 use crate::roster::{HostKey, Member};
 
 /// How long a round that is bound to fail stays open, so that ranks still on their way can be told why.
@@ -25,7 +25,7 @@ pub(super) fn lead(
     open_round(attempt, records)?;
     let round = Round { attempt, records, claims: vec![Claim { participant: leader.clone(), candidate }] };
     let verdict = round.decide(find_rival).inspect_err(|_| {
-        let _ = records.offer(Key::Verdict(leader), &Verdict::Failed(Fault::Abandoned(leader.clone())));
+        let _ = records.offer(Key::Verdict(leader), &Verdict::Failed(Failure::Abandoned(leader.clone())));
     })?;
     let standing = match records.offer(Key::Verdict(leader), &verdict)? {
         Entry::Absent => verdict,
@@ -34,7 +34,7 @@ pub(super) fn lead(
     };
     match standing {
         Verdict::Formed(table) => Ok(table),
-        Verdict::Failed(fault) => Err(fault.into()),
+        Verdict::Failed(failure) => Err(failure.into()),
         Verdict::Superseded(_) if attempt.is_cancelled() => Err(JoinError::Cancelled),
         // A second rank 0 took this round for that of a crashed run. Only this rank knows that there are two.
         Verdict::Superseded(successor) => Err(object_to_rival(attempt, records, &successor)?.into()),
@@ -46,10 +46,10 @@ pub(super) fn object_to_rival(
     attempt: &Attempt,
     records: &RecordStore,
     rival: &Participant,
-) -> Result<Fault, JoinError> {
-    let fault = Fault::Duplicate([attempt.participant.clone(), rival.clone()]);
-    records.offer(Key::Objection(rival), &Objection { fault: fault.clone(), size: attempt.terms.size })?;
-    Ok(fault)
+) -> Result<Failure, JoinError> {
+    let failure = Failure::Duplicate([attempt.participant.clone(), rival.clone()]);
+    records.offer(Key::Objection(rival), &Objection { failure: failure.clone(), size: attempt.terms.size })?;
+    Ok(failure)
 }
 
 /// Takes the first free round number, and ends the rounds before it, which sends their waiting ranks on to this one.
@@ -80,15 +80,16 @@ impl Round<'_> {
     fn decide(mut self, find_rival: &mut dyn FnMut() -> Option<Participant>) -> Result<Verdict, JoinError> {
         let (attempt, records, leader) = (self.attempt, self.records, &self.attempt.participant);
         let mut expected = attempt.terms.size;
-        let mut failure: Option<(Fault, Instant)> = None;
+        // After an objection: its reason, and until when the round stays open for ranks that have yet to come.
+        let mut pending_failure: Option<(Failure, Instant)> = None;
         loop {
             self.gather(expected)?;
             // A rank objects to the terms before it claims, so looking in this order misses no such objection.
-            if failure.is_none()
-                && let Some(Objection { fault, size }) = self.objection(find_rival)?
+            if pending_failure.is_none()
+                && let Some(Objection { failure, size }) = self.objection(find_rival)?
             {
                 expected = expected.max(size.min(MAX_RANKS));
-                failure = Some((fault, Instant::now() + GRACE));
+                pending_failure = Some((failure, Instant::now() + GRACE));
             }
             if let Entry::Record(verdict) = records.peek(Key::Verdict(leader))? {
                 return Ok(verdict);
@@ -96,9 +97,9 @@ impl Round<'_> {
             let departure = records.peek(Key::Departure(leader))?.record();
             let departure = departure.or_else(|| attempt.is_over().then(|| attempt.departure()));
             let complete = self.claims.len() == expected;
-            return match (&failure, departure) {
-                (Some((fault, end)), departure) if complete || departure.is_some() || *end <= Instant::now() => {
-                    Ok(Verdict::Failed(fault.clone()))
+            return match (&pending_failure, departure) {
+                (Some((failure, end)), departure) if complete || departure.is_some() || *end <= Instant::now() => {
+                    Ok(Verdict::Failed(failure.clone()))
                 }
                 (None, Some(departure)) => self.explain(departure).map(Verdict::Failed),
                 (None, None) if complete => self.table().map(Verdict::Formed),
@@ -127,19 +128,23 @@ impl Round<'_> {
         if filed.is_some() || self.claims.len() == size {
             return Ok(filed);
         }
-        Ok(find_rival().map(|rival| Objection { fault: Fault::Duplicate([leader.clone(), rival]), size }))
+        Ok(find_rival().map(|rival| Objection { failure: Failure::Duplicate([leader.clone(), rival]), size }))
     }
 
     /// A rank whose time ran out is not at fault while others are missing.
-    fn explain(&self, departure: Departure) -> Result<Fault, JoinError> {
-        let Some(waited) = departure.timed_out_after else { return Ok(Fault::Abandoned(departure.participant)) };
+    fn explain(&self, departure: Departure) -> Result<Failure, JoinError> {
+        let Some(waited) = departure.timed_out_after else { return Ok(Failure::Abandoned(departure.participant)) };
         let mut ranks = Vec::new();
         for rank in self.claims.len()..self.attempt.terms.size {
             if self.records.peek::<Claim>(Key::Claim(&self.attempt.participant, rank))?.is_absent() {
                 ranks.push(rank);
             }
         }
-        Ok(if ranks.is_empty() { Fault::Abandoned(departure.participant) } else { Fault::Missing { ranks, waited } })
+        Ok(if ranks.is_empty() {
+            Failure::Abandoned(departure.participant)
+        } else {
+            Failure::Missing { ranks, waited }
+        })
     }
 
     fn table(self) -> Result<Table, JoinError> {

@@ -61,8 +61,8 @@ pub struct Joined {
     pub roster: Arc<Roster>,
     /// Makes this rank's connections to the others.
     pub connector: Connector,
-    /// On rank 0 of a [`StoreLocation::Address`], the store. Keep it until every rank has returned from [`join`](super::join), which
-    /// a barrier shows.
+    /// On rank 0 of a [`StoreLocation::Address`], the store. Keep it until every rank has returned from
+    /// [`join`](super::join), which a barrier shows.
     pub server: Option<TcpStoreServer>,
 }
 

@@ -62,7 +62,7 @@ pub(super) struct Departure {
 /// A rank's notice that the round cannot succeed.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Objection {
-    pub fault: Fault,
+    pub failure: Failure,
     /// The objector's world size: so many ranks may want to hear the verdict.
     pub size: usize,
 }
@@ -71,7 +71,7 @@ pub(super) struct Objection {
 #[derive(Serialize, Deserialize)]
 pub(super) enum Verdict {
     Formed(Table),
-    Failed(Fault),
+    Failed(Failure),
     /// Another rank 0 has opened the next round.
     Superseded(Participant),
 }
@@ -87,9 +87,9 @@ pub(super) struct Table {
     pub members: Vec<Member>,
 }
 
-/// The failures that ranks tell each other.
+/// Why a round failed, as ranks tell it to each other.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) enum Fault {
+pub(super) enum Failure {
     Missing { ranks: Vec<usize>, waited: Duration },
     Abandoned(Participant),
     Duplicate([Participant; 2]),
@@ -106,7 +106,7 @@ pub(super) struct Presence {
 
 impl Opening {
     /// The first way in which `participant`'s terms differ from rank 0's.
-    pub fn disagreement(&self, participant: &Participant, terms: &Terms) -> Option<Fault> {
+    pub fn disagreement(&self, participant: &Participant, terms: &Terms) -> Option<Failure> {
         let sides = [&self.terms, terms];
         let fixed = [
             ("the allhands version", sides.map(|side| side.version.clone())),
@@ -115,7 +115,7 @@ impl Opening {
         let names = sides.into_iter().flat_map(|side| &side.agreed).map(|(name, _)| name.as_str());
         let agreed = names.map(|name| (name, sides.map(|side| side.value(name).to_owned())));
         let (setting, values) = fixed.into_iter().chain(agreed).find(|(_, [first, second])| first != second)?;
-        Some(Fault::Disagreement {
+        Some(Failure::Disagreement {
             setting: setting.into(),
             values,
             participants: [self.leader.clone(), participant.clone()],
@@ -135,18 +135,18 @@ impl fmt::Display for Participant {
     }
 }
 
-impl From<Fault> for JoinError {
-    fn from(fault: Fault) -> Self {
+impl From<Failure> for JoinError {
+    fn from(failure: Failure) -> Self {
         let describe = |participants: [Participant; 2]| participants.map(|participant| participant.to_string());
-        match fault {
-            Fault::Missing { ranks, waited } => Self::Missing { ranks, waited, hint: None },
-            Fault::Abandoned(participant) => {
+        match failure {
+            Failure::Missing { ranks, waited } => Self::Missing { ranks, waited, hint: None },
+            Failure::Abandoned(participant) => {
                 Self::Abandoned { rank: participant.rank, process: participant.to_string() }
             }
-            Fault::Duplicate(participants) => {
+            Failure::Duplicate(participants) => {
                 Self::Duplicate { rank: participants[0].rank, processes: describe(participants) }
             }
-            Fault::Disagreement { setting, values, participants } => Self::Disagreement {
+            Failure::Disagreement { setting, values, participants } => Self::Disagreement {
                 setting: plain_text(&setting),
                 rank: participants[1].rank,
                 values: Box::new(values.map(|value| plain_text(&value))),

@@ -11,7 +11,7 @@ use super::state::Watch;
 use crate::fault::Fault;
 
 /// How long a data link must be stuck to be suspected. In an outage, the watch's own link times out before.
-const SUSPICION_TIME: Duration = Duration::from_millis(5500);
+const STUCK_TIME: Duration = Duration::from_millis(5500);
 /// By how much the times of a stuck link may be off, since they are only checked now and then.
 const CHECK_TIME: Duration = Duration::from_millis(500);
 
@@ -31,7 +31,7 @@ impl Watch {
                 let since = self.outages.back_off_end(peer, since, earliest_try).map_or(since, |end| end.max(since));
                 if last_try.saturating_duration_since(since) >= limit {
                     self.fail_groups(vec![id], Fault::BlackHole { from, to });
-                } else if now.saturating_duration_since(since) >= SUSPICION_TIME {
+                } else if now.saturating_duration_since(since) >= STUCK_TIME {
                     suspected.insert(peer);
                 }
             }

@@ -48,7 +48,7 @@ pub enum Loss {
     Closed,
     /// The peer, or something on the way, reset the link.
     Reset,
-    /// The peer's host answered nothing. On a link that was for this long; a dial gives zero.
+    /// The peer's host answered nothing: for this long on a link that was open, and for zero on a dial.
     Silent(Duration),
     /// The peer's host refused the dial, or another process has its port.
     Refused,
@@ -79,8 +79,9 @@ pub struct StuckLink {
 
 /// What the watch wants done.
 pub enum Action {
-    /// Make a link to this rank, then call [`Watch::link_opened`](super::Watch::link_opened) or [`Watch::link_lost`](super::Watch::link_lost). Wait for its host for
-    /// [`DIAL_TIMEOUT`](super::DIAL_TIMEOUT), and call [`Watch::host_answered`](super::Watch::host_answered) if that answers before the link is up.
+    /// Make a link to this rank, then call [`link_opened`](super::Watch::link_opened) or
+    /// [`link_lost`](super::Watch::link_lost). Wait for its host for [`DIAL_TIMEOUT`](super::DIAL_TIMEOUT), and call
+    /// [`host_answered`](super::Watch::host_answered) if that answers before the link is up.
     Dial(usize),
     /// Send a message on the links to these ranks.
     Send(Vec<usize>, Message),

@@ -21,6 +21,7 @@ const KEPT_CLOSED: usize = 64;
 /// A group with no more members left than this may be too few to carry a flood, if the rest of the job is leaving.
 const FEW_MEMBERS: usize = 16;
 
+/// How many calls a rank finished, if the last of them was `last`.
 fn calls_through(last: Option<Stamp>) -> u64 {
     last.map_or(0, |stamp| stamp.number.saturating_add(1))
 }
@@ -189,13 +190,17 @@ impl Watch {
         fault: Fault,
     ) {
         let is_fresh = self.is_fresh(origin);
+        // No real fault ends more than two groups: those whose members differ.
         ids.truncate(2);
         ids.retain(|&id| is_fresh || self.group(id).is_some());
         let mut news = ids.clone();
         news.retain(|&id| {
             let known = &mut self.groups.record(id).fault;
             let is_news = known.as_ref().is_none_or(|known| fault.first_failed_call() < known.first_failed_call());
-            is_news.then(|| *known = Some(fault.clone())).is_some()
+            if is_news {
+                *known = Some(fault.clone());
+            }
+            is_news
         });
         if !news.is_empty() {
             self.flood_about(&news, source, Message::Failed { origin, groups: ids, fault: fault.clone() });

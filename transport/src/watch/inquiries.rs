@@ -15,6 +15,8 @@ use crate::membership::Membership;
 const MOST_ASKED_DIRECTLY: usize = 64;
 /// How long a census may be held open to learn whether a suspected member is dead.
 const LONGEST_CENSUS: Duration = Duration::from_secs(6);
+/// How many ranks may pass an answer on.
+const MOST_HOPS: u8 = 64;
 
 impl Watch {
     /// Whether `peer` has yet to answer a probe about the group of this identity.
@@ -106,7 +108,7 @@ impl Watch {
             (None, _) => Whereabouts::Outside,
         };
         let is_sound = self.group(group).is_some_and(|group| group.fault().is_none());
-        Answer { from: self.rank, to, hops_left: 64, group, whereabouts, is_sound, forming: None }
+        Answer { from: self.rank, to, hops_left: MOST_HOPS, group, whereabouts, is_sound, forming: None }
     }
 
     pub(super) fn take_answer(&mut self, mut answer: Answer, now: Instant) {

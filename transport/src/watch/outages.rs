@@ -27,6 +27,7 @@ const REFUSAL_TIME: Duration = Duration::from_millis(200);
 const PAUSE_AFTER_RESET: Duration = Duration::from_millis(20);
 /// The pause before a peer that could not yet be given up is looked at again.
 const RECHECK_PAUSE: Duration = Duration::from_millis(100);
+
 impl Watch {
     /// For how long the host at the other end of a link may answer nothing before that is a [`Loss::Silent`].
     pub fn link_timeout(&self) -> Duration {

@@ -25,7 +25,8 @@ impl Watch {
     pub(super) fn set_own_suspicion(&mut self, rank: usize, subject: Subject, stage: Stage, now: Instant) {
         let known = self.suspicions.0.get(&(rank, self.rank, subject)).map(|&(entry, _)| entry);
         let is_open = known.is_some_and(|entry| entry.stage != Stage::Ended);
-        if is_open == (stage == Stage::Ended) {
+        let is_change = if stage == Stage::Ended { is_open } else { !is_open };
+        if is_change {
             let serial = known.map_or(0, |entry| entry.serial.saturating_add(u64::from(!is_open)));
             self.merge_suspicions(None, vec![Suspicion { rank, witness: self.rank, subject, serial, stage }], now);
         }
@@ -41,7 +42,7 @@ impl Watch {
         self.objection_time(peer).is_some()
     }
 
-    /// Whether it is still open if `peer` lives, so that nothing else should be blamed yet.
+    /// Whether `peer` is not yet known to be either alive or dead, so that nothing else should be blamed yet.
     pub(super) fn is_in_doubt(&self, peer: usize, now: Instant) -> bool {
         self.outages.has(peer) && !self.has_objected(peer)
             || self.suspicions.suspects(Duration::ZERO, now).any(|rank| rank == peer)

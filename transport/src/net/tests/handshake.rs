@@ -16,21 +16,21 @@ struct Exchange {
     ends: [Handshake; 2],
     bindings: [&'static [u8]; 2],
     /// Everything sent, in order.
-    socket: Vec<u8>,
+    sent: Vec<u8>,
 }
 
 impl Exchange {
     fn new(request: Request, secret: &[u8]) -> Self {
         let dialler = Handshake::dial(&Key::new(secret), request, false, [1; 32]);
-        Self { ends: [dialler, acceptor([2; 32])], bindings: [&[]; 2], socket: Vec::new() }
+        Self { ends: [dialler, acceptor([2; 32])], bindings: [&[]; 2], sent: Vec::new() }
     }
 
     /// Passes bytes one at a time through `change`, and gives the last thing that each end concluded.
     fn run(&mut self, change: impl Fn(usize, u8) -> u8) -> [Ending; 2] {
         let mut endings = [None, None];
         while let Some(sender) = self.ends.iter().position(|end| !end.unsent().is_empty()) {
-            let byte = change(self.socket.len(), self.ends[sender].unsent()[0]);
-            self.socket.push(byte);
+            let byte = change(self.sent.len(), self.ends[sender].unsent()[0]);
+            self.sent.push(byte);
             let receiver = 1 - sender;
             self.ends[sender].mark_sent(1);
             if self.ends[receiver].wanted_bytes() > 0 {
@@ -62,8 +62,8 @@ fn both(error: HandshakeError) -> [Ending; 2] {
 fn four_messages_prove_both_ends_without_showing_the_secret() {
     let mut exchange = Exchange::new(REQUEST, SECRET);
     assert_eq!(exchange.run_unchanged(), [Some(Ok(Step::Admitted)), Some(Ok(Step::Proven(REQUEST)))]);
-    assert_eq!(exchange.socket.len(), 4 * MESSAGE_BYTES);
-    assert!(!exchange.socket.windows(8).any(|window| window == &SECRET[..8]));
+    assert_eq!(exchange.sent.len(), 4 * MESSAGE_BYTES);
+    assert!(!exchange.sent.windows(8).any(|window| window == &SECRET[..8]));
 }
 
 #[test]
@@ -107,7 +107,7 @@ fn a_change_to_any_byte_stops_admission() {
 fn a_recorded_proof_is_useless() {
     let mut recorded = Exchange::new(REQUEST, SECRET);
     recorded.run_unchanged();
-    let messages: Vec<_> = recorded.socket.chunks(MESSAGE_BYTES).collect();
+    let messages: Vec<_> = recorded.sent.chunks(MESSAGE_BYTES).collect();
     let mut acceptor = acceptor([3; 32]);
     assert_eq!(acceptor.receive(messages[0]), Ok(Some(Step::Greeted)));
     acceptor.bind(&[]);
@@ -131,7 +131,7 @@ proptest! {
     ) {
         let mut recorded = Exchange::new(REQUEST, SECRET);
         recorded.run_unchanged();
-        let mut input: Vec<u8> = recorded.socket.chunks(MESSAGE_BYTES).step_by(2).flatten().copied().collect();
+        let mut input: Vec<u8> = recorded.sent.chunks(MESSAGE_BYTES).step_by(2).flatten().copied().collect();
         input.splice(valid_bytes.., noise);
         let mut acceptor = acceptor([2; 32]);
         for piece in input.chunks(piece_bytes) {
