@@ -66,8 +66,9 @@ const FILL_THE_TABLE: Step = |rank| {
     files.truncate(files.len() - rank.number);
     files.leak();
     if rank.number == 0 {
-        // The loser of two dials that crossed may be closed only now, and must not make room.
-        set_limit(libc::RLIMIT_NOFILE, 3);
+        // The loser of two dials that crossed may be closed only now, and must not make room. Descriptors 0 to 3
+        // are the standard streams and the line to the test, which stay open.
+        set_limit(libc::RLIMIT_NOFILE, 4);
     }
     Ok(())
 };
