@@ -9,7 +9,7 @@ use half::{bf16, f16};
 
 use super::interface::{Body, Instructions};
 use super::term::Term;
-use super::vector::{Float, Holds, Vector};
+use super::vector::{Float, Holds, Vector, pair_arithmetic};
 
 pub(super) struct Neon;
 
@@ -35,32 +35,7 @@ macro_rules! vector {
         $equal:ident, within: $within:ident, words: $words:ident, select: $select:ident
     ) => {
         impl Vector for [$register; 2] {
-            type Float = $float;
-            const COUNT: usize = size_of::<Self>() / size_of::<$float>();
-
-            #[inline(always)]
-            unsafe fn splat(value: $float) -> Self {
-                // SAFETY: the caller vouches for the processor.
-                unsafe { [$splat(value); 2] }
-            }
-
-            #[inline(always)]
-            unsafe fn add(self, other: Self) -> Self {
-                // SAFETY: the caller vouches for the processor.
-                unsafe { both!(half => $add(self[half], other[half])) }
-            }
-
-            #[inline(always)]
-            unsafe fn multiply(self, other: Self) -> Self {
-                // SAFETY: the caller vouches for the processor.
-                unsafe { both!(half => $multiply(self[half], other[half])) }
-            }
-
-            #[inline(always)]
-            unsafe fn divide(self, other: Self) -> Self {
-                // SAFETY: the caller vouches for the processor.
-                unsafe { both!(half => $divide(self[half], other[half])) }
-            }
+            pair_arithmetic!($float, $splat, $add, $multiply, $divide);
 
             /// Unlike x86's, `fmin` and `fmax` already let NaN win and tell the zeros apart.
             #[inline(always)]

@@ -40,6 +40,41 @@ pub(super) trait Vector: Copy {
     unsafe fn canonical(self) -> Self;
 }
 
+/// The part of a [`Vector`] for a pair of registers that is alike in every instruction set, given its intrinsics.
+#[cfg(any(target_arch = "aarch64", target_arch = "x86_64"))]
+macro_rules! pair_arithmetic {
+    ($float:ty, $splat:ident, $add:ident, $multiply:ident, $divide:ident) => {
+        type Float = $float;
+        const COUNT: usize = size_of::<Self>() / size_of::<$float>();
+
+        #[inline(always)]
+        unsafe fn splat(value: $float) -> Self {
+            // SAFETY: the caller vouches for the processor.
+            unsafe { [$splat(value); 2] }
+        }
+
+        #[inline(always)]
+        unsafe fn add(self, other: Self) -> Self {
+            // SAFETY: the caller vouches for the processor.
+            unsafe { both!(half => $add(self[half], other[half])) }
+        }
+
+        #[inline(always)]
+        unsafe fn multiply(self, other: Self) -> Self {
+            // SAFETY: the caller vouches for the processor.
+            unsafe { both!(half => $multiply(self[half], other[half])) }
+        }
+
+        #[inline(always)]
+        unsafe fn divide(self, other: Self) -> Self {
+            // SAFETY: the caller vouches for the processor.
+            unsafe { both!(half => $divide(self[half], other[half])) }
+        }
+    };
+}
+#[cfg(any(target_arch = "aarch64", target_arch = "x86_64"))]
+pub(super) use pair_arithmetic;
+
 /// A vector that can be moved from and to `COUNT` elements `E`, which need not be aligned.
 pub(super) trait Holds<E: Element>: Vector<Float = E::Float> {
     /// May shuffle the elements, if `store` puts them back.
