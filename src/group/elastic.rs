@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, SystemTime};
 
 use allhands_algorithms::CostModel;
@@ -11,7 +10,6 @@ use allhands_transport::rendezvous::{Joined, StoreLocation};
 
 use super::builder::Builder;
 use super::joining::{Config, explain_change};
-use crate::error::Reporter;
 use crate::{Error, ErrorKind, Group, Op, Result};
 
 /// How long an epoch's first barriers wait while nothing moves. All its ranks have just been heard from.
@@ -161,12 +159,7 @@ impl Elastic {
     #[doc(hidden)]
     pub fn has_failed(&self) -> bool {
         let context = &self.group.driver.context;
-        let is_failed = |group: &Reporter| {
-            group.names.membership.fault().is_some_and(|fault| group.names.describe(&fault).is_recoverable())
-        };
-        !context.is_inherited()
-            && (context.runtime.has_met_recoverable_error.load(SeqCst)
-                || context.runtime.users_groups().iter().any(is_failed))
+        !context.is_inherited() && context.runtime.has_recoverable_failure()
     }
 
     fn abort_all(&self, reason: &str) {

@@ -53,9 +53,8 @@ impl Group {
         // Rank 0 gets a link from every rank, and must not run out of descriptors for the sake of their stripes.
         let settings = Settings { streams: Some(1), flight_recorder: None, timing: false, ..settings.clone() };
         let group = self.with_timeout(timeout).derive(&Vec::from_iter(0..self.size()), settings, Purpose::Internal)?;
-        let id = group.driver.context.membership().id();
         let exporter = Exporter::start(group, &context.reporter.names, backlog.clone(), directory)?;
-        runtime.close_internal_with(id, || exporter.finish());
+        runtime.close_internal_with(|| exporter.finish());
         Ok(())
     }
 }

@@ -9,7 +9,7 @@ use allhands_transport::{Fault, Membership, fork};
 
 use super::detached::Detached;
 use super::failure::FirstError;
-use super::runtime::Runtime;
+use super::runtime::{Purpose, Runtime};
 use crate::callback::Source;
 use crate::error::{Names, Reporter};
 use crate::insight::Meter;
@@ -19,14 +19,6 @@ use crate::{Error, ErrorKind, Result, unwind};
 
 /// How often a waiting caller asks whether it has been interrupted.
 pub(super) const INTERRUPT_INTERVAL: Duration = Duration::from_millis(100);
-
-/// Whom a group is for.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Purpose {
-    User,
-    /// It carries the timeline. It is not on the timeline itself, and it is closed after the last user's group.
-    Internal,
-}
 
 /// One rank's state in one group, apart from the calls that are under way.
 pub(crate) struct Context {

@@ -14,12 +14,11 @@ use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
 use super::closing::{self, Closing, Step};
 use super::collectives::Collectives;
-use super::context::{Context, INTERRUPT_INTERVAL, Purpose};
+use super::context::{Context, INTERRUPT_INTERVAL};
 use super::idle::IdleTimer;
 use super::inspector::Inspector;
 use super::messages::Messages;
-use super::runtime::IS_EXITING;
-use super::runtime::Runtime;
+use super::runtime::{IS_EXITING, Purpose, Runtime};
 use super::worker::{Need, Serve};
 use crate::collective::{Call, Caller, Counters, Engine, Planner};
 use crate::completion::{Completion, Received};
@@ -64,7 +63,7 @@ impl Driver {
         let (caller, engine) = (planner.caller, Engine::new(mesh, planner, settings, reporter.clone()));
         let cache_counters = engine.cache.counters();
         let staging = device::Options::new(settings, cache_counters.pinned_bytes.clone());
-        runtime.add(reporter.clone());
+        runtime.add(reporter.clone(), purpose);
         let driver = Arc::new(Self {
             caller,
             collectives: Collectives::new(context.clone(), engine),

@@ -39,7 +39,6 @@ mod sync {
 
 #[cfg(test)]
 pub(crate) use self::closing::{Closing, Step};
-pub(crate) use self::context::Purpose;
 pub(crate) use self::driver::Driver;
 pub(crate) use self::exit::close_at_exit;
-pub(crate) use self::runtime::{Hooks, Interrupt, Runtime};
+pub(crate) use self::runtime::{Hooks, Interrupt, Purpose, Runtime};

@@ -36,6 +36,14 @@ pub(crate) struct Hooks {
     pub foreign_pool: Option<Arc<dyn ForeignPool>>,
 }
 
+/// Whom a group is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    User,
+    /// It carries the timeline. It is not on the timeline itself, and it is closed after the last user's group.
+    Internal,
+}
+
 /// Lives from the first group's forming to the last one's close.
 pub(crate) struct Runtime {
     pub endpoint: Arc<Endpoint>,
@@ -44,14 +52,15 @@ pub(crate) struct Runtime {
     pub interrupt: Interrupt,
     /// See [`Builder::reentrant_interrupt`](crate::Builder::reentrant_interrupt).
     pub is_interrupt_reentrant: bool,
-    /// For each rank of the roster, how many cores it can count on; and whether this one has none to itself.
+    /// For each rank of the roster, how many cores it can count on.
     pub core_shares: Vec<usize>,
+    /// Whether this rank has no core to itself.
     pub crowded: bool,
     pub pool: Arc<ThreadPool>,
     /// What the groups have noted for the timeline, if there is one.
     pub backlog: Option<Arc<Backlog>>,
-    /// Whether a user's call has, on any group. That group may have closed since.
-    pub has_met_recoverable_error: AtomicBool,
+    /// Set once a call on any of the user's groups has met a recoverable error. It outlasts that group's close.
+    pub(super) has_met_recoverable_error: AtomicBool,
     pub(super) worker: Worker,
     groups: Mutex<OpenGroups>,
 }
@@ -59,10 +68,8 @@ pub(crate) struct Runtime {
 #[derive(Default)]
 struct OpenGroups {
     /// The groups that have yet to finish closing.
-    all: Vec<Reporter>,
-    /// The identity of the one group that the library has for itself.
-    internal: Option<u128>,
-    /// What closes that.
+    all: Vec<(Reporter, Purpose)>,
+    /// What closes the internal one, if there is one.
     close_internal: Option<Box<dyn FnOnce() + Send>>,
 }
 
@@ -106,17 +113,24 @@ impl Runtime {
         waker(&self.worker)
     }
 
-    /// Has `close` called when the library's own group is the only one left, which `close` must then close.
-    pub fn close_internal_with(&self, group: u128, close: impl FnOnce() + Send + 'static) {
-        let mut groups = self.groups.lock();
-        groups.internal = Some(group);
-        groups.close_internal = Some(Box::new(close));
+    /// Has `close` called when the internal group is the only one left, which `close` must then close.
+    pub fn close_internal_with(&self, close: impl FnOnce() + Send + 'static) {
+        self.groups.lock().close_internal = Some(Box::new(close));
     }
 
-    /// The groups that have yet to finish closing, but for the library's own.
+    /// The user's groups that have yet to finish closing.
     pub fn users_groups(&self) -> Vec<Reporter> {
         let groups = self.groups.lock();
-        groups.all.iter().filter(|open| Some(open.names.membership.id()) != groups.internal).cloned().collect()
+        groups.all.iter().filter(|(_, purpose)| *purpose == Purpose::User).map(|(group, _)| group.clone()).collect()
+    }
+
+    /// Whether any of the user's groups has failed in a way that [is recoverable](Error::is_recoverable): one that is
+    /// open, whether or not a call has noticed, or one that was closed after a call had.
+    pub fn has_recoverable_failure(&self) -> bool {
+        let has_failed = |Reporter { names, .. }: &Reporter| {
+            names.membership.fault().is_some_and(|fault| names.describe(&fault).is_recoverable())
+        };
+        self.has_met_recoverable_error.load(SeqCst) || self.users_groups().iter().any(has_failed)
     }
 
     /// Makes the mesh of one of a group's lanes, with `window_bytes` of staging memory.
@@ -137,24 +151,23 @@ impl Runtime {
         self.endpoint.mesh(group, lane, MeshOptions { window_bytes, pool: self.pool.clone(), streams })
     }
 
-    pub(super) fn add(&self, group: Reporter) {
-        self.groups.lock().all.push(group);
+    pub(super) fn add(&self, group: Reporter, purpose: Purpose) {
+        self.groups.lock().all.push((group, purpose));
     }
 
     /// `group` and then its subgroups that are still forming, or nothing if `group` has finished closing.
     pub(super) fn with_forming_children(&self, group: &Arc<Membership>) -> Vec<Reporter> {
         let groups = self.groups.lock();
-        let Some(parent) = groups.all.iter().find(|open| Arc::ptr_eq(&open.names.membership, group)) else {
-            return Vec::new();
-        };
-        let children = groups.all.iter().filter(|open| open.names.membership.is_forming_from(group));
+        let all = || groups.all.iter().map(|(open, _)| open);
+        let Some(parent) = all().find(|open| Arc::ptr_eq(&open.names.membership, group)) else { return Vec::new() };
+        let children = all().filter(|open| open.names.membership.is_forming_from(group));
         std::iter::once(parent).chain(children).cloned().collect()
     }
 
     /// Forgets a group that has closed. After the last one, this rank leaves the job.
     pub(super) fn remove(&self, group: &Arc<Membership>) {
         let mut groups = self.groups.lock();
-        groups.all.retain(|open| !Arc::ptr_eq(&open.names.membership, group));
+        groups.all.retain(|(open, _)| !Arc::ptr_eq(&open.names.membership, group));
         let left = groups.all.len();
         let close_internal = groups.close_internal.take_if(|_| left <= 1);
         drop(groups);
