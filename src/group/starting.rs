@@ -81,13 +81,6 @@ impl Group {
         })
     }
 
-    /// Waits for the collectives that have been started so far, whose errors stay theirs. In a
-    /// [reentrant hook](crate::Builder::reentrant_interrupt), the call that was interrupted is among them.
-    #[doc(hidden)]
-    pub fn finish_started(&self) -> crate::Result<()> {
-        self.driver.finish_started()
-    }
-
     /// Starts [`scan`](Self::scan).
     pub fn start_scan<B: BufferMut + Send + 'static>(&self, buffer: B, op: impl Into<Reduction>) -> Started<B> {
         self.start(buffer, |caller, buffer| {
@@ -217,6 +210,13 @@ impl Group {
     /// Starts [`barrier`](Self::barrier).
     pub fn start_barrier(&self) -> Started<()> {
         self.start((), |caller, ()| Ok(caller.barrier()))
+    }
+
+    /// Waits for the collectives that have been started so far, whose errors stay theirs. In a
+    /// [reentrant hook](crate::Builder::reentrant_interrupt), the call that was interrupted is among them.
+    #[doc(hidden)]
+    pub fn finish_started(&self) -> crate::Result<()> {
+        self.driver.finish_started()
     }
 
     fn start<B: Send + 'static>(

@@ -64,9 +64,7 @@ impl Collectives {
             None => self.context.check_not_in_callback("make a blocking call").map(|()| self.await_turn())?,
         };
         let Some(Some(execution)) = turn.engine() else { return Err(self.context.closed_error()) };
-        for _ in 0..self.handover.outstanding() {
-            self.finish_next(execution, None);
-        }
+        self.finish_outstanding(execution);
         let (engine, mut backoff) = (&mut execution.engine, Backoff::new(self.context.runtime.crowded));
         let mut task = self.begin(engine, call, timeout)?;
         self.drive(engine, &mut task, call, &mut backoff, None).map(drop)
@@ -148,7 +146,7 @@ impl Collectives {
         self.context.check_open()?;
         self.context.check_not_in_callback("wait for a call")?;
         if let Some(Some(execution)) = self.await_turn().engine() {
-            (0..self.handover.outstanding()).for_each(|_| _ = self.finish_next(execution, None));
+            self.finish_outstanding(execution);
         }
         Ok(())
     }
@@ -205,6 +203,15 @@ impl Collectives {
                 self.context.poll_interrupt();
             }
         })
+    }
+
+    /// Runs the started calls that are outstanding now. Those that other threads start meanwhile are left, so that they
+    /// cannot keep this one here for ever.
+    #[inline(always)]
+    fn finish_outstanding(&self, execution: &mut Execution) {
+        for _ in 0..self.handover.outstanding() {
+            self.finish_next(execution, None);
+        }
     }
 
     /// Runs the oldest started call until it ends or `deadline` comes, and says whether there was one and it ended.
