@@ -17,7 +17,7 @@ use crate::insight::{CacheStats, add};
 use crate::signature::Signature;
 use crate::{Error, Result};
 
-/// The lock on the staging memory. A call takes its guard from thread to thread, which rules out the usual mutexes.
+/// The lock on the group's [`Buffers`]. A call takes its guard from thread to thread, which rules out the usual mutexes.
 /// Only the thread that has the engine takes it, so nobody ever spins.
 type RawMutex = spin::mutex::SpinMutex<()>;
 type Mutex<T> = lock_api::Mutex<RawMutex, T>;
@@ -29,7 +29,7 @@ pub(crate) struct Cache {
     capacity: usize,
     /// The place of the last entry found. A training loop's next call is usually the same again.
     latest: usize,
-    staging: Arc<Mutex<Staging>>,
+    buffers: Arc<Mutex<Buffers>>,
     counters: Arc<Counters>,
 }
 
@@ -55,15 +55,15 @@ struct Key {
 /// section.
 pub(crate) struct Entry {
     algorithm: Program,
-    mutex: Arc<Mutex<Staging>>,
+    mutex: Arc<Mutex<Buffers>>,
 }
 
-/// An entry's hold on the group's staging memory. It may move between threads along with its call.
-pub(crate) struct Guard(ArcMutexGuard<RawMutex, Staging>);
+/// An entry's hold on the group's buffers. It may move between threads along with its call.
+pub(crate) struct Guard(ArcMutexGuard<RawMutex, Buffers>);
 
-/// A group's staging memory, allocated on first use.
+/// The memory that all of a group's entries share, allocated on first use.
 #[derive(Default)]
-struct Staging {
+struct Buffers {
     /// A mapping, so that freeing it gives its pages back to the system.
     scratch: Option<MmapMut>,
     pinned: PinnedBuffers,
@@ -84,8 +84,8 @@ pub(crate) struct Counters {
 impl Cache {
     pub fn new(capacity: usize) -> Self {
         let counters = Arc::<Counters>::default();
-        let staging = Arc::new(Mutex::new(Staging { counters: counters.clone(), ..Staging::default() }));
-        Self { items: Vec::new(), places: HashMap::new(), capacity: capacity.max(1), latest: 0, staging, counters }
+        let buffers = Arc::new(Mutex::new(Buffers { counters: counters.clone(), ..Buffers::default() }));
+        Self { items: Vec::new(), places: HashMap::new(), capacity: capacity.max(1), latest: 0, buffers, counters }
     }
 
     pub fn counters(&self) -> Arc<Counters> {
@@ -122,13 +122,13 @@ impl Cache {
 
     /// Frees the scratch memory, between calls. Pinned memory stays, since unpinning waits for the whole device.
     pub fn trim(&mut self) {
-        self.staging.lock().scratch = None;
+        self.buffers.lock().scratch = None;
         self.counters.plain_bytes.store(0, Relaxed);
     }
 
     #[cold]
     fn insert(&mut self, key: Key, algorithm: Program) -> usize {
-        let item = Item { key, entry: Entry { algorithm, mutex: self.staging.clone() }, last_use: 0 };
+        let item = Item { key, entry: Entry { algorithm, mutex: self.buffers.clone() }, last_use: 0 };
         let oldest = (0..self.items.len()).min_by_key(|&place| self.items[place].last_use);
         let place = match oldest.filter(|_| self.items.len() == self.capacity) {
             Some(place) => {
@@ -167,7 +167,7 @@ impl Entry {
 impl Guard {
     /// At least `bytes` of plain memory for partial results. It is valid while the guard lives.
     pub fn scratch_buffer(&mut self, bytes: usize) -> Result<Run> {
-        let Staging { scratch, counters, .. } = &mut *self.0;
+        let Buffers { scratch, counters, .. } = &mut *self.0;
         if scratch.as_ref().map_or(0, |scratch| scratch.len()) < bytes {
             let refused = |error| Error::system(&format!("allocate {bytes} bytes of scratch memory"), &error);
             *scratch = None;

@@ -24,9 +24,15 @@ impl Caller {
         Call::new(Collective::Barrier, nothing.clone(), nothing, None, 0, Division::Sliced(0))
     }
 
-    /// An allreduce or a scan. In place, `input` and `output` are the same.
+    /// In place, `input` and `output` are the same.
     #[inline]
-    pub fn fold(self, collective: Collective, input: View, output: View, reduction: Reduction) -> Result<Call> {
+    pub fn all_reduce_or_scan(
+        self,
+        collective: Collective,
+        input: View,
+        output: View,
+        reduction: Reduction,
+    ) -> Result<Call> {
         if collective == Collective::Scan && reduction.op() == Some(Op::Avg) {
             return Err(Error::invalid("scan: avg is not defined for a scan; take the sum and divide by rank + 1"));
         }
@@ -78,9 +84,9 @@ impl Caller {
         self.check(Call::new(Collective::Reduce, input, output, Some(reduction), root, division))
     }
 
-    /// An allgather or a reduce-scatter.
+    /// With a `reduction` it is a reduce-scatter. With `counts`, blocks may differ in size.
     #[inline]
-    pub fn share(
+    pub fn all_gather_or_reduce_scatter(
         self,
         input: View,
         output: View,
@@ -98,8 +104,8 @@ impl Caller {
         self.check(Call::new(collective, input, output, reduction, 0, division))
     }
 
-    /// A gather or a scatter, between each rank's `own` block and the root's `whole`. Only the root reads `counts`.
-    pub fn fan(
+    /// The data moves between each rank's `own` block and the root's `whole`. Only the root reads `counts`.
+    pub fn gather_or_scatter(
         self,
         collective: Collective,
         own: View,

@@ -58,8 +58,8 @@ pub(crate) enum Status {
 impl Engine {
     pub fn new(mesh: Mesh, planner: Planner, settings: &Settings, reporter: Reporter) -> Self {
         let (cache, membership) = (Cache::new(settings.cache_entries), reporter.names.membership.clone());
-        let staging = device::Options::new(settings, cache.counters().pinned_bytes.clone());
-        let runners = Runners::new(staging, membership.rank());
+        let device_options = device::Options::new(settings, cache.counters().pinned_bytes.clone());
+        let runners = Runners::new(device_options, membership.rank());
         let awaited = Vec::with_capacity(membership.members().len());
         Self { runners, mesh, cache, planner, reporter, membership, awaited, is_unconfirmed: false }
     }

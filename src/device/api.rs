@@ -39,7 +39,7 @@ pub(crate) struct Status(pub c_uint);
 /// A `CUcontext`. Any thread may use this handle and the two below, so they are kept as numbers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(transparent)]
-pub(crate) struct Context(pub usize);
+pub(crate) struct RawContext(pub usize);
 
 /// A `CUstream`.
 #[derive(Clone, Copy, Debug, Default)]
@@ -115,13 +115,13 @@ functions! {
     fn cuDeviceGetCount(count: *mut c_int);
     fn cuDeviceGet(device: *mut c_int, ordinal: c_int);
     fn cuDeviceCanAccessPeer(can: *mut c_int, device: c_int, peer: c_int);
-    fn cuDevicePrimaryCtxRetain(context: *mut Context, device: c_int);
+    fn cuDevicePrimaryCtxRetain(context: *mut RawContext, device: c_int);
 
-    fn cuCtxGetCurrent(context: *mut Context);
-    fn cuCtxSetCurrent(context: Context);
-    fn cuCtxPushCurrent_v2(context: Context);
-    fn cuCtxPopCurrent_v2(context: *mut Context);
-    fn cuCtxEnablePeerAccess(peer: Context, flags: c_uint);
+    fn cuCtxGetCurrent(context: *mut RawContext);
+    fn cuCtxSetCurrent(context: RawContext);
+    fn cuCtxPushCurrent_v2(context: RawContext);
+    fn cuCtxPopCurrent_v2(context: *mut RawContext);
+    fn cuCtxEnablePeerAccess(peer: RawContext, flags: c_uint);
     fn cuCtxGetStreamPriorityRange(lowest: *mut c_int, highest: *mut c_int);
     fn cuThreadExchangeStreamCaptureMode(mode: *mut c_uint);
 
@@ -143,7 +143,7 @@ functions! {
     fn cuMemcpyHtoDAsync_v2(to: DeviceAddress, from: *const u8, bytes: usize, stream: Stream);
     fn cuMemcpy2DAsync_v2(copy: *const Copy2D, stream: Stream);
     fn cuMemcpyPeerAsync(
-        to: DeviceAddress, reader: Context, from: DeviceAddress, owner: Context, bytes: usize, stream: Stream
+        to: DeviceAddress, reader: RawContext, from: DeviceAddress, owner: RawContext, bytes: usize, stream: Stream
     );
 }
 

@@ -6,14 +6,14 @@
 use std::ffi::{c_int, c_uint};
 use std::sync::OnceLock;
 
-use super::api::{self, Api, Context, Library, RawEvent, Status, Stream, device_error};
+use super::api::{self, Api, Library, RawContext, RawEvent, Status, Stream, device_error};
 use crate::{Error, Result};
 
 /// A device and its primary context, which is retained for the life of the process.
 #[derive(Clone, Copy)]
 pub(crate) struct Device {
     pub ordinal: usize,
-    pub context: Context,
+    pub context: RawContext,
     handle: c_int,
     api: &'static Api,
 }
@@ -48,7 +48,7 @@ impl Device {
         if let Some(&device) = opened.get() {
             return Ok(device);
         }
-        let mut device = Self { ordinal, context: Context::default(), handle: 0, api };
+        let mut device = Self { ordinal, context: RawContext::default(), handle: 0, api };
         // SAFETY: the driver has started, and both results are written to a local.
         let status = unsafe {
             (api.cuDeviceGet(&mut device.handle, ordinal as c_int))
@@ -128,7 +128,7 @@ impl Drop for ContextGuard {
         // SAFETY: these undo the two calls of `Device::enter`, on the same thread.
         unsafe {
             self.api.cuThreadExchangeStreamCaptureMode(&mut self.previous_capture_mode);
-            self.api.cuCtxPopCurrent_v2(&mut Context::default());
+            self.api.cuCtxPopCurrent_v2(&mut RawContext::default());
         }
     }
 }
@@ -166,7 +166,7 @@ impl Drop for Event {
 
 /// Drops `value`, and then gives this thread its current context back: cudarc's slices bind their own when dropped.
 pub(crate) fn drop_keeping_context<T>(value: T) {
-    let mut context = Context::default();
+    let mut context = RawContext::default();
     // SAFETY: the result is written to a local.
     let library =
         Library::loaded().filter(|library| unsafe { library.api.cuCtxGetCurrent(&mut context) } == Status::SUCCESS);

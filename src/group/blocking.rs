@@ -24,7 +24,7 @@ impl Group {
     #[inline]
     pub fn all_reduce(&self, buffer: &mut (impl BufferMut + ?Sized), op: impl Into<Reduction>) -> Result<()> {
         let view = buffer.view_mut();
-        self.run(self.caller().fold(Collective::AllReduce, view.clone(), view, op.into()))
+        self.run(self.caller().all_reduce_or_scan(Collective::AllReduce, view.clone(), view, op.into()))
     }
 
     /// As [`all_reduce`](Self::all_reduce), from `input` into an `output` of the same length.
@@ -34,7 +34,7 @@ impl Group {
         output: &mut (impl BufferMut + ?Sized),
         op: impl Into<Reduction>,
     ) -> Result<()> {
-        self.run(self.caller().fold(Collective::AllReduce, input.view(), output.view_mut(), op.into()))
+        self.run(self.caller().all_reduce_or_scan(Collective::AllReduce, input.view(), output.view_mut(), op.into()))
     }
 
     /// As [`all_reduce`](Self::all_reduce) on each of `buffers`, in one pass and with no packing.
@@ -68,12 +68,12 @@ impl Group {
     /// refused.
     pub fn scan(&self, buffer: &mut (impl BufferMut + ?Sized), op: impl Into<Reduction>) -> Result<()> {
         let view = buffer.view_mut();
-        self.run(self.caller().fold(Collective::Scan, view.clone(), view, op.into()))
+        self.run(self.caller().all_reduce_or_scan(Collective::Scan, view.clone(), view, op.into()))
     }
 
     /// Fills `output` on every rank with all ranks' `input`, in rank order.
     pub fn all_gather(&self, input: &(impl Buffer + ?Sized), output: &mut (impl BufferMut + ?Sized)) -> Result<()> {
-        self.run(self.caller().share(input.view(), output.view_mut(), None, None))
+        self.run(self.caller().all_gather_or_reduce_scatter(input.view(), output.view_mut(), None, None))
     }
 
     /// As [`all_gather`](Self::all_gather), where rank r gives `counts[r]` elements. All ranks pass the same counts.
@@ -83,7 +83,7 @@ impl Group {
         output: &mut (impl BufferMut + ?Sized),
         counts: &[usize],
     ) -> Result<()> {
-        self.run(self.caller().share(input.view(), output.view_mut(), Some(counts), None))
+        self.run(self.caller().all_gather_or_reduce_scatter(input.view(), output.view_mut(), Some(counts), None))
     }
 
     /// Reduces all ranks' `input`, and leaves block r of the result in the `output` of rank r.
@@ -93,7 +93,7 @@ impl Group {
         output: &mut (impl BufferMut + ?Sized),
         op: impl Into<Reduction>,
     ) -> Result<()> {
-        self.run(self.caller().share(input.view(), output.view_mut(), None, Some(op.into())))
+        self.run(self.caller().all_gather_or_reduce_scatter(input.view(), output.view_mut(), None, Some(op.into())))
     }
 
     /// As [`reduce_scatter`](Self::reduce_scatter), where rank r gets `counts[r]` elements. All ranks pass the same
@@ -105,7 +105,12 @@ impl Group {
         counts: &[usize],
         op: impl Into<Reduction>,
     ) -> Result<()> {
-        self.run(self.caller().share(input.view(), output.view_mut(), Some(counts), Some(op.into())))
+        self.run(self.caller().all_gather_or_reduce_scatter(
+            input.view(),
+            output.view_mut(),
+            Some(counts),
+            Some(op.into()),
+        ))
     }
 
     /// Fills the `output` of `root` with all ranks' `input`, in rank order. The others' `output` is ignored.
@@ -115,7 +120,7 @@ impl Group {
         output: &mut (impl BufferMut + ?Sized),
         root: usize,
     ) -> Result<()> {
-        self.run(self.caller().fan(Collective::Gather, input.view(), output.view_mut(), None, root))
+        self.run(self.caller().gather_or_scatter(Collective::Gather, input.view(), output.view_mut(), None, root))
     }
 
     /// As [`gather`](Self::gather), where rank r gives `counts[r]` elements. Only `root` looks at `counts`.
@@ -126,7 +131,13 @@ impl Group {
         counts: &[usize],
         root: usize,
     ) -> Result<()> {
-        self.run(self.caller().fan(Collective::Gather, input.view(), output.view_mut(), Some(counts), root))
+        self.run(self.caller().gather_or_scatter(
+            Collective::Gather,
+            input.view(),
+            output.view_mut(),
+            Some(counts),
+            root,
+        ))
     }
 
     /// Copies block r of the `input` of `root` to the `output` of rank r. The others' `input` is ignored.
@@ -136,7 +147,7 @@ impl Group {
         output: &mut (impl BufferMut + ?Sized),
         root: usize,
     ) -> Result<()> {
-        self.run(self.caller().fan(Collective::Scatter, output.view_mut(), input.view(), None, root))
+        self.run(self.caller().gather_or_scatter(Collective::Scatter, output.view_mut(), input.view(), None, root))
     }
 
     /// As [`scatter`](Self::scatter), where rank r gets `counts[r]` elements. Only `root` looks at `counts`.
@@ -147,7 +158,13 @@ impl Group {
         counts: &[usize],
         root: usize,
     ) -> Result<()> {
-        self.run(self.caller().fan(Collective::Scatter, output.view_mut(), input.view(), Some(counts), root))
+        self.run(self.caller().gather_or_scatter(
+            Collective::Scatter,
+            output.view_mut(),
+            input.view(),
+            Some(counts),
+            root,
+        ))
     }
 
     /// Copies block r of the `input` of rank s to block s of the `output` of rank r.
@@ -175,13 +192,13 @@ impl Group {
     /// A barrier that fails after `timeout`, with an error that lists the ranks that have not come and what each last
     /// did. Any call does that when it times out; this one is for finding a straggler without a long wait.
     pub fn monitored_barrier(&self, timeout: Duration) -> Result<()> {
-        self.driver.run(&self.caller().barrier(), timeout)
+        self.communicator.run(&self.caller().barrier(), timeout)
     }
 
     #[inline]
     fn run(&self, call: Result<Call>) -> Result<()> {
         match &call {
-            Ok(call) => self.driver.run(call, self.timeout),
+            Ok(call) => self.communicator.run(call, self.timeout),
             Err(error) => Err(error.clone()),
         }
     }

@@ -14,29 +14,30 @@ impl Group {
     /// A rank reduces its own first, so 16-bit floats are rounded once more than in [`all_reduce`](Self::all_reduce).
     /// For the same reason [`Op::Avg`] needs lists of one length on all ranks, or fails with a mismatch.
     pub fn all_reduce_devices(&self, buffers: &mut [impl BufferMut], op: impl Into<Reduction>) -> Result<()> {
-        self.driver.context.check_open()?;
+        self.context().check_open()?;
         let (length, reduction) = (buffers.len(), op.into());
         let buffers = List::writable("all_reduce_devices", buffers)?.with_usable_streams()?;
         let first = buffers.reduced_by(&reduction)?.first();
-        let mut call = self.caller().fold(Collective::AllReduce, first.clone(), first, reduction.clone())?;
+        let mut call =
+            self.caller().all_reduce_or_scan(Collective::AllReduce, first.clone(), first, reduction.clone())?;
         if reduction.op() == Some(Op::Avg) {
             call.signature = call.signature.over_lists_of(length);
         }
         let devices = self.devices(&buffers)?;
         let local = devices.prepare(&buffers, &buffers)?;
         self.run_locally(&buffers, &local, || local.reduce(&buffers, &reduction, 0))?;
-        self.driver.run(&call, self.timeout)?;
+        self.communicator.run(&call, self.timeout)?;
         self.run_locally(&buffers, &local, || local.broadcast(&buffers, 0))
     }
 
     /// Copies the first of the `buffers` of `root` to all the others, on every rank.
     pub fn broadcast_devices(&self, buffers: &mut [impl BufferMut], root: usize) -> Result<()> {
-        self.driver.context.check_open()?;
+        self.context().check_open()?;
         let buffers = List::writable("broadcast_devices", buffers)?.with_usable_streams()?;
         let call = self.caller().broadcast(buffers.first(), root)?;
         let devices = self.devices(&buffers)?;
         let local = devices.prepare(&buffers, &buffers)?;
-        self.driver.run(&call, self.timeout)?;
+        self.communicator.run(&call, self.timeout)?;
         self.run_locally(&buffers, &local, || local.broadcast(&buffers, 0))
     }
 
@@ -47,7 +48,7 @@ impl Group {
 
     /// Waits for the streams of `local` for as long as the group stands, and does `work` among this rank's devices.
     fn run_locally(&self, buffers: &List, local: &Prepared, work: impl FnOnce() -> Result<()>) -> Result<()> {
-        let (context, mut last_poll) = (&self.driver.context, None);
+        let (context, mut last_poll) = (self.context(), None);
         let waited = local.wait(|| {
             context.poll_interrupt_sparingly(&mut last_poll);
             context.membership().fault().is_some()
@@ -61,7 +62,7 @@ impl Group {
     /// Fails the group for an error among this rank's devices, so that its peers do not wait for it. An earlier fault
     /// stands, and is the one returned.
     fn fail_locally(&self, buffers: &List, error: &Error) -> Error {
-        let reporter = &self.driver.context.reporter;
+        let reporter = &self.context().reporter;
         reporter.names.explain(buffers.name, &reporter.raise(error.kind(), &format!("failed in {error}")))
     }
 }

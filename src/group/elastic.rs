@@ -133,11 +133,11 @@ impl Elastic {
     /// [`ErrorKind::Replaced`] if the others have gone on without this rank, and [`ErrorKind::Minority`] if too few
     /// remain. After any error but the first it may be called again.
     pub fn recover(&mut self) -> Result<()> {
-        self.group.driver.context.check_process()?;
+        self.group.context().check_process()?;
         self.abort_all("is recovering");
         // The incarnation is ahead of the group if a later one did not form.
         if let Some(incarnation) = self.incarnation.as_mut().filter(|incarnation| incarnation.epoch() == self.epoch) {
-            let endpoint = &self.group.driver.context.runtime.endpoint;
+            let endpoint = &self.group.context().runtime.endpoint;
             incarnation.standing.doubted = (0..self.group.size()).filter(|&rank| endpoint.has_departed(rank)).collect();
         }
         self.change("recover")
@@ -145,7 +145,7 @@ impl Elastic {
 
     /// Gives up this rank's place, if it still has one, and waits to be admitted as a newcomer.
     pub fn rejoin(&mut self) -> Result<()> {
-        self.group.driver.context.check_process()?;
+        self.group.context().check_process()?;
         self.abort_all("is joining anew");
         self.incarnation = None;
         let (incarnation, group) = self.recipe.join()?;
@@ -158,18 +158,18 @@ impl Elastic {
     /// for Python, where torch hides the error itself.
     #[doc(hidden)]
     pub fn has_failed(&self) -> bool {
-        let context = &self.group.driver.context;
+        let context = self.group.context();
         !context.is_inherited() && context.runtime.has_recoverable_failure()
     }
 
     fn abort_all(&self, reason: &str) {
-        for group in self.group.driver.context.runtime.users_groups() {
+        for group in self.group.context().runtime.users_groups() {
             group.raise(ErrorKind::Aborted, reason);
         }
     }
 
     fn waiting_here(&mut self) -> Result<u32> {
-        self.group.driver.context.check_process()?;
+        self.group.context().check_process()?;
         Ok(self.incarnation.as_mut().map_or(0, Incarnation::waiting) as u32)
     }
 
@@ -198,7 +198,7 @@ impl Elastic {
 impl Recipe {
     fn found(&self) -> Result<(Incarnation, Group)> {
         let group = self.config.clone().connect(&Arc::default())?;
-        let (roster, timeout) = (&group.driver.context.runtime.roster, group.timeout().max(FORMING_TIMEOUT));
+        let (roster, timeout) = (&group.context().runtime.roster, group.timeout().max(FORMING_TIMEOUT));
         let exchange = |record: &[u8]| gather_records(&group.with_timeout(timeout), record);
         let mut incarnation = Incarnation::found(&self.options, roster, group.rank(), exchange, explain_change)?;
         incarnation.publish();

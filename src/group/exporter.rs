@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use crate::error::Names;
 use crate::insight::short_id;
-use crate::insight::timeline::{Backlog, Clock, Event, MAX_EVENT_BYTES, Phase, TraceFile};
+use crate::insight::timeline::{Backlog, Clock, MAX_EVENT_BYTES, Phase, TraceEvent, TraceFile};
 use crate::{Error, Group, Result};
 
 /// How often the backlog is emptied, and so how much a killed job loses.
@@ -69,7 +69,7 @@ impl Exporter {
             Exporting { group: group.clone(), backlog, running: receiver, clock, latest, job, path, file: None };
 
         if rank == 0 {
-            let about = |rank, name, at| Event::new(Phase::Metadata, "", name, rank, 0, at);
+            let about = |rank, name, at| TraceEvent::new(Phase::Metadata, "", name, rank, 0, at);
             let rows = (0..group.size()).flat_map(|rank| {
                 let title = about(rank, "process_name", 0).with("name", names.rank(rank));
                 [title, about(rank, "process_sort_index", 1).with("sort_index", rank)]
@@ -132,7 +132,7 @@ impl Exporting {
             let Ok((update, received)) = work.wait() else { break };
             let Some((&is_last, text)) = update[..received.count].split_first() else { break };
             // Reading the events and writing them anew keeps a peer's text from being anything but text.
-            let events = serde_json::Deserializer::from_slice(text).into_iter::<Event>().map_while(Result::ok);
+            let events = serde_json::Deserializer::from_slice(text).into_iter::<TraceEvent>().map_while(Result::ok);
             self.write(&events.filter(|event| event.pid == received.from).collect::<Vec<_>>())?;
             drop(self.group.start_send([self.now()], received.from, TAG));
             (senders, buffer) = (senders - usize::from(is_last != 0), update);
@@ -192,7 +192,7 @@ impl Exporting {
         work.wait().map(|(_, [theirs], _)| self.clock.observe(asked, theirs, self.now())).is_ok()
     }
 
-    fn write(&mut self, events: &[Event]) -> io::Result<()> {
+    fn write(&mut self, events: &[TraceEvent]) -> io::Result<()> {
         match &mut self.file {
             _ if events.is_empty() => Ok(()),
             Some(file) => file.append(events),
@@ -201,7 +201,7 @@ impl Exporting {
     }
 
     /// Empties the backlog. Times in a row strictly rise, even where a new reading has set the clock back.
-    fn take_events(&mut self) -> Vec<Event> {
+    fn take_events(&mut self) -> Vec<TraceEvent> {
         let events = self.backlog.take().into_iter().map(|note| {
             let at = self.clock.translate((note.at - self.backlog.epoch).as_nanos() as i64);
             let latest = self.latest.entry(note.row).or_insert(0);

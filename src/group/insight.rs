@@ -20,7 +20,7 @@ impl Group {
     /// });
     /// ```
     pub fn stats(&self) -> Stats {
-        self.driver.inspect().stats()
+        self.communicator.inspect().stats()
     }
 
     /// For each rank, how long it has held up the others since the group formed: the longest that any one rank has
@@ -42,12 +42,12 @@ impl Group {
     /// # Errors
     /// In a forked child.
     pub fn flight_record(&self) -> Result<String> {
-        self.driver.inspect().flight_record()
+        self.communicator.inspect().flight_record()
     }
 
     /// Starts the timeline, if the settings ask for one. All ranks of the first group call this once it has formed.
     pub(crate) fn start_timeline(&self, timeout: Duration) -> Result<()> {
-        let context = &self.driver.context;
+        let context = self.context();
         let (runtime, settings) = (&context.runtime, &context.settings);
         let (Some(backlog), Some(directory)) = (&runtime.backlog, &settings.timeline) else { return Ok(()) };
         // Rank 0 gets a link from every rank, and must not run out of descriptors for the sake of their stripes.

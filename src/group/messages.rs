@@ -18,8 +18,8 @@ use allhands_transport::net::Lane;
 impl Group {
     /// Sends `buffer` to rank `to`. It may return before the receive is made, as small messages do, or wait for it.
     pub fn send(&self, buffer: &(impl Buffer + ?Sized), to: usize, tag: u64) -> Result<()> {
-        let transfer = Transfer::send(self.driver.context.membership(), buffer.view(), to, tag)?;
-        self.finish(&self.driver.post([transfer], self.timeout, true)?).map(drop)
+        let transfer = Transfer::send(self.context().membership(), buffer.view(), to, tag)?;
+        self.finish(&self.communicator.post([transfer], self.timeout, true)?).map(drop)
     }
 
     /// Receives a message with `tag` into `buffer`, `from` one rank or, with `None`, from any.
@@ -40,8 +40,8 @@ impl Group {
         from: impl Into<Option<usize>>,
         tag: u64,
     ) -> Result<Received> {
-        let transfer = Transfer::receive(self.driver.context.membership(), buffer.view_mut(), from.into(), tag)?;
-        self.finish(&self.driver.post([transfer], self.timeout, true)?)
+        let transfer = Transfer::receive(self.context().membership(), buffer.view_mut(), from.into(), tag)?;
+        self.finish(&self.communicator.post([transfer], self.timeout, true)?)
     }
 
     /// Sends and receives at the same time, so that ranks that pass data round a ring do not wait for each other.
@@ -54,19 +54,19 @@ impl Group {
         tag: u64,
     ) -> Result<Received> {
         let transfers = self.exchange(input, to, output, from.into(), tag)?;
-        self.finish(&self.driver.post(transfers, self.timeout, true)?)
+        self.finish(&self.communicator.post(transfers, self.timeout, true)?)
     }
 
     /// Starts [`send`](Self::send).
     pub fn start_send<B: Buffer + Send + 'static>(&self, buffer: B, to: usize, tag: u64) -> Started<B> {
         Work::start(
-            &self.driver,
+            &self.communicator,
             Lane::Message,
             buffer,
             |buffer, _| buffer,
             |buffer| {
-                self.driver.post(
-                    [Transfer::send(self.driver.context.membership(), buffer.view(), to, tag)?],
+                self.communicator.post(
+                    [Transfer::send(self.context().membership(), buffer.view(), to, tag)?],
                     self.timeout,
                     false,
                 )
@@ -80,13 +80,13 @@ impl Group {
         B: BufferMut + Send + 'static,
     {
         Work::start(
-            &self.driver,
+            &self.communicator,
             Lane::Message,
             buffer,
             |buffer, received| (buffer, received),
             |buffer| {
-                self.driver.post(
-                    [Transfer::receive(self.driver.context.membership(), buffer.view_mut(), from.into(), tag)?],
+                self.communicator.post(
+                    [Transfer::receive(self.context().membership(), buffer.view_mut(), from.into(), tag)?],
                     self.timeout,
                     false,
                 )
@@ -108,8 +108,8 @@ impl Group {
         O: BufferMut + Send + 'static,
     {
         let finish = |(input, output), received| (input, output, received);
-        Work::start(&self.driver, Lane::Message, (input, output), finish, |(input, output)| {
-            self.driver.post(self.exchange(input, to, output, from.into(), tag)?, self.timeout, false)
+        Work::start(&self.communicator, Lane::Message, (input, output), finish, |(input, output)| {
+            self.communicator.post(self.exchange(input, to, output, from.into(), tag)?, self.timeout, false)
         })
     }
 
@@ -121,8 +121,8 @@ impl Group {
         from: Option<usize>,
         tag: u64,
     ) -> Result<[Transfer; 2]> {
-        let receive = Transfer::receive(self.driver.context.membership(), output.view_mut(), from, tag)?;
-        let send = Transfer::send(self.driver.context.membership(), input.view(), to, tag)?;
+        let receive = Transfer::receive(self.context().membership(), output.view_mut(), from, tag)?;
+        let send = Transfer::send(self.context().membership(), input.view(), to, tag)?;
         if send.overlaps(&receive) {
             return Err(Error::invalid("send_recv: the input and the output overlap"));
         }
@@ -130,7 +130,7 @@ impl Group {
     }
 
     fn finish(&self, completion: &Arc<Completion>) -> Result<Received> {
-        self.driver.wait(completion, Lane::Message, None);
-        self.driver.result(completion)
+        self.communicator.wait(completion, Lane::Message, None);
+        self.communicator.result(completion)
     }
 }

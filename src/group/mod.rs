@@ -27,7 +27,7 @@ pub use self::joining::{Connecting, Gathering};
 pub use self::starting::Started;
 pub use self::work::Work;
 use crate::collective::Caller;
-use crate::progress::{self, Driver, Purpose, Runtime};
+use crate::progress::{self, Communicator, Context, Purpose, Runtime};
 use crate::settings::Settings;
 use crate::{Algorithm, ErrorKind, Result};
 
@@ -41,7 +41,7 @@ use crate::{Algorithm, ErrorKind, Result};
 /// that is dropped by a panic fails the group on all ranks.
 #[derive(Clone)]
 pub struct Group {
-    pub(crate) driver: Arc<Driver>,
+    pub(crate) communicator: Arc<Communicator>,
     timeout: Duration,
     /// What is done when a panic drops this handle.
     on_panic: fn(&Group),
@@ -49,9 +49,9 @@ pub struct Group {
 }
 
 /// What only the handles share. It closes the group when the last of them goes, though `Work` and the progress thread
-/// may still hold the driver.
+/// may still hold the communicator.
 struct Owner {
-    driver: Arc<Driver>,
+    communicator: Arc<Communicator>,
     /// For each list of members, how many subgroups with it have been entered.
     attempts: Mutex<HashMap<Vec<usize>, u64>>,
 }
@@ -70,18 +70,18 @@ impl Group {
     /// This rank, from 0.
     #[inline]
     pub fn rank(&self) -> usize {
-        self.driver.caller.rank
+        self.communicator.caller.rank
     }
 
     /// The number of ranks.
     #[inline]
     pub fn size(&self) -> usize {
-        self.driver.caller.size
+        self.communicator.caller.size
     }
 
     /// The name that errors use for this group, if it has one.
     pub fn name(&self) -> Option<&str> {
-        self.driver.context.settings.name.as_deref()
+        self.context().settings.name.as_deref()
     }
 
     /// How long calls through this handle wait while nothing moves.
@@ -106,26 +106,26 @@ impl Group {
 
     /// The name of the host of `rank`, if there is such a rank.
     pub fn host_name(&self, rank: usize) -> Option<&str> {
-        Some(&self.driver.context.runtime.roster.members[self.world_rank(rank)?].host_name)
+        Some(&self.context().runtime.roster.members[self.world_rank(rank)?].host_name)
     }
 
     /// What joins this rank to `peer`, if that is another rank of the group.
     pub fn link(&self, peer: usize) -> Option<LinkKind> {
         let is_shared =
-            self.driver.context.runtime.roster.shares_memory(self.world_rank(self.rank())?, self.world_rank(peer)?);
+            self.context().runtime.roster.shares_memory(self.world_rank(self.rank())?, self.world_rank(peer)?);
         (peer != self.rank()).then_some(if is_shared { LinkKind::SharedMemory } else { LinkKind::Tcp })
     }
 
     /// The algorithm of the collective call last begun.
     pub fn last_algorithm(&self) -> Option<Algorithm> {
-        self.driver.inspect().last_algorithm()
+        self.communicator.inspect().last_algorithm()
     }
 
     /// Fails every current and later call on this group, on all ranks, with an error that names this rank and gives
     /// `reason`. A [`subgroup`](Self::subgroup) that this rank is waiting for fails too, but none that has formed. It
     /// may be called from any thread, and does not wait.
     pub fn abort(&self, reason: &str) {
-        self.driver.context.abort(ErrorKind::Aborted, &format!("aborted the group: {reason}"));
+        self.context().abort(ErrorKind::Aborted, &format!("aborted the group: {reason}"));
     }
 
     /// Leaves the group, for all handles to it. Dropping the last handle does the same, but can only log an error.
@@ -138,18 +138,18 @@ impl Group {
     /// If something that this rank sent may not have been received: its last call differed from a peer's, or the peer
     /// died or did not make the call within the timeout.
     pub fn close(self) -> Result<()> {
-        self.driver.close(self.timeout)
+        self.communicator.close(self.timeout)
     }
 
     /// Sets up a group that the endpoint has entered. It is ready once all members have passed a first barrier.
     fn new(runtime: &Arc<Runtime>, group: Arc<Membership>, settings: Settings, purpose: Purpose) -> Result<Self> {
-        let (timeout, driver) = (settings.timeout, Driver::new(runtime, group, settings, purpose)?);
+        let (timeout, communicator) = (settings.timeout, Communicator::new(runtime, group, settings, purpose)?);
         if purpose == Purpose::User {
-            progress::close_at_exit(&driver);
+            progress::close_at_exit(&communicator);
         }
-        let owner = Arc::new(Owner { driver: driver.clone(), attempts: Mutex::default() });
-        let on_panic = |group: &Self| group.driver.context.abort(ErrorKind::Panicked, "panicked");
-        Ok(Self { driver, timeout, on_panic, owner })
+        let owner = Arc::new(Owner { communicator: communicator.clone(), attempts: Mutex::default() });
+        let on_panic = |group: &Self| group.context().abort(ErrorKind::Panicked, "panicked");
+        Ok(Self { communicator, timeout, on_panic, owner })
     }
 
     /// Has `action` called, in place of failing the group, when a panic drops this handle or one that comes from it.
@@ -159,8 +159,13 @@ impl Group {
     }
 
     #[inline]
+    fn context(&self) -> &Context {
+        &self.communicator.context
+    }
+
+    #[inline]
     fn caller(&self) -> Caller {
-        self.driver.caller
+        self.communicator.caller
     }
 }
 
@@ -174,10 +179,10 @@ impl Drop for Group {
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        if self.driver.context.is_inherited() {
-            // The child has none of the threads or mappings that dropping the driver would end.
-            std::mem::forget(self.driver.clone());
-        } else if let Err(error) = self.driver.close(self.driver.context.settings.timeout) {
+        if self.communicator.context.is_inherited() {
+            // The child has none of the threads or mappings that dropping the communicator would end.
+            std::mem::forget(self.communicator.clone());
+        } else if let Err(error) = self.communicator.close(self.communicator.context.settings.timeout) {
             tracing::error!(%error, "the group was dropped");
         }
     }

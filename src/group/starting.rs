@@ -26,7 +26,7 @@ impl Group {
     pub fn start_all_reduce<B: BufferMut + Send + 'static>(&self, buffer: B, op: impl Into<Reduction>) -> Started<B> {
         self.start(buffer, |caller, buffer| {
             let view = buffer.view_mut();
-            caller.fold(Collective::AllReduce, view.clone(), view, op.into())
+            caller.all_reduce_or_scan(Collective::AllReduce, view.clone(), view, op.into())
         })
     }
 
@@ -37,7 +37,7 @@ impl Group {
         O: BufferMut + Send + 'static,
     {
         self.start((input, output), |caller, (input, output)| {
-            caller.fold(Collective::AllReduce, input.view(), output.view_mut(), op.into())
+            caller.all_reduce_or_scan(Collective::AllReduce, input.view(), output.view_mut(), op.into())
         })
     }
 
@@ -85,7 +85,7 @@ impl Group {
     pub fn start_scan<B: BufferMut + Send + 'static>(&self, buffer: B, op: impl Into<Reduction>) -> Started<B> {
         self.start(buffer, |caller, buffer| {
             let view = buffer.view_mut();
-            caller.fold(Collective::Scan, view.clone(), view, op.into())
+            caller.all_reduce_or_scan(Collective::Scan, view.clone(), view, op.into())
         })
     }
 
@@ -95,7 +95,9 @@ impl Group {
         I: Buffer + Send + 'static,
         O: BufferMut + Send + 'static,
     {
-        self.start((input, output), |caller, (input, output)| caller.share(input.view(), output.view_mut(), None, None))
+        self.start((input, output), |caller, (input, output)| {
+            caller.all_gather_or_reduce_scatter(input.view(), output.view_mut(), None, None)
+        })
     }
 
     /// Starts [`all_gather_uneven`](Self::all_gather_uneven).
@@ -105,7 +107,7 @@ impl Group {
         O: BufferMut + Send + 'static,
     {
         self.start((input, output), |caller, (input, output)| {
-            caller.share(input.view(), output.view_mut(), Some(counts), None)
+            caller.all_gather_or_reduce_scatter(input.view(), output.view_mut(), Some(counts), None)
         })
     }
 
@@ -116,7 +118,7 @@ impl Group {
         O: BufferMut + Send + 'static,
     {
         self.start((input, output), |caller, (input, output)| {
-            caller.share(input.view(), output.view_mut(), None, Some(op.into()))
+            caller.all_gather_or_reduce_scatter(input.view(), output.view_mut(), None, Some(op.into()))
         })
     }
 
@@ -133,7 +135,7 @@ impl Group {
         O: BufferMut + Send + 'static,
     {
         self.start((input, output), |caller, (input, output)| {
-            caller.share(input.view(), output.view_mut(), Some(counts), Some(op.into()))
+            caller.all_gather_or_reduce_scatter(input.view(), output.view_mut(), Some(counts), Some(op.into()))
         })
     }
 
@@ -144,7 +146,7 @@ impl Group {
         O: BufferMut + Send + 'static,
     {
         self.start((input, output), |caller, (input, output)| {
-            caller.fan(Collective::Gather, input.view(), output.view_mut(), None, root)
+            caller.gather_or_scatter(Collective::Gather, input.view(), output.view_mut(), None, root)
         })
     }
 
@@ -155,7 +157,7 @@ impl Group {
         O: BufferMut + Send + 'static,
     {
         self.start((input, output), |caller, (input, output)| {
-            caller.fan(Collective::Gather, input.view(), output.view_mut(), Some(counts), root)
+            caller.gather_or_scatter(Collective::Gather, input.view(), output.view_mut(), Some(counts), root)
         })
     }
 
@@ -166,7 +168,7 @@ impl Group {
         O: BufferMut + Send + 'static,
     {
         self.start((input, output), |caller, (input, output)| {
-            caller.fan(Collective::Scatter, output.view_mut(), input.view(), None, root)
+            caller.gather_or_scatter(Collective::Scatter, output.view_mut(), input.view(), None, root)
         })
     }
 
@@ -177,7 +179,7 @@ impl Group {
         O: BufferMut + Send + 'static,
     {
         self.start((input, output), |caller, (input, output)| {
-            caller.fan(Collective::Scatter, output.view_mut(), input.view(), Some(counts), root)
+            caller.gather_or_scatter(Collective::Scatter, output.view_mut(), input.view(), Some(counts), root)
         })
     }
 
@@ -216,7 +218,7 @@ impl Group {
     /// [reentrant hook](crate::Builder::reentrant_interrupt), the call that was interrupted is among them.
     #[doc(hidden)]
     pub fn finish_started(&self) -> crate::Result<()> {
-        self.driver.finish_started()
+        self.communicator.finish_started()
     }
 
     fn start<B: Send + 'static>(
@@ -224,7 +226,7 @@ impl Group {
         buffers: B,
         describe: impl FnOnce(Caller, &mut B) -> crate::Result<Call>,
     ) -> Started<B> {
-        let start = |buffers: &mut B| self.driver.start(describe(self.caller(), buffers)?, self.timeout);
-        Work::start(&self.driver, Lane::Collective, buffers, |buffers, _| buffers, start)
+        let start = |buffers: &mut B| self.communicator.start(describe(self.caller(), buffers)?, self.timeout);
+        Work::start(&self.communicator, Lane::Collective, buffers, |buffers, _| buffers, start)
     }
 }

@@ -15,12 +15,12 @@ impl Group {
     ///
     /// It works on a group that has failed, which is how [`survivors`](Self::survivors) go on.
     pub fn subgroup(&self, ranks: &[usize]) -> Result<Group> {
-        self.derive(ranks, Settings { name: None, ..self.driver.context.settings.clone() }, Purpose::User)
+        self.derive(ranks, Settings { name: None, ..self.context().settings.clone() }, Purpose::User)
     }
 
     /// As [`subgroup`](Self::subgroup), with a name for its errors.
     pub fn named_subgroup(&self, ranks: &[usize], name: &str) -> Result<Group> {
-        self.derive(ranks, Settings { name: Some(name.into()), ..self.driver.context.settings.clone() }, Purpose::User)
+        self.derive(ranks, Settings { name: Some(name.into()), ..self.context().settings.clone() }, Purpose::User)
     }
 
     /// Forms a group of the ranks that pass the same `colour`, ordered by `key` and then by their rank here. Every rank
@@ -43,27 +43,27 @@ impl Group {
     /// The ranks that are not known to have died or closed this group. Pass them to [`subgroup`](Self::subgroup) after
     /// a failure. If another rank has died meanwhile, that fails too and can be tried again.
     pub fn survivors(&self) -> Vec<usize> {
-        if self.driver.context.is_inherited() {
+        if self.context().is_inherited() {
             return Vec::new();
         }
-        let (membership, endpoint) = (self.driver.context.membership(), &self.driver.context.runtime.endpoint);
+        let (membership, endpoint) = (self.context().membership(), &self.context().runtime.endpoint);
         let is_gone = |rank| membership.left(rank).is_some() || endpoint.has_departed(membership.members()[rank]);
         (0..self.size()).filter(|&rank| !is_gone(rank)).collect()
     }
 
     /// The number that `rank` of this group has in the first group, from which all others descend.
     pub fn world_rank(&self, rank: usize) -> Option<usize> {
-        self.driver.context.membership().members().get(rank).copied()
+        self.context().membership().members().get(rank).copied()
     }
 
     /// The number that `rank` of this group has in `other`, if it is in both and they descend from the same group.
     pub fn translate(&self, rank: usize, other: &Group) -> Option<usize> {
-        let is_related = Arc::ptr_eq(&self.driver.context.runtime, &other.driver.context.runtime);
-        other.driver.context.membership().rank_of(self.world_rank(rank)?).filter(|_| is_related)
+        let is_related = Arc::ptr_eq(&self.context().runtime, &other.context().runtime);
+        other.context().membership().rank_of(self.world_rank(rank)?).filter(|_| is_related)
     }
 
     pub(super) fn derive(&self, ranks: &[usize], settings: Settings, purpose: Purpose) -> Result<Group> {
-        self.driver.context.check_open()?;
+        self.context().check_open()?;
         let refuse = |reason: String| Error::invalid(format!("subgroup: {reason}"));
         let mut is_listed = vec![false; self.size()];
         for &rank in ranks {
@@ -72,7 +72,7 @@ impl Group {
                 return Err(refuse(format!("rank {rank} is listed twice")));
             }
         }
-        let (runtime, parent) = (&self.driver.context.runtime, self.driver.context.membership());
+        let (runtime, parent) = (&self.context().runtime, self.context().membership());
         let members: Vec<_> = ranks.iter().map(|&rank| parent.members()[rank]).collect();
         let mut attempts = self.owner.attempts.lock();
         let membership =
@@ -84,7 +84,7 @@ impl Group {
 
         let mut group = Group::new(runtime, membership, settings, purpose)?;
         // Had another thread closed this rank's last group meanwhile, the endpoint would have stopped.
-        self.driver.context.check_open().inspect_err(|_| _ = group.driver.close(Duration::ZERO))?;
+        self.context().check_open().inspect_err(|_| _ = group.communicator.close(Duration::ZERO))?;
         (group.timeout, group.on_panic) = (self.timeout, self.on_panic);
         // The caller knows ranks by their numbers here, as there is no new group to speak of.
         group.barrier().map(|()| group).map_err(|error| {

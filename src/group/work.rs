@@ -9,7 +9,7 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use crate::completion::Completion;
-use crate::progress::Driver;
+use crate::progress::Communicator;
 use crate::{Failed, Received, Result};
 use allhands_transport::net::Lane;
 
@@ -24,7 +24,7 @@ pub struct Work<B: Send + 'static, T = B> {
     /// Taken when the result is.
     buffers: Option<RawBox<B>>,
     completion: Arc<Completion>,
-    driver: Arc<Driver>,
+    communicator: Arc<Communicator>,
     lane: Lane,
     /// Whether it has been polled as a future, which counts as waiting for it from then on.
     is_polled: bool,
@@ -34,7 +34,7 @@ pub struct Work<B: Send + 'static, T = B> {
 impl<B: Send + 'static, T> Work<B, T> {
     /// Whether the call has ended, so that [`wait`](Self::wait) would return at once.
     pub fn is_done(&self) -> bool {
-        self.completion.is_done() || self.driver.context.is_inherited()
+        self.completion.is_done() || self.communicator.context.is_inherited()
     }
 
     /// Waits for the call to end. While it waits, this thread does the work itself.
@@ -43,7 +43,7 @@ impl<B: Send + 'static, T> Work<B, T> {
     /// If the result was already taken by polling this as a future, or if the call has not ended and this is one of its
     /// group's custom reductions, wakers or interrupt hooks, which the group would be waiting for.
     pub fn wait(mut self) -> Result<T, Failed<B>> {
-        self.driver.wait(&self.completion, self.lane, None);
+        self.communicator.wait(&self.completion, self.lane, None);
         self.take()
     }
 
@@ -57,7 +57,7 @@ impl<B: Send + 'static, T> Work<B, T> {
     /// As [`wait_for`](Self::wait_for), but it never extends the timeout. The Python package waits in such parts.
     #[doc(hidden)]
     pub fn wait_for_part(&self, patience: Duration) -> bool {
-        self.driver.wait(&self.completion, self.lane, Instant::now().checked_add(patience));
+        self.communicator.wait(&self.completion, self.lane, Instant::now().checked_add(patience));
         self.is_done()
     }
 
@@ -71,7 +71,7 @@ impl<B: Send + 'static, T> Work<B, T> {
 
     /// Moves `buffers` to the heap, and has `start` begin a call on them or refuse it.
     pub(crate) fn start(
-        driver: &Arc<Driver>,
+        communicator: &Arc<Communicator>,
         lane: Lane,
         buffers: B,
         finish: fn(B, Received) -> T,
@@ -80,9 +80,14 @@ impl<B: Send + 'static, T> Work<B, T> {
         let buffers = RawBox::new(buffers);
         // SAFETY: nothing else refers to the allocation yet.
         match start(unsafe { &mut *buffers.0.as_ptr() }) {
-            Ok(completion) => {
-                Ok(Self { buffers: Some(buffers), completion, driver: driver.clone(), lane, is_polled: false, finish })
-            }
+            Ok(completion) => Ok(Self {
+                buffers: Some(buffers),
+                completion,
+                communicator: communicator.clone(),
+                lane,
+                is_polled: false,
+                finish,
+            }),
             Err(error) => Err(Failed { error, buffers: buffers.into_inner() }),
         }
     }
@@ -90,7 +95,7 @@ impl<B: Send + 'static, T> Work<B, T> {
     /// Only for a call that is done.
     fn take(&mut self) -> Result<T, Failed<B>> {
         let buffers = self.buffers.take().expect("the result of this Work has been taken").into_inner();
-        match self.driver.context.check_process().and_then(|()| self.driver.result(&self.completion)) {
+        match self.communicator.context.check_process().and_then(|()| self.communicator.result(&self.completion)) {
             Ok(received) => Ok((self.finish)(buffers, received)),
             Err(error) => Err(Failed { error, buffers }),
         }
@@ -105,7 +110,7 @@ impl<B: Send + 'static, T> Future for Work<B, T> {
             if !std::mem::replace(&mut self.is_polled, true) {
                 self.completion.begin_wait(Instant::now());
             }
-            self.completion.set_waker(context.waker().clone(), self.driver.context.source());
+            self.completion.set_waker(context.waker().clone(), self.communicator.context.source());
         }
         if self.is_done() { Poll::Ready(self.take()) } else { Poll::Pending }
     }
@@ -119,7 +124,7 @@ impl<B: Send + 'static, T> Drop for Work<B, T> {
             if self.is_polled {
                 self.completion.end_wait(Instant::now());
             }
-            self.driver.detach(self.completion.clone(), Box::new(buffers));
+            self.communicator.detach(self.completion.clone(), Box::new(buffers));
         }
     }
 }

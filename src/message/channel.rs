@@ -49,7 +49,7 @@ pub(super) enum Body {
 }
 
 /// What reading one frame led to.
-pub(super) enum Event {
+pub(super) enum ReadOutcome {
     Nothing,
     Handled,
     Message(Envelope, Body),
@@ -205,10 +205,10 @@ impl Channel {
     }
 
     /// Reads the next frame, if it has come.
-    pub fn read(&mut self, mesh: &mut Mesh, runs: &mut Vec<Run>, log: &mut MessageLog) -> Result<Event> {
+    pub fn read(&mut self, mesh: &mut Mesh, runs: &mut Vec<Run>, log: &mut MessageLog) -> Result<ReadOutcome> {
         let peer = self.peer;
         let corrupt = |what| Box::new(LinkError { peer, kind: LinkErrorKind::Corrupt(what) });
-        let Some(header @ Header { stamp, bytes }) = mesh.header(peer)? else { return Ok(Event::Nothing) };
+        let Some(header @ Header { stamp, bytes }) = mesh.header(peer)? else { return Ok(ReadOutcome::Nothing) };
         let frame = Frame::of(stamp).ok_or_else(|| corrupt("a frame is of an unknown kind"))?;
         let payload = match frame {
             Frame::Data => {
@@ -216,7 +216,7 @@ impl Channel {
                     self.receiving.front_mut().filter(|transfer| bytes <= transfer.bytes - transfer.moved_bytes);
                 let transfer = transfer.ok_or_else(|| corrupt("data came for no receive"))?;
                 if transfer.staged.is_some() {
-                    let Some(payload) = mesh.peek(peer, header)? else { return Ok(Event::Nothing) };
+                    let Some(payload) = mesh.peek(peer, header)? else { return Ok(ReadOutcome::Nothing) };
                     // SAFETY: the payload is readable until it is released.
                     unsafe { transfer.write(Run { data: payload.cast_mut(), bytes }, runs) };
                     mesh.release(peer);
@@ -224,14 +224,14 @@ impl Channel {
                     transfer.locate(bytes, runs);
                     // SAFETY: a posted receive's memory is writable.
                     if !unsafe { mesh.receive(peer, stamp, runs, CachePolicy::Keep) }? {
-                        return Ok(Event::Nothing);
+                        return Ok(ReadOutcome::Nothing);
                     }
                 }
                 self.receives_moved.note(transfer.number);
                 if transfer.advance(bytes) {
                     self.receiving.pop_front().into_iter().for_each(|transfer| transfer.succeed(log));
                 }
-                return Ok(Event::Handled);
+                return Ok(ReadOutcome::Handled);
             }
             Frame::Eager(envelope)
                 if envelope.bytes != bytes as u64 || self.held_bytes + bytes + OVERHEAD_BYTES > CREDIT_BYTES =>
@@ -240,9 +240,9 @@ impl Channel {
             }
             _ => mesh.peek(peer, header)?,
         };
-        let Some(payload) = payload else { return Ok(Event::Nothing) };
+        let Some(payload) = payload else { return Ok(ReadOutcome::Nothing) };
         let mut sent = |id| self.announced.remove(&id).ok_or_else(|| corrupt("a reply came for no send"));
-        let event = match frame {
+        let outcome = match frame {
             Frame::Eager(envelope) => {
                 self.held_bytes += bytes + OVERHEAD_BYTES;
                 let mut copy = Vec::with_capacity(bytes);
@@ -251,30 +251,30 @@ impl Channel {
                     payload.copy_to_nonoverlapping(copy.as_mut_ptr(), bytes);
                     copy.set_len(bytes);
                 }
-                Event::Message(envelope, Body::Whole(copy))
+                ReadOutcome::Message(envelope, Body::Whole(copy))
             }
             Frame::Announce(..) if self.unanswered >= MAX_ANNOUNCED => {
                 return Err(corrupt("too many messages are announced"));
             }
             Frame::Announce(envelope, id) => {
                 self.unanswered += 1;
-                Event::Message(envelope, Body::Announced(id))
+                ReadOutcome::Message(envelope, Body::Announced(id))
             }
             Frame::Clear(id) => {
                 let transfer = sent(id)?;
                 self.sends_moved.note(transfer.number);
                 self.cleared.push_back(transfer);
-                Event::Handled
+                ReadOutcome::Handled
             }
-            Frame::Decline(id) => Event::Declined(sent(id)?),
+            Frame::Decline(id) => ReadOutcome::Declined(sent(id)?),
             Frame::Credit(granted) => {
                 let credit = self.credit_bytes.unwrap_or(0) as u64;
                 self.credit_bytes = Some(credit.saturating_add(granted).min(CREDIT_BYTES as u64) as usize);
-                Event::Handled
+                ReadOutcome::Handled
             }
-            Frame::Data => Event::Handled,
+            Frame::Data => ReadOutcome::Handled,
         };
         mesh.release(peer);
-        Ok(event)
+        Ok(outcome)
     }
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use allhands_transport::watch::Report;
 use allhands_transport::{Fault, LinkError, Mesh, Run};
 
-use super::channel::{Body, Channel, Event};
+use super::channel::{Body, Channel, ReadOutcome};
 use super::frames::Envelope;
 use super::staging::Staging;
 use super::transfer::Transfer;
@@ -28,10 +28,10 @@ const SHORTEST_SLEEP: Duration = Duration::from_millis(10);
 /// copies of a message on a device.
 pub(crate) struct Matcher {
     pub mesh: Mesh,
-    staging: device::Options,
+    device_options: device::Options,
     pub log: MessageLog,
     /// Made by the first transfer on a device.
-    windows: Option<Arc<Staging>>,
+    staging: Option<Arc<Staging>>,
     /// Transfers that wait for their buffer's stream, or behind an earlier one with their tag that does, oldest first.
     fenced: VecDeque<Transfer>,
     reporter: Reporter,
@@ -58,12 +58,12 @@ pub(crate) struct Matcher {
 }
 
 impl Matcher {
-    pub fn new(mesh: Mesh, reporter: Reporter, log: MessageLog, staging: device::Options) -> Self {
+    pub fn new(mesh: Mesh, reporter: Reporter, log: MessageLog, device_options: device::Options) -> Self {
         Self {
             mesh,
-            staging,
+            device_options,
             log,
-            windows: None,
+            staging: None,
             fenced: VecDeque::new(),
             reporter,
             channels: BTreeMap::new(),
@@ -237,11 +237,11 @@ impl Matcher {
         if !transfer.fence.has_passed()? {
             return Ok(false);
         }
-        let windows = match &mut self.windows {
-            Some(windows) => windows,
-            none => none.insert(Arc::new(Staging::new(&self.staging, self.reporter.clone())?)),
+        let staging = match &mut self.staging {
+            Some(staging) => staging,
+            none => none.insert(Arc::new(Staging::new(&self.device_options, self.reporter.clone())?)),
         };
-        transfer.staged = Some(Box::new(windows.begin_transfer()));
+        transfer.staged = Some(Box::new(staging.begin_transfer()));
         transfer.stall.reset();
         Ok(true)
     }
@@ -250,16 +250,16 @@ impl Matcher {
         for _ in 0..FRAMES_PER_TURN {
             let Some(channel) = self.channels.get_mut(&peer) else { return Ok(()) };
             match channel.read(&mut self.mesh, &mut self.runs, &mut self.log)? {
-                Event::Nothing => break,
-                Event::Handled => {}
-                Event::Message(envelope, body) => {
+                ReadOutcome::Nothing => break,
+                ReadOutcome::Handled => {}
+                ReadOutcome::Message(envelope, body) => {
                     let found = self.posted.iter().position(|transfer| matches(transfer, peer, &envelope));
                     match found.and_then(|place| self.posted.remove(place)) {
                         Some(transfer) => self.deliver(transfer, peer, envelope, body),
                         None => self.unexpected.push_back((peer, envelope, body)),
                     }
                 }
-                Event::Declined(transfer) => {
+                ReadOutcome::Declined(transfer) => {
                     let name = self.reporter.names.rank(peer);
                     let text = format!("{transfer} failed: {name} left the group without receiving it");
                     transfer.fail(Error::new(ErrorKind::Left, [peer], text), &mut self.log);

@@ -27,7 +27,7 @@ pub(crate) struct Closing {
 }
 
 /// What to do after a poll.
-pub(crate) enum Step {
+pub(crate) enum CloseStatus {
     /// Poll again after this time.
     Sleep(Duration),
     /// The goodbye has been said.
@@ -50,7 +50,7 @@ impl Closing {
     }
 
     /// Goes on as far as it can. `messages` is the mesh of the group's messages, if it has had any.
-    pub fn poll(&mut self, engine: &mut Engine, mut messages: Option<&mut Mesh>, now: Instant) -> Step {
+    pub fn poll(&mut self, engine: &mut Engine, mut messages: Option<&mut Mesh>, now: Instant) -> CloseStatus {
         loop {
             let waited = now - self.stage_began;
             let is_late = waited >= self.timeout;
@@ -61,7 +61,7 @@ impl Closing {
                 Stage::DeliveringMessages => messages.as_mut().map_or(Some(true), |mesh| self.deliver(mesh, is_late)),
             };
             self.has_waited = succeeded.is_none();
-            let Some(succeeded) = succeeded else { return Step::Sleep(poll_interval(waited)) };
+            let Some(succeeded) = succeeded else { return CloseStatus::Sleep(poll_interval(waited)) };
             (self.is_in_doubt, self.stage_began) = (self.is_in_doubt || !succeeded, now);
             self.stage = match self.stage {
                 Stage::Confirming => {
@@ -71,7 +71,7 @@ impl Closing {
                 Stage::DeliveringCollectives => Stage::DeliveringMessages,
                 Stage::DeliveringMessages => {
                     (self.reporter.report)(Report::Closed);
-                    return Step::Done(self.untold_error().map_or(Ok(()), Err));
+                    return CloseStatus::Done(self.untold_error().map_or(Ok(()), Err));
                 }
             };
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use allhands_transport::fork;
 
-use super::driver::Driver;
+use super::communicator::Communicator;
 use super::runtime::IS_EXITING;
 use crate::ErrorKind;
 
@@ -15,10 +15,10 @@ use crate::ErrorKind;
 const BRIEFLY: Duration = Duration::from_millis(100);
 
 /// The groups of this process, each with the fork generation that made it.
-static OPEN: Mutex<Vec<(u64, Weak<Driver>)>> = Mutex::new(Vec::new());
+static OPEN: Mutex<Vec<(u64, Weak<Communicator>)>> = Mutex::new(Vec::new());
 
 /// Has `exit` close the group if nothing else does.
-pub(crate) fn close_at_exit(driver: &Arc<Driver>) {
+pub(crate) fn close_at_exit(communicator: &Arc<Communicator>) {
     unsafe extern "C" {
         safe fn atexit(handler: extern "C" fn()) -> std::ffi::c_int;
     }
@@ -26,8 +26,8 @@ pub(crate) fn close_at_exit(driver: &Arc<Driver>) {
     INSTALL.call_once(|| _ = atexit(close_all));
     // The lock is only tried, since a fork may have copied it locked. A group that is missed merely lacks its goodbye.
     if let Some(mut open) = (0..1000).find_map(|_| OPEN.try_lock().inspect_err(|_| thread::yield_now()).ok()) {
-        open.retain(|(_, driver)| driver.strong_count() > 0);
-        open.push((fork::generation(), Arc::downgrade(driver)));
+        open.retain(|(_, communicator)| communicator.strong_count() > 0);
+        open.push((fork::generation(), Arc::downgrade(communicator)));
     }
 }
 
@@ -35,12 +35,12 @@ extern "C" fn close_all() {
     IS_EXITING.store(true, SeqCst);
     let Ok(open) = OPEN.try_lock().map(|mut open| std::mem::take(&mut *open)) else { return };
     let ours = open.iter().rev().filter(|(generation, _)| *generation == fork::generation());
-    ours.filter_map(|(_, driver)| driver.upgrade()).for_each(|driver| close(&driver));
+    ours.filter_map(|(_, communicator)| communicator.upgrade()).for_each(|communicator| close(&communicator));
 }
 
 /// An exit must not wait for calls that may never end, nor for locks that are held by code that may never return.
-fn close(driver: &Driver) {
-    let Driver { context, collectives, messages, .. } = driver;
+fn close(communicator: &Communicator) {
+    let Communicator { context, collectives, messages, .. } = communicator;
     if context.source().is_entered() {
         return context.abort(ErrorKind::Aborted, "exited from a custom reduction, a waker or the interrupt hook");
     }
@@ -49,6 +49,6 @@ fn close(driver: &Driver) {
         context.abort(ErrorKind::Aborted, "exited with calls unfinished");
     }
     if is_sending.is_some() && !collectives.stays_locked(BRIEFLY) {
-        let _ = driver.close(context.settings.timeout);
+        let _ = communicator.close(context.settings.timeout);
     }
 }

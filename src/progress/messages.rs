@@ -27,12 +27,12 @@ pub(super) struct Messages {
     context: Arc<Context>,
     /// Made on first use, and gone once the group is closed.
     matcher: Mutex<Option<Matcher>>,
-    staging: device::Options,
+    device_options: device::Options,
 }
 
 impl Messages {
-    pub fn new(context: Arc<Context>, staging: device::Options) -> Self {
-        Self { context, matcher: Mutex::default(), staging }
+    pub fn new(context: Arc<Context>, device_options: device::Options) -> Self {
+        Self { context, matcher: Mutex::default(), device_options }
     }
 
     /// Posts `transfers`, whose buffers must be left alone until `completion` is done. With `will_help`, the caller
@@ -175,6 +175,11 @@ impl Messages {
         let mesh = mesh.and_then(|mesh| runtime.worker.selector.register(&mesh).map(|()| mesh));
         let mesh =
             mesh.map_err(|error| reporter.fail(Fault::exhausted(group.rank(), "setting up for messages", &error)))?;
-        Ok(matcher.insert(Matcher::new(mesh, reporter.clone(), MessageLog::new(meter.clone()), self.staging.clone())))
+        Ok(matcher.insert(Matcher::new(
+            mesh,
+            reporter.clone(),
+            MessageLog::new(meter.clone()),
+            self.device_options.clone(),
+        )))
     }
 }

@@ -5,7 +5,7 @@
 //!
 //! | file | job |
 //! |---|---|
-//! | `driver` | One group's entry points: run, start, post, wait and close. |
+//! | `communicator` | One group's entry points: run, start, post, wait and close. |
 //! | `collectives`, `messages` | Step the engine and the matcher, on a caller's thread or the progress thread. |
 //! | `handover` | Passes the engine between those threads. |
 //! | `closing`, `exit` | What a close waits for, and the close at the process's exit. |
@@ -16,9 +16,9 @@
 mod backoff;
 mod closing;
 mod collectives;
+mod communicator;
 mod context;
 mod detached;
-mod driver;
 mod exit;
 mod failure;
 mod handover;
@@ -38,7 +38,8 @@ mod sync {
 }
 
 #[cfg(test)]
-pub(crate) use self::closing::{Closing, Step};
-pub(crate) use self::driver::Driver;
+pub(crate) use self::closing::{CloseStatus, Closing};
+pub(crate) use self::communicator::Communicator;
+pub(crate) use self::context::Context;
 pub(crate) use self::exit::close_at_exit;
 pub(crate) use self::runtime::{Hooks, Interrupt, Purpose, Runtime};

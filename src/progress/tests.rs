@@ -7,8 +7,7 @@ use allhands_algorithms::{CostModel, Topology};
 use allhands_transport::{Mesh, net};
 
 use super::context::Context;
-use crate::collective::Caller;
-use crate::collective::{Engine, Planner};
+use crate::collective::{Caller, Engine, Planner};
 use crate::error::Reporter;
 use crate::insight::MessageLog;
 use crate::message::Matcher;
@@ -21,7 +20,7 @@ fn panic_on_the_progress_thread(planned_ranks: usize) -> Vec<String> {
         let group = world.subgroup(&[0, 1]).unwrap();
         world.barrier().unwrap();
         if group.rank() == 0 {
-            group.driver.collectives.replace_engine(faulty_engine(&group.driver.context, planned_ranks));
+            group.communicator.collectives.replace_engine(faulty_engine(&group.communicator.context, planned_ranks));
         }
         let [failing, sound] = [&group, &world].map(|group| group.start_barrier().unwrap());
         poll_until(|| failing.is_done() && sound.is_done());
@@ -87,7 +86,7 @@ fn a_panic_in_the_matcher_ends_its_transfers_and_fails_only_its_group() {
         testing::run(2, move |world| {
             let group = world.subgroup(&[0, 1]).unwrap();
             if group.rank() == 0 {
-                group.driver.messages.replace_matcher(faulty_matcher(&group.driver.context));
+                group.communicator.messages.replace_matcher(faulty_matcher(&group.communicator.context));
             }
             world.barrier().unwrap();
             let receives = [0, 1].map(|tag| group.start_receive(vec![0i32], 1 - group.rank(), tag).unwrap());

@@ -34,7 +34,13 @@ pub struct Faults {
 
 impl Faults {
     /// When a packet that is first sent on `path` at `time` gets through.
-    pub fn passage(&self, path: (usize, usize), is_watch: bool, mut time: Duration, random: &mut Random) -> Duration {
+    pub fn crossing_time(
+        &self,
+        path: (usize, usize),
+        is_watch: bool,
+        mut time: Duration,
+        random: &mut Random,
+    ) -> Duration {
         let (mut pause, cap) = (FIRST_PAUSE, if is_watch { NEVER } else { self.back_off_cap });
         while time < NEVER && self.drops(path, is_watch, time, random) {
             time = if self.blocking(path, is_watch, time).any(|it| it.end >= NEVER) { NEVER } else { time + pause };

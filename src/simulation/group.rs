@@ -1,4 +1,4 @@
-//! Stands in for one rank's driver of one group: it takes the real [`Engine`] through calls.
+//! Stands in for one rank's communicator of one group: it takes the real [`Engine`] through calls.
 
 use std::sync::Arc;
 use std::time::Duration;

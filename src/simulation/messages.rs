@@ -86,9 +86,9 @@ impl Message {
 impl Messages {
     pub fn new(mesh: Mesh, reporter: &Reporter) -> Self {
         let log = MessageLog::new(Arc::new(Meter::new(reporter.names.membership.clone(), false, None)));
-        let staging = crate::device::Options::new(&Settings::default(), Arc::default());
+        let device_options = crate::device::Options::new(&Settings::default(), Arc::default());
         Self {
-            matcher: Matcher::new(mesh, reporter.clone(), log, staging),
+            matcher: Matcher::new(mesh, reporter.clone(), log, device_options),
             reporter: reporter.clone(),
             posted: Vec::new(),
         }

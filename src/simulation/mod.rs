@@ -2,13 +2,12 @@
 //!
 //! A seed makes a `scenario`, `world` runs it, and `verdict` requires of every rank the reference result or an error
 //! that is prompt and names the right rank. `rank` and `watcher` stand in for the threads of a process, and
-//! `network`, `socket` and `faults` for TCP. `handover` borrows the orders for a test of the executor alone.
+//! `network`, `socket` and `faults` for TCP. `shortcut` borrows the orders for a test of the executor alone.
 //!
 //! `ALLHANDS_TEST_SEED` is the first seed and `ALLHANDS_TEST_SEEDS` their number, which is one if only the first is set.
 
 mod faults;
 mod group;
-mod handover;
 mod log;
 mod messages;
 mod network;
@@ -16,6 +15,7 @@ mod order;
 mod random;
 mod rank;
 mod scenario;
+mod shortcut;
 mod socket;
 mod trouble;
 mod verdict;

@@ -270,7 +270,7 @@ impl Network {
     pub fn transmit(&mut self, to: usize, content: Result<usize, ErrorKind>) {
         let (End { owner, made, .. }, path) = (&self.ends[to], self.path(to));
         let (owner, sent) = (*owner, self.now.max(*made));
-        let passed = self.faults.passage(path, owner.is_watcher(), sent, &mut self.random);
+        let passed = self.faults.crossing_time(path, owner.is_watcher(), sent, &mut self.random);
         let due = passed + self.random.time(self.latency);
         let due = self.ends[to].under_way.back().map_or(due, |previous| due.max(previous.due));
         self.ends[to].under_way.push_back(Packet { sent, due, content });

@@ -108,13 +108,13 @@ impl Order {
         let reduction = self.op.map_or_else(|| Reduction::ordered(compose_all), Reduction::from);
         let [sent, received] = [sent, &received].map(|counts| self.is_uneven.then_some(&counts[..]));
         let call = match collective {
-            AllReduce | Scan => caller.fold(collective, from, to, reduction),
+            AllReduce | Scan => caller.all_reduce_or_scan(collective, from, to, reduction),
             Broadcast => caller.broadcast(to, root),
             Reduce => caller.reduce(from, to, reduction, root),
-            AllGather => caller.share(from, to, received, None),
-            ReduceScatter => caller.share(from, to, sent, Some(reduction)),
-            Gather => caller.fan(collective, from, to, received, root),
-            Scatter => caller.fan(collective, to, from, sent, root),
+            AllGather => caller.all_gather_or_reduce_scatter(from, to, received, None),
+            ReduceScatter => caller.all_gather_or_reduce_scatter(from, to, sent, Some(reduction)),
+            Gather => caller.gather_or_scatter(collective, from, to, received, root),
+            Scatter => caller.gather_or_scatter(collective, to, from, sent, root),
             AllToAll => caller.all_to_all(from, to, sent.zip(received).map(Into::into)),
             _ => Ok(caller.barrier()),
         };

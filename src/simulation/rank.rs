@@ -20,7 +20,7 @@ use super::random::Random;
 use super::scenario::{Mishap, Scenario};
 use super::watcher::Watcher;
 use crate::error::{Reporter, STALL_INTERVAL};
-use crate::progress::{Closing, Step};
+use crate::progress::{CloseStatus, Closing};
 use crate::{Error, ErrorKind};
 
 /// A live process. Dropping it closes its sockets, as its death would.
@@ -141,8 +141,8 @@ impl<'a> Rank<'a> {
                 let mesh = self.messages.as_mut().filter(|_| self.groups.len() == 1).map(|it| &mut it.matcher.mesh);
                 let group = self.groups.last_mut().expect("a close has a group");
                 match closing.poll(&mut group.engine, mesh, self.epoch + now) {
-                    Step::Sleep(limit) => return now + limit.max(self.scenario.latency),
-                    Step::Done(_) => self.end_close(now, log),
+                    CloseStatus::Sleep(limit) => return now + limit.max(self.scenario.latency),
+                    CloseStatus::Done(_) => self.end_close(now, log),
                 }
             }
             Phase::Leaving(_) if self.watcher.lock().may_exit() => log.ended = Some(now),

@@ -17,8 +17,8 @@ pub(super) struct Runners {
 }
 
 impl Runners {
-    pub fn new(staging: device::Options, rank: usize) -> Self {
-        Self { host: HostRunner::new(), staged: Box::new(StagedRunner::new(staging, rank)) }
+    pub fn new(device_options: device::Options, rank: usize) -> Self {
+        Self { host: HostRunner::new(), staged: Box::new(StagedRunner::new(device_options, rank)) }
     }
 
     /// Passes the runner of `call` to `action`. Each arm has its own copy of `action`, so that the compiler can inline

@@ -60,7 +60,7 @@ pub fn merge(parts: &[PathBuf], output: &Path) -> io::Result<()> {
 
 /// A trace event. A rank is a process, and a row is a thread.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Event {
+pub(crate) struct TraceEvent {
     ph: Phase,
     pub pid: usize,
     tid: u64,
@@ -106,7 +106,7 @@ pub(crate) struct TraceFile {
     room_bytes: u64,
 }
 
-impl Event {
+impl TraceEvent {
     pub fn new(phase: Phase, category: &str, name: &str, rank: usize, row: u64, nanoseconds: i64) -> Self {
         let (cat, name, ts) = (category.into(), name.into(), nanoseconds as f64 / 1000.0);
         Self { ph: phase, pid: rank, tid: row, ts, cat, name, id2: None, args: Map::new() }
@@ -129,11 +129,11 @@ impl Event {
 impl TraceFile {
     /// Creates the file that `rank` of `job` writes. It never replaces one.
     pub fn create(path: &Path, job: &str, rank: usize) -> io::Result<Self> {
-        let header = Event::new(Phase::Metadata, "", HEADER, rank, 0, 0).with("version", VERSION).with("job", job);
+        let header = TraceEvent::new(Phase::Metadata, "", HEADER, rank, 0, 0).with("version", VERSION).with("job", job);
         Self::starting_with(path, &header, MAX_FILE_BYTES)
     }
 
-    pub fn append(&mut self, events: &[Event]) -> io::Result<()> {
+    pub fn append(&mut self, events: &[TraceEvent]) -> io::Result<()> {
         let Some(last) = events.last().filter(|_| self.room_bytes > 0) else { return Ok(()) };
         let mut text = Vec::new();
         for event in events {
@@ -143,13 +143,13 @@ impl TraceFile {
         self.room_bytes = self.room_bytes.saturating_sub(text.len() as u64);
         if self.room_bytes == 0 {
             text.extend(b",\n");
-            Event { ts: last.ts, ..Event::new(Phase::Instant, "gap", "the file is full", last.pid, 0, 0) }
+            TraceEvent { ts: last.ts, ..TraceEvent::new(Phase::Instant, "gap", "the file is full", last.pid, 0, 0) }
                 .write(&mut text);
         }
         self.write_before_ending(text)
     }
 
-    fn starting_with(path: &Path, header: &Event, room_bytes: u64) -> io::Result<Self> {
+    fn starting_with(path: &Path, header: &TraceEvent, room_bytes: u64) -> io::Result<Self> {
         let mut file = Self { file: File::create_new(path)?, written_bytes: 0, room_bytes };
         let mut text = b"[\n".to_vec();
         header.write(&mut text);
@@ -171,7 +171,7 @@ impl TraceFile {
 }
 
 /// The events in a file. A last line that was cut short is dropped.
-fn events(path: &Path) -> io::Result<impl Iterator<Item = io::Result<Event>> + use<>> {
+fn events(path: &Path) -> io::Result<impl Iterator<Item = io::Result<TraceEvent>> + use<>> {
     let (mut reader, mut line) = (BufReader::new(File::open(path)?), Vec::new());
     let mut next = move || loop {
         line.clear();
@@ -195,11 +195,11 @@ mod tests {
 
     fn write(path: &Path, job: &str, writer: usize, events: &[(usize, i64)]) {
         let events: Vec<_> =
-            events.iter().map(|&(rank, at)| Event::new(Phase::Instant, "", "x", rank, 1, at)).collect();
+            events.iter().map(|&(rank, at)| TraceEvent::new(Phase::Instant, "", "x", rank, 1, at)).collect();
         TraceFile::create(path, job, writer).unwrap().append(&events).unwrap();
     }
 
-    fn read(path: &Path) -> Vec<Event> {
+    fn read(path: &Path) -> Vec<TraceEvent> {
         serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
     }
 
@@ -233,7 +233,7 @@ mod tests {
     #[test]
     fn a_full_file_says_so_and_takes_no_more() {
         let directory = tempfile::tempdir().unwrap();
-        let (path, event) = (directory.path().join("full"), || Event::new(Phase::Instant, "", "x", 0, 1, 0));
+        let (path, event) = (directory.path().join("full"), || TraceEvent::new(Phase::Instant, "", "x", 0, 1, 0));
         let mut file = TraceFile::starting_with(&path, &event(), 200).unwrap();
         (0..100).for_each(|_| file.append(&[event()]).unwrap());
         let events = read(&path);

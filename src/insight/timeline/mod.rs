@@ -10,5 +10,5 @@ mod track;
 
 pub(crate) use self::clock::Clock;
 pub use self::file::merge;
-pub(crate) use self::file::{Event, MAX_EVENT_BYTES, Phase, TraceFile};
+pub(crate) use self::file::{MAX_EVENT_BYTES, Phase, TraceEvent, TraceFile};
 pub(crate) use self::track::{Backlog, Track};

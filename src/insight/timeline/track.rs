@@ -9,7 +9,7 @@ use allhands_transport::Stamp;
 use allhands_transport::roster::plain_text;
 use parking_lot::Mutex;
 
-use super::file::{Event, Phase};
+use super::file::{Phase, TraceEvent};
 use crate::Error;
 use crate::error::{Names, list};
 use crate::signature::Signature;
@@ -138,9 +138,9 @@ impl Track {
 
 impl Note {
     /// The event of `rank`, at `nanoseconds` on the timeline.
-    pub fn into_event(self, rank: usize, nanoseconds: i64) -> Event {
-        let event = |phase, category, name: &str| Event::new(phase, category, name, rank, self.row, nanoseconds);
-        let failed = |event: Event, error: Option<Error>| match error {
+    pub fn into_event(self, rank: usize, nanoseconds: i64) -> TraceEvent {
+        let event = |phase, category, name: &str| TraceEvent::new(phase, category, name, rank, self.row, nanoseconds);
+        let failed = |event: TraceEvent, error: Option<Error>| match error {
             Some(error) => event.with("error", error.to_string()),
             None => event,
         };

@@ -12,7 +12,7 @@ use allhands_transport::watch::Report;
 use allhands_transport::{Fault, Membership};
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
-use super::closing::{self, Closing, Step};
+use super::closing::{self, CloseStatus, Closing};
 use super::collectives::Collectives;
 use super::context::{Context, INTERRUPT_INTERVAL};
 use super::idle::IdleTimer;
@@ -30,7 +30,7 @@ use crate::{Error, Result, callback, device};
 const CALLBACK_POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// One rank's side of one group.
-pub(crate) struct Driver {
+pub(crate) struct Communicator {
     pub caller: Caller,
     pub context: Arc<Context>,
     pub(super) collectives: Collectives,
@@ -43,7 +43,7 @@ pub(crate) struct Driver {
 }
 
 /// Making calls and waiting for them.
-impl Driver {
+impl Communicator {
     /// Sets up a group that the endpoint has entered. From now on it must be closed.
     pub fn new(
         runtime: &Arc<Runtime>,
@@ -62,19 +62,19 @@ impl Driver {
         })?;
         let (caller, engine) = (planner.caller, Engine::new(mesh, planner, settings, reporter.clone()));
         let cache_counters = engine.cache.counters();
-        let staging = device::Options::new(settings, cache_counters.pinned_bytes.clone());
+        let device_options = device::Options::new(settings, cache_counters.pinned_bytes.clone());
         runtime.add(reporter.clone(), purpose);
-        let driver = Arc::new(Self {
+        let communicator = Arc::new(Self {
             caller,
             collectives: Collectives::new(context.clone(), engine),
-            messages: Messages::new(context.clone(), staging),
+            messages: Messages::new(context.clone(), device_options),
             context,
             cache_counters,
             idle_timer: IdleTimer::new(),
             close_result: ReentrantMutex::default(),
         });
-        runtime.worker.add(driver.clone());
-        Ok(driver)
+        runtime.worker.add(communicator.clone());
+        Ok(communicator)
     }
 
     /// Runs `call` to its end on this thread.
@@ -207,7 +207,7 @@ impl Driver {
     }
 }
 
-impl Serve for Driver {
+impl Serve for Communicator {
     fn serve(&self, may_sleep: bool) -> Need {
         let need = self.collectives.serve(may_sleep).min(self.messages.serve(may_sleep));
         if need == Need::Now {
@@ -222,7 +222,7 @@ impl Serve for Driver {
 }
 
 /// Closing.
-impl Driver {
+impl Communicator {
     /// Finishes the started calls, waits up to `timeout` for peers to take what was sent, and says goodbye. If another
     /// thread is doing that, this waits for it and has the same result.
     pub fn close(&self, timeout: Duration) -> Result<()> {
@@ -276,8 +276,8 @@ impl Driver {
             // At exit nobody is left to hear that the last call differed, so that is not waited for.
             engine.is_unconfirmed &= !IS_EXITING.load(SeqCst);
             match closing.poll(&mut engine, matcher.as_mut().map(|matcher| &mut matcher.mesh), Instant::now()) {
-                Step::Sleep(limit) => sleep(limit),
-                Step::Done(outcome) => return outcome,
+                CloseStatus::Sleep(limit) => sleep(limit),
+                CloseStatus::Done(outcome) => return outcome,
             }
         }
     }

@@ -15,8 +15,7 @@ use parking_lot::Mutex;
 use super::order::{Order, Prepared};
 use super::random::Random;
 use crate::Algorithm;
-use crate::collective::Caller;
-use crate::collective::Planner;
+use crate::collective::{Caller, Planner};
 use crate::executor::{Executor, InPlace, Job, Program};
 
 const SEEDS: u64 = 400;
