@@ -98,6 +98,11 @@ impl Error {
     }
 
     #[cold]
+    pub(crate) fn settings(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Settings, [], message)
+    }
+
+    #[cold]
     pub(crate) fn system(attempt: &str, error: &std::io::Error) -> Self {
         Self::new(ErrorKind::System, [], format!("cannot {attempt}: {error}"))
     }

@@ -10,11 +10,13 @@ use std::time::Duration;
 use allhands_transport::ForeignPool;
 use allhands_transport::net::Reservation;
 
-use super::joining::{Config, Connecting, Gathering, Rendezvous};
+use super::connecting::Connecting;
+use super::gathering::Gathering;
+use super::joining::{Config, Rendezvous};
 use crate::progress::Interrupt;
 use crate::settings::{Field, Launch, Settings, parse_address};
 use crate::store::Store;
-use crate::{Algorithm, Error, ErrorKind, Group, Result, Transport};
+use crate::{Algorithm, Error, Group, Result, Transport};
 
 /// The settings with which a rank joins a group. Each starts as its `ALLHANDS_*` variable has it; the
 /// manual (`docs/configuration.md`) lists them with their defaults.
@@ -52,13 +54,13 @@ impl Builder {
         Self::try_from_env()?.ok_or_else(|| {
             let text = "no launcher started this process: RANK and WORLD_SIZE are not set, nor those of mpirun, srun or \
                         Kubernetes; start it with `allhands run --ranks 2 -- PROGRAM`";
-            Error::new(ErrorKind::Settings, [], text)
+            Error::settings(text)
         })
     }
 
     /// As [`from_env`](Self::from_env), but `None` if no launcher started this process.
     pub fn try_from_env() -> Result<Option<Self>> {
-        let launch = Launch::from_env().map_err(|text| Error::new(ErrorKind::Settings, [], text))?;
+        let launch = Launch::from_env().map_err(Error::settings)?;
         Ok(launch.map(|Launch { rank, size, address, torch_store, run, is_newcomer }| {
             let mut builder = Self::new(rank, size);
             (builder.config.run, builder.config.is_newcomer) = (run, is_newcomer);
@@ -291,9 +293,10 @@ impl Builder {
         Connecting::start(self.checked()?)
     }
 
+    /// Meets the other ranks and forms no group, for the `allhands` program.
     #[doc(hidden)]
     pub fn gather(self) -> Result<Gathering> {
-        self.checked()?.gather()
+        Gathering::new(&self.checked()?)
     }
 
     /// Keeps this meeting apart from others at the same place, for the Python package.
@@ -330,7 +333,7 @@ impl Builder {
     }
 
     pub(super) fn checked(self) -> Result<Config> {
-        self.error.map_or(Ok(self.config), |text| Err(Error::new(ErrorKind::Settings, [], text)))
+        self.error.map_or(Ok(self.config), |text| Err(Error::settings(text)))
     }
 
     fn set(mut self, change: impl FnOnce(&mut Settings)) -> Self {

@@ -208,7 +208,7 @@ impl Recipe {
     fn join(&self) -> Result<(Incarnation, Group)> {
         let join = || {
             let patience = self.config.settings.connect_timeout;
-            let (mut incarnation, next) = Incarnation::join(&self.options, patience, &|| self.is_interrupted())
+            let (mut incarnation, next) = Incarnation::join(&self.options, patience, &|| self.config.is_interrupted())
                 .inspect_err(|error| self.note_if_late(error))
                 .map_err(explain_change)?;
             let group = self.change(&mut incarnation, Some(next))?;
@@ -236,7 +236,7 @@ impl Recipe {
     fn change(&self, incarnation: &mut Incarnation, mut next: Option<Next>) -> Result<Group> {
         let mut failed_members = Vec::new();
         loop {
-            let agree = || incarnation.change(self.config.settings.timeout, &|| self.is_interrupted());
+            let agree = || incarnation.change(self.config.settings.timeout, &|| self.config.is_interrupted());
             let next = next.take().map_or_else(agree, Ok).map_err(explain_change)?;
             let rank = next.rank;
             let error = match self.form(next, incarnation.has_newcomers(), &mut incarnation.standing.stage) {
@@ -267,10 +267,6 @@ impl Recipe {
         }
         *stage = Stage::Formed;
         Ok(group)
-    }
-
-    fn is_interrupted(&self) -> bool {
-        self.config.interrupt.as_ref().is_some_and(|interrupt| interrupt())
     }
 }
 

@@ -3,83 +3,25 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use allhands_algorithms::CostModel;
 use allhands_transport::ForeignPool;
 use allhands_transport::elastic::{ChangeError, ElasticOptions};
-use allhands_transport::net::{Credentials, NetOptions, TlsFiles};
+use allhands_transport::net::{NetOptions, TlsFiles};
 use allhands_transport::rendezvous::{JoinError, JoinOptions, Joined, MAX_RANKS, StoreLocation, join, open_store};
 use allhands_transport::roster::{HostKey, Roster};
-use allhands_transport::store::{TcpStore, TcpStoreServer, TorchStore};
 
 use crate::progress::{Hooks, Interrupt, Purpose, Runtime};
 use crate::settings::Settings;
+use crate::settings::parse::NEVER;
 use crate::store::{MemoryStore, Store};
 use crate::{Error, ErrorKind, Group, Result, Transport, insight, tuning};
 
 /// The least time that the first barrier gets, however late the last rank came.
-const MIN_FORMING_TIMEOUT: Duration = Duration::from_secs(10);
-/// Deadlines are sums of instants and durations, which must not overflow.
-const MAX_CONNECT_TIMEOUT: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+pub(super) const MIN_FORMING_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long to wait for the last links of the watch. All ranks have just been heard from.
 const WATCH_TIMEOUT: Duration = Duration::from_secs(5);
-
-/// A group that is forming in the background. Dropping this gives up.
-#[derive(Debug)]
-#[must_use]
-pub struct Connecting {
-    thread: Option<JoinHandle<Result<Group>>>,
-    aborted: Arc<AtomicBool>,
-}
-
-impl Connecting {
-    /// Whether [`wait`](Self::wait) would return at once.
-    pub fn is_done(&self) -> bool {
-        self.thread.as_ref().is_none_or(JoinHandle::is_finished)
-    }
-
-    /// Gives up, and tells the ranks that have come so far. [`wait`](Self::wait) then returns promptly, with
-    /// [`ErrorKind::Aborted`] unless the group had already formed.
-    pub fn abort(&self) {
-        self.aborted.store(true, Relaxed);
-    }
-
-    /// Waits for the group.
-    pub fn wait(mut self) -> Result<Group> {
-        let thread = self.thread.take().expect("only `wait` and `drop` take the thread");
-        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    }
-
-    pub(crate) fn start(config: Config) -> Result<Self> {
-        let aborted = Arc::<AtomicBool>::default();
-        let flag = aborted.clone();
-        let thread = allhands_transport::spawn_thread("allhands-connect", move || config.connect(&flag));
-        Ok(Self { thread: Some(thread.map_err(|error| Error::system("join", &error))?), aborted })
-    }
-}
-
-impl Drop for Connecting {
-    fn drop(&mut self) {
-        if let Some(thread) = self.thread.take() {
-            self.abort();
-            let _ = thread.join();
-        }
-    }
-}
-
-/// Ranks that have met and made no link. The `allhands` program probes a cluster from here, even one in which no group
-/// could form. It is no part of the stable API.
-pub struct Gathering {
-    /// This rank.
-    pub rank: usize,
-    /// Every rank.
-    pub roster: Arc<Roster>,
-    /// The store in which they met.
-    pub store: Arc<dyn Store>,
-    _server: Option<TcpStoreServer>,
-}
 
 /// All that a [`Builder`](crate::Builder) has been told.
 #[derive(Clone)]
@@ -89,6 +31,7 @@ pub(crate) struct Config {
     /// Whether it joins a running job, which gives it a rank and a size.
     pub is_newcomer: bool,
     pub rendezvous: Rendezvous,
+    /// Keeps this meeting apart from those of other runs at the same place. It may be empty.
     pub run: String,
     pub settings: Settings,
     pub interrupt: Option<Interrupt>,
@@ -111,10 +54,10 @@ pub(crate) enum Rendezvous {
 
 impl Config {
     pub fn connect(mut self, aborted: &Arc<AtomicBool>) -> Result<Group> {
-        let (start, timeout) = (Instant::now(), self.settings.connect_timeout.min(MAX_CONNECT_TIMEOUT));
+        let (start, timeout) = (Instant::now(), self.connect_timeout());
         if self.is_newcomer {
             let text = "this process is to join a running job (ALLHANDS_JOIN), which only an elastic one allows";
-            return Err(bad_setting(text.into()));
+            return Err(Error::settings(text));
         }
         let costs = self.prepare()?;
 
@@ -126,16 +69,28 @@ impl Config {
         });
 
         let Self { rank, size, .. } = self;
-        let (location, run, net, agreed) =
-            (self.location(timeout, &*interrupt)?, self.run.clone(), self.net_options(), self.agreed(&costs));
-        let options = JoinOptions { rank, size, location, run, patience: timeout, net, agreed, cancelled: &*interrupt };
-        let joined = join(options).map_err(explain)?;
+        let joined = self.meet(self.location(timeout, &*interrupt)?, &costs, &*interrupt)?;
 
         let time_left = || timeout.saturating_sub(start.elapsed()).max(MIN_FORMING_TIMEOUT);
         let group = self.form(rank, joined, costs, interrupt, time_left)?;
         is_forming.store(false, Relaxed);
         tracing::info!(rank, size, took = ?start.elapsed(), "joined");
         Ok(group)
+    }
+
+    /// The rendezvous: waits at `location` for all ranks, and checks that they agree on their settings and `costs`.
+    pub fn meet(&self, location: StoreLocation, costs: &CostModel, cancelled: &dyn Fn() -> bool) -> Result<Joined> {
+        let options = JoinOptions {
+            rank: self.rank,
+            size: self.size,
+            location,
+            run: self.run.clone(),
+            patience: self.connect_timeout(),
+            net: self.net_options(),
+            agreed: self.agreed(costs),
+            cancelled,
+        };
+        join(options).map_err(explain)
     }
 
     /// Starts the endpoint of ranks that have met, and passes the first barrier with them.
@@ -165,10 +120,10 @@ impl Config {
     /// Gets ready for a job whose ranks come and go. A named store is opened once, for all its epochs.
     pub fn prepare_elastic(&mut self) -> Result<(CostModel, ElasticOptions)> {
         if self.is_newcomer && matches!(self.rendezvous, Rendezvous::Unknown) {
-            return Err(bad_setting("a newcomer needs the job's address or store: set ALLHANDS_ADDR".into()));
+            return Err(Error::settings("a newcomer needs the job's address or store: set ALLHANDS_ADDR"));
         }
         let (costs, Settings { connect_timeout, majority, silence_timeout, .. }) = (self.prepare()?, &self.settings);
-        let location = self.location(*connect_timeout, &|| self.interrupt.as_ref().is_some_and(|hook| hook()))?;
+        let location = self.location(*connect_timeout, &|| self.is_interrupted())?;
         if let StoreLocation::Store(store) = &location {
             self.rendezvous = Rendezvous::Store(store.clone());
         }
@@ -179,60 +134,37 @@ impl Config {
         ))
     }
 
-    pub fn gather(self) -> Result<Gathering> {
-        self.check()?;
-        let (rank, size, timeout) = (self.rank, self.size, self.settings.connect_timeout.min(MAX_CONNECT_TIMEOUT));
-        let (location, run, net) = (self.location(timeout, &|| false)?, self.run.clone(), self.net_options());
-        let credentials = Credentials::new(net.token.as_deref().unwrap_or_default().as_bytes(), net.tls.as_ref());
-        let agreed = self.agreed(&CostModel::default());
-        let options = JoinOptions {
-            rank,
-            size,
-            location: location.clone(),
-            run,
-            patience: timeout,
-            net,
-            agreed,
-            cancelled: &|| false,
-        };
-        let Joined { roster, server, .. } = join(options).map_err(explain)?;
+    /// The setting, cut short enough to be added to an `Instant`.
+    pub fn connect_timeout(&self) -> Duration {
+        self.settings.connect_timeout.min(NEVER)
+    }
 
-        let store = credentials.and_then(|credentials| {
-            let connect = |host: &str, port| TcpStore::connect(host, port, &credentials, MIN_FORMING_TIMEOUT);
-            Ok::<Arc<dyn Store>, _>(match location {
-                _ if size == 1 => Arc::new(MemoryStore::new()),
-                StoreLocation::Store(store) => store,
-                // Behind address translation, a host may not reach itself by the name that others use.
-                StoreLocation::Address { host, port } if rank == 0 => {
-                    Arc::new(connect(&host, port).or_else(|_| connect("localhost", port))?)
-                }
-                StoreLocation::Address { host, port } => Arc::new(connect(&host, port)?),
-                StoreLocation::TorchAddress { host, port } => Arc::new(TorchStore::connect(&host, port, timeout)?),
-            })
-        });
-        let store = store.map_err(|error| Error::system("return to the store", &error))?;
-        Ok(Gathering { rank, roster, store, _server: server })
+    /// Runs the user's interrupt hook, if there is one.
+    pub fn is_interrupted(&self) -> bool {
+        self.interrupt.as_ref().is_some_and(|interrupt| interrupt())
     }
 
     /// Checks the settings, makes their directories and reads their costs.
     fn prepare(&mut self) -> Result<CostModel> {
         self.check()?;
-        insight::prepare_directories(&mut self.settings).map_err(bad_setting)?;
-        self.settings.tuning.as_deref().map_or(Ok(CostModel::default()), tuning::load).map_err(bad_setting)
+        insight::prepare_directories(&mut self.settings).map_err(Error::settings)?;
+        self.settings.tuning.as_deref().map_or(Ok(CostModel::default()), tuning::load).map_err(Error::settings)
     }
 
-    fn check(&self) -> Result<()> {
+    /// Refuses a rank, a size or a setting that is out of range.
+    pub fn check(&self) -> Result<()> {
         let Self { rank, size, .. } = *self;
         if !(1..=MAX_RANKS).contains(&size) {
             Err(Error::invalid(format!("a group has 1 to {MAX_RANKS} ranks, not {size}")))
         } else if rank >= size {
             Err(Error::invalid(format!("rank {rank} is outside a group of {size} ranks")))
         } else {
-            self.settings.check().map_err(bad_setting)
+            self.settings.check().map_err(Error::settings)
         }
     }
 
-    fn location(&self, timeout: Duration, cancelled: &dyn Fn() -> bool) -> Result<StoreLocation> {
+    /// Where the ranks meet. A named store is opened, which may take up to `timeout`.
+    pub fn location(&self, timeout: Duration, cancelled: &dyn Fn() -> bool) -> Result<StoreLocation> {
         Ok(match self.rendezvous.clone() {
             Rendezvous::Address(host, port) => StoreLocation::Address { host, port },
             Rendezvous::TorchAddress(host, port) => StoreLocation::TorchAddress { host, port },
@@ -240,9 +172,7 @@ impl Config {
             Rendezvous::Named(name) => StoreLocation::Store(open_store(&name, timeout, cancelled).map_err(explain)?),
             Rendezvous::Unknown if self.size == 1 => StoreLocation::Store(Arc::new(MemoryStore::new())),
             Rendezvous::Unknown => {
-                return Err(bad_setting(
-                    "the ranks have nowhere to meet: give the builder an address or a store".into(),
-                ));
+                return Err(Error::settings("the ranks have nowhere to meet: give the builder an address or a store"));
             }
         })
     }
@@ -271,10 +201,6 @@ impl Config {
         }
         Arc::new(roster)
     }
-}
-
-fn bad_setting(text: String) -> Error {
-    Error::new(ErrorKind::Settings, [], text)
 }
 
 fn explain(error: JoinError) -> Error {

@@ -2,10 +2,12 @@
 
 mod blocking;
 mod builder;
+mod connecting;
 #[cfg(feature = "cuda-unversioned")]
 mod devices;
 mod elastic;
 mod exporter;
+mod gathering;
 mod insight;
 mod joining;
 mod messages;
@@ -22,8 +24,9 @@ use allhands_transport::Membership;
 use parking_lot::Mutex;
 
 pub use self::builder::Builder;
+pub use self::connecting::Connecting;
 pub use self::elastic::Elastic;
-pub use self::joining::{Connecting, Gathering};
+pub use self::gathering::Gathering;
 pub use self::starting::Started;
 pub use self::work::Work;
 use crate::collective::Caller;
