@@ -121,8 +121,8 @@ impl fmt::Debug for RawBuffer {
     }
 }
 
-/// The seal of [`Buffer`]. A view is valid for as long as its buffer is borrowed, or is owned and not moved. Generic
-/// code elsewhere can call for one, but nothing outside this crate accepts it or can implement this.
+/// The seal of [`Buffer`]. A view is valid for as long as its buffer is borrowed, or is owned and not moved. Other
+/// crates can get a view through a `Buffer` bound, but can neither use it nor implement this trait.
 pub trait Readable {
     #[doc(hidden)]
     fn view(&self) -> View;
@@ -298,6 +298,7 @@ impl View {
     pub(crate) fn clashes_with(&self, output: &View, shift: Option<isize>) -> bool {
         let clashes = |(run, end): (Run, usize), (other, other_end): (Run, usize)| {
             let (top, other_top) = (run.data.addr() + run.bytes, other.data.addr() + other.bytes);
+            // `top - end` is the address at which a buffer would start if it were contiguous up to this region.
             let found = other_top.wrapping_sub(other_end).wrapping_sub(top.wrapping_sub(end));
             run.data.addr().max(other.data.addr()) < top.min(other_top)
                 && shift != Some(found as isize)

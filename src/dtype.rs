@@ -4,9 +4,8 @@ use std::any::TypeId;
 use std::fmt;
 use std::str::FromStr;
 
-use half::{bf16, f16};
-
 use allhands_algorithms::{UnknownName, find_by_name};
+use half::{bf16, f16};
 
 /// The type of a buffer's elements, for buffers of numbers.
 ///

@@ -98,7 +98,7 @@ impl Harness {
             );
         }
 
-        let mut results: Vec<Option<Option<T>>> = (0..self.ranks).map(|_| None).collect();
+        let mut results: Vec<Option<T>> = (0..self.ranks).map(|_| None).collect();
         let (start, mut deadline) = (Instant::now(), self.deadline);
         for _ in 0..self.ranks {
             let (rank, result) = loop {
@@ -121,13 +121,13 @@ impl Harness {
                     }
                 }
             };
-            results[rank] = Some(result);
+            results[rank] = result;
         }
         threads.into_iter().for_each(|thread| _ = thread.join());
         if let Some(failure) = &job.state.lock().failure {
             panic!("{failure}");
         }
-        results.into_iter().flatten().flatten().collect()
+        results.into_iter().flatten().collect()
     }
 }
 

@@ -208,7 +208,8 @@ impl Caller {
         };
         let on_root = |bytes| if rank == call.root { bytes } else { 0 };
         let start = own.start as isize;
-        // With them, how far an input that shares memory with the output must lie behind it.
+        // The sizes that this rank's buffers must have. If they share memory, `shift` is by how much a byte's offset in
+        // the input must exceed its offset in the output. Without one they may share none.
         let (input_bytes, output_bytes, shift) = match call.data.collective {
             Broadcast => return Ok(()),
             Reduce => (input_bytes, on_root(output_bytes), Some(0)),

@@ -199,7 +199,11 @@ impl Engine {
     fn list_awaited(&mut self, task: &Task, call: &Call) -> &[usize] {
         let Self { runners, mesh, cache, awaited, .. } = self;
         awaited.clear();
-        let mut add = |rank| _ = awaited.binary_search(&rank).map_err(|place| awaited.insert(place, rank));
+        let mut add = |rank| {
+            if let Err(place) = awaited.binary_search(&rank) {
+                awaited.insert(place, rank);
+            }
+        };
         if let Some(peer) = task.broken {
             add(peer);
         } else {

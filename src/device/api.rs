@@ -211,9 +211,8 @@ impl Library {
             Status::SUCCESS if count < 1 => Err("the driver sees no device".into()),
             Status::SUCCESS => Ok(Self { api, device_count: count as usize }),
             Status::STUB_LIBRARY => {
-                Err("the CUDA toolkit's stub was loaded in the driver's place; install the NVIDIA \
-                                         driver, or take the toolkit's `stubs` folder off LD_LIBRARY_PATH"
-                    .into())
+                let advice = "install the NVIDIA driver, or take the toolkit's `stubs` folder off LD_LIBRARY_PATH";
+                Err(format!("the CUDA toolkit's stub was loaded in the driver's place; {advice}"))
             }
             status => Err(format!("the driver does not start: {}", api.describe(status))),
         }

@@ -3,8 +3,7 @@
 //! A copy that is queued behind a stuck stream can never be cancelled, so its call could never end. No copy is
 //! therefore queued until the host has seen the caller's streams get past the point at which the call was made.
 
-use std::sync::Arc;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::api::{Stream, device_error};

@@ -51,8 +51,7 @@ impl Names {
         if !matches!(fault, Fault::Left { .. }) {
             self.membership.mark_told();
         }
-        let (kind, mut ranks, cause) = self.cause(fault);
-        ranks.retain(|&rank| rank < self.membership.members().len());
+        let (kind, ranks, cause) = self.cause(fault);
         let group = self.group.as_ref().map_or(String::new(), |name| format!(" of group {name:?}"));
         let message = match fault {
             Fault::Timeout { number, .. } if self.is_current(*number) => format!("{what}{group} {cause}"),
@@ -66,8 +65,7 @@ impl Names {
 
     /// `fault` as an error of no call in particular, of which the user has not been told.
     pub fn describe(&self, fault: &Fault) -> Error {
-        let (kind, mut ranks, cause) = self.cause(fault);
-        ranks.retain(|&rank| rank < self.membership.members().len());
+        let (kind, ranks, cause) = self.cause(fault);
         match fault {
             Fault::Timeout { number, .. } => Error::new(kind, ranks, format!("call #{number} {cause}")),
             _ => Error::new(kind, ranks, cause),
@@ -94,7 +92,14 @@ impl Names {
         number.checked_add(1) == Some(journal.begun()) && journal.finished() == number
     }
 
+    /// The kind of `fault`, the ranks to blame and the text. A peer may have named ranks that do not exist.
     fn cause(&self, fault: &Fault) -> (ErrorKind, Vec<usize>, String) {
+        let (kind, mut ranks, text) = self.unchecked_cause(fault);
+        ranks.retain(|&rank| rank < self.membership.members().len());
+        (kind, ranks, text)
+    }
+
+    fn unchecked_cause(&self, fault: &Fault) -> (ErrorKind, Vec<usize>, String) {
         match *fault {
             Fault::Died { rank } => {
                 (ErrorKind::Died, vec![rank], format!("{} closed its connection without a goodbye", self.rank(rank)))

@@ -49,6 +49,7 @@ pub struct Elastic {
     /// `None` once this process is out of the job.
     incarnation: Option<Incarnation>,
     group: Group,
+    /// The incarnation's epoch when `group` formed. Those count from 1.
     epoch: u64,
     newcomers: Vec<usize>,
     recipe: Recipe,
@@ -106,12 +107,16 @@ impl Elastic {
     /// is a new one. Every rank calls this. With nothing to do it costs one small allreduce.
     pub fn admit(&mut self) -> Result<bool> {
         let waiting = self.waiting_here()?;
-        self.incarnation.iter_mut().for_each(|incarnation| incarnation.standing.is_new = false);
-        let (waiting, left) = poll(&self.group, waiting, false).map_err(|error| error.within("admit"))?;
+        if let Some(incarnation) = &mut self.incarnation {
+            incarnation.standing.is_new = false;
+        }
+        let (waiting, left) = collect_requests(&self.group, waiting, false).map_err(|error| error.within("admit"))?;
         if waiting == 0 && left.is_empty() {
             return Ok(false);
         }
-        self.incarnation.iter_mut().for_each(|incarnation| incarnation.standing.left.clone_from(&left));
+        if let Some(incarnation) = &mut self.incarnation {
+            incarnation.standing.left.clone_from(&left);
+        }
         self.change("admit").map(|()| true)
     }
 
@@ -119,7 +124,7 @@ impl Elastic {
     pub fn leave(mut self) -> Result<()> {
         // The others will stop counting this rank, which is safe only if it can no longer vote.
         self.incarnation = None;
-        poll(&self.group, 0, true).map_err(|error| error.within("leave"))?;
+        collect_requests(&self.group, 0, true).map_err(|error| error.within("leave"))?;
         self.group.close()
     }
 
@@ -179,9 +184,11 @@ impl Elastic {
             None => Err(explain_change(ChangeError::Replaced)),
         };
         outcome.map(|group| self.replace_group(group)).map_err(|error| {
-            // This rank may have voted, and so must not be able to leave on purpose.
+            // This rank may have voted. Failing its group keeps it from leaving on purpose, which would lose that vote.
             self.abort_all("could not form the next group");
-            self.incarnation.take_if(|_| error.kind() == ErrorKind::Replaced);
+            if error.kind() == ErrorKind::Replaced {
+                self.incarnation = None;
+            }
             error.within(call)
         })
     }
@@ -190,12 +197,13 @@ impl Elastic {
         if let Some(incarnation) = &self.incarnation {
             (self.epoch, self.newcomers) = (incarnation.epoch(), incarnation.new_ranks());
         }
-        // Whatever went wrong there is what the new group is for.
+        // The old group may have failed, which is why there is a new one, so the result of its close is of no interest.
         let _ = std::mem::replace(&mut self.group, group).close();
     }
 }
 
 impl Recipe {
+    /// Forms the job's first group, whose ranks are its founders.
     fn found(&self) -> Result<(Incarnation, Group)> {
         let group = self.config.clone().connect(&Arc::default())?;
         let (roster, timeout) = (&group.context().runtime.roster, group.timeout().max(FORMING_TIMEOUT));
@@ -205,6 +213,7 @@ impl Recipe {
         Ok((incarnation, group))
     }
 
+    /// Waits to be admitted as a newcomer, and asks again if the job goes on without this process.
     fn join(&self) -> Result<(Incarnation, Group)> {
         let join = || {
             let patience = self.config.settings.connect_timeout;
@@ -248,7 +257,9 @@ impl Recipe {
             };
             tracing::info!(%error, epoch = incarnation.epoch(), "an epoch's group did not form");
             // When the same ranks fail twice, the newcomers give up. If there are none, all do.
-            let is_repeat = std::mem::replace(&mut failed_members, incarnation.members()) == failed_members;
+            let members = incarnation.members();
+            let is_repeat = members == failed_members;
+            failed_members = members;
             let must_yield = incarnation.is_newcomer() || !incarnation.has_newcomers();
             let was_interrupted = error.kind() == ErrorKind::Aborted && error.ranks() == [rank];
             if is_repeat && must_yield || was_interrupted {
@@ -281,7 +292,7 @@ impl fmt::Debug for Elastic {
 }
 
 /// Gives all ranks the most newcomers that wait at any, and the ranks that are leaving.
-fn poll(group: &Group, waiting: u32, is_leaving: bool) -> Result<(u32, Vec<usize>)> {
+fn collect_requests(group: &Group, waiting: u32, is_leaving: bool) -> Result<(u32, Vec<usize>)> {
     let mut most = [waiting, is_leaving.into()];
     group.all_reduce(&mut most, Op::Max)?;
     if most[1] == 0 {

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use allhands_transport::net::Lane;
+
 use crate::completion::Completion;
 use crate::message::Transfer;
 use crate::{Buffer, BufferMut, Error, Group, Received, Result, Started, Work};
-use allhands_transport::net::Lane;
 
 /// Sends and receives. They are independent of the collectives, and progress in the background once started.
 ///

@@ -1,11 +1,11 @@
 //! The collectives that return at once.
 
 use allhands_algorithms::Collective;
+use allhands_transport::net::Lane;
 
 use crate::buffer::Writable;
 use crate::collective::{Call, Caller};
 use crate::{Buffer, BufferMut, Failed, Group, Reduction, Work};
-use allhands_transport::net::Lane;
 
 /// A non-blocking call that has begun, or the reason why it was refused along with its buffers.
 pub type Started<B, T = B> = Result<Work<B, T>, Failed<B>>;

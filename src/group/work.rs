@@ -8,10 +8,11 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+use allhands_transport::net::Lane;
+
 use crate::completion::Completion;
 use crate::progress::Communicator;
 use crate::{Failed, Received, Result};
-use allhands_transport::net::Lane;
 
 /// A non-blocking call. It owns its buffers `B` until the call ends, and then gives `T`: the buffers, and for a receive
 /// also what came.

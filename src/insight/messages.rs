@@ -43,7 +43,9 @@ impl MessageLog {
         let message = Message { has_failed: error.is_some(), ..message };
         let time = timer.map(|Timer { began, slice }| {
             let now = Instant::now();
-            self.meter.track.as_ref().zip(slice).inspect(|(track, slice)| track.end_message(now, *slice, error));
+            if let (Some(track), Some(slice)) = (&self.meter.track, slice) {
+                track.end_message(now, slice, error);
+            }
             now - began
         });
         self.meter.end_message(&message, time);

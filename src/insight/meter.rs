@@ -149,7 +149,9 @@ impl Meter {
             let mut times = self.times.lock();
             times.kinds[kind].time += time.unwrap_or_default();
             times.kinds[kind].waited += message.waited;
-            message.peer.inspect(|&peer| times.waited_for[peer] += message.waited);
+            if let Some(peer) = message.peer {
+                times.waited_for[peer] += message.waited;
+            }
         }
     }
 
@@ -166,8 +168,10 @@ impl Meter {
         let (mut waited_for, mut waiting_for) = (times.waited_for.clone(), times.awaited.clone());
         for message in unfinished.iter().filter(|message| !message.waited.is_zero()) {
             kinds[if message.is_send { SENDS } else { RECEIVES }].waited += message.waited;
-            message.peer.inspect(|&peer| waited_for[peer] += message.waited);
-            waiting_for.extend(message.peer);
+            if let Some(peer) = message.peer {
+                waited_for[peer] += message.waited;
+                waiting_for.push(peer);
+            }
         }
         waiting_for.sort_unstable();
         waiting_for.dedup();

@@ -137,8 +137,8 @@ impl Channel {
         let (sends, receives) = (std::mem::take(&mut self.sends_moved), std::mem::take(&mut self.receives_moved));
         let unmatched = self.queued.iter_mut().chain(self.announced.values_mut());
         let unmatched = unmatched.filter(|transfer| sends.reaches(transfer.number));
-        let cleared = self.cleared.iter_mut().filter(|_| sends.reaches(u64::MAX));
-        let receiving = self.receiving.iter_mut().filter(|_| receives.reaches(u64::MAX));
+        let cleared = self.cleared.iter_mut().filter(|_| sends.is_any());
+        let receiving = self.receiving.iter_mut().filter(|_| receives.is_any());
         unmatched.chain(cleared).chain(receiving).for_each(|transfer| transfer.stall.reset());
         receives
     }

@@ -225,7 +225,7 @@ impl Matcher {
     fn reset_stalls(&mut self) {
         for (&peer, channel) in &mut self.channels {
             let moved = channel.reset_stalls();
-            if moved.reaches(u64::MAX) {
+            if moved.is_any() {
                 let behind = self.posted.iter_mut().filter(|receive| moved.reaches(receive.number));
                 behind.filter(|receive| receive.is_from(peer)).for_each(|receive| receive.stall.reset());
             }
@@ -294,7 +294,8 @@ impl Matcher {
     /// Fails the transfers that can no longer succeed.
     fn review(&mut self) {
         let membership = &self.reporter.names.membership;
-        let has_news = std::mem::replace(&mut self.seen_news, membership.news()) != self.seen_news;
+        let news = membership.news();
+        let has_news = std::mem::replace(&mut self.seen_news, news) != news;
         if !(std::mem::take(&mut self.must_review) || has_news || self.is_closing) {
             return;
         }
@@ -302,8 +303,8 @@ impl Matcher {
             return self.fail_all(&fault);
         }
         let busy = self.channels.iter().filter(|(_, channel)| channel.is_busy());
-        for (peer, fault) in busy.filter_map(|(&peer, _)| Some((peer, self.final_departure(peer)?))).collect::<Vec<_>>()
-        {
+        let departed: Vec<_> = busy.filter_map(|(&peer, _)| Some((peer, self.final_departure(peer)?))).collect();
+        for (peer, fault) in departed {
             self.broken.entry(peer).or_default();
             let transfers = self.channels.get_mut(&peer).map(Channel::take_transfers);
             transfers.into_iter().flatten().for_each(|transfer| self.fail(transfer, &fault));

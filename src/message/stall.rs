@@ -43,9 +43,13 @@ impl Stall {
     pub fn measure(&mut self, completion: &Completion, closing_since: Option<Instant>, now: Instant) -> Stalled {
         let waited = completion.waited(now);
         let start = self.0.get_or_insert(Start { at: now, waited });
-        start.waited = waited.and(start.waited.or(waited));
-        let by_callers =
-            waited.zip(start.waited).map_or(Duration::ZERO, |(waited, before)| waited.saturating_sub(before));
+        let by_callers = match waited {
+            Some(waited) => waited.saturating_sub(*start.waited.get_or_insert(waited)),
+            None => {
+                start.waited = None;
+                Duration::ZERO
+            }
+        };
         let by_close = closing_since.map_or(Duration::ZERO, |since| now - since.max(start.at));
         Stalled { total: now - start.at, counted: by_callers.max(by_close) }
     }
@@ -56,6 +60,11 @@ impl Movement {
     #[inline]
     pub fn note(&mut self, number: u64) {
         self.0 = Some(self.0.map_or(number, |oldest| oldest.min(number)));
+    }
+
+    /// Whether any transfer has moved.
+    pub fn is_any(self) -> bool {
+        self.0.is_some()
     }
 
     /// Whether the transfer of this `number` has moved, or an earlier one.

@@ -83,10 +83,9 @@ impl Closing {
             return Some(true);
         }
         let (group, calls) = (self.group(), self.group().journal().finished());
-        let behind =
-            || Vec::from_iter(engine.mesh.linked().iter().copied().filter(|&peer| group.progress(peer) < calls));
-        (self.reporter.report)(Report::Stalled(behind()));
-        let behind = behind();
+        // The report has the watch ask them how far they are, and answers may have come by the time that it returns.
+        (self.reporter.report)(Report::Stalled(self.ranks_behind(engine, calls)));
+        let behind = self.ranks_behind(engine, calls);
         if behind.is_empty() || group.obstacle(calls - 1).is_some() {
             return Some(behind.is_empty());
         }
@@ -102,10 +101,15 @@ impl Closing {
     fn is_unwanted(&self, engine: &Engine) -> bool {
         let group = self.group();
         let Some(Fault::Left { calls, .. }) = group.obstacle(group.journal().finished()) else { return false };
-        let behind = Vec::from_iter(engine.mesh.linked().iter().copied().filter(|&peer| group.progress(peer) < calls));
+        let behind = self.ranks_behind(engine, calls);
         let is_unwanted = behind.is_empty();
         (self.reporter.report)(Report::Stalled(behind));
         is_unwanted
+    }
+
+    /// The linked ranks that are not known to have finished so many `calls`.
+    fn ranks_behind(&self, engine: &Engine, calls: u64) -> Vec<usize> {
+        engine.mesh.linked().iter().copied().filter(|&peer| self.group().progress(peer) < calls).collect()
     }
 
     /// Whether the peers' hosts have all that was sent over `mesh`, or `None` while that is worth waiting for.
@@ -117,7 +121,11 @@ impl Closing {
         }
         let Some(peer) = mesh.drain() else { return Some(true) };
         (self.reporter.report)(Report::Expecting(vec![peer]));
-        is_late.then(|| self.time_out(peer)).map(|()| false)
+        if !is_late {
+            return None;
+        }
+        self.time_out(peer);
+        Some(false)
     }
 
     fn time_out(&self, peer: usize) {

@@ -13,6 +13,7 @@ use crate::ErrorKind;
 
 /// A thread that has the engine for longer than this is in the middle of a call.
 const BRIEFLY: Duration = Duration::from_millis(100);
+const LOCK_ATTEMPTS: usize = 1000;
 
 /// The groups of this process, each with the fork generation that made it.
 static OPEN: Mutex<Vec<(u64, Weak<Communicator>)>> = Mutex::new(Vec::new());
@@ -25,9 +26,12 @@ pub(crate) fn close_at_exit(communicator: &Arc<Communicator>) {
     static INSTALL: Once = Once::new();
     INSTALL.call_once(|| _ = atexit(close_all));
     // The lock is only tried, since a fork may have copied it locked. A group that is missed merely lacks its goodbye.
-    if let Some(mut open) = (0..1000).find_map(|_| OPEN.try_lock().inspect_err(|_| thread::yield_now()).ok()) {
-        open.retain(|(_, communicator)| communicator.strong_count() > 0);
-        open.push((fork::generation(), Arc::downgrade(communicator)));
+    for _ in 0..LOCK_ATTEMPTS {
+        if let Ok(mut open) = OPEN.try_lock() {
+            open.retain(|(_, communicator)| communicator.strong_count() > 0);
+            return open.push((fork::generation(), Arc::downgrade(communicator)));
+        }
+        thread::yield_now();
     }
 }
 

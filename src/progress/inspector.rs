@@ -42,7 +42,9 @@ impl Inspector<'_> {
     /// rank that is to blame, such as one that never made the call.
     pub(super) fn record_fault(&self) {
         if self.context.settings.flight_recorder.is_some() {
-            self.fault().inspect(|error| self.context.note_error(error));
+            if let Some(error) = self.fault() {
+                self.context.note_error(&error);
+            }
             self.write_flight_record();
         }
     }
