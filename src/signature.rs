@@ -10,10 +10,19 @@
 //! The codes are places in the tables below. They are part of the wire protocol: add to a table only at its end.
 
 use std::fmt;
+use std::ops::Range;
 
 use allhands_algorithms::Collective;
 
 use crate::{DType, Op, Reduction};
+
+/// The fields of the first word.
+const COLLECTIVE_BITS: Range<u32> = 0..4;
+const DTYPE_BITS: Range<u32> = 4..8;
+const OP_BITS: Range<u32> = 8..12;
+const SHAPE_BITS: Range<u32> = 12..14;
+const ROOT_BITS: Range<u32> = 14..30;
+const DIGEST_BITS: Range<u32> = 30..64;
 
 const COLLECTIVES: [Collective; 10] = {
     use Collective::*;
@@ -81,35 +90,39 @@ impl Signature {
             Some((None, false)) => CUSTOM,
             Some((None, true)) => ORDERED,
         };
-        Self([code(&COLLECTIVES, collective) | dtype_code(dtype) << 4 | op << 8 | (root as u64) << 14, bytes as u64])
+        let fields = code(&COLLECTIVES, collective) << COLLECTIVE_BITS.start
+            | dtype_code(dtype) << DTYPE_BITS.start
+            | op << OP_BITS.start
+            | (root as u64) << ROOT_BITS.start;
+        Self([fields, bytes as u64])
     }
 
     /// Adds a shape, and a digest of `values` that must also agree.
     pub fn with(self, shape: Shape, values: impl IntoIterator<Item = usize>) -> Self {
         let mix =
             |digest: u64, value: usize| (digest.rotate_left(29) ^ value as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15);
-        let digest = values.into_iter().fold(1, mix) >> 30 << 30;
-        Self([self.0[0] ^ digest | (shape as u64) << 12, self.0[1]])
+        let digest = values.into_iter().fold(1, mix) >> DIGEST_BITS.start << DIGEST_BITS.start;
+        Self([self.0[0] ^ digest | (shape as u64) << SHAPE_BITS.start, self.0[1]])
     }
 
     /// Makes an allreduce match only those whose ranks have `length` buffers each.
     #[cfg(feature = "cuda-unversioned")]
     pub fn over_lists_of(self, length: usize) -> Self {
-        Self([self.0[0] | ((length - 1) as u64 & 0xFFFF) << 14, self.0[1]])
+        Self([self.0[0] | ((length - 1) as u64 & 0xFFFF) << ROOT_BITS.start, self.0[1]])
     }
 
     /// The name of the method that makes such a call.
     pub fn name(self) -> String {
-        let suffix = ["", "_uneven", "_uneven", "_coalesced"][self.field(12, 2) as usize];
+        let suffix = ["", "_uneven", "_uneven", "_coalesced"][self.field(SHAPE_BITS) as usize];
         self.collective().map_or("an unknown call".into(), |collective| format!("{collective}{suffix}"))
     }
 
     fn collective(self) -> Option<Collective> {
-        COLLECTIVES.get(self.field(0, 4) as usize).copied()
+        COLLECTIVES.get(self.field(COLLECTIVE_BITS) as usize).copied()
     }
 
-    fn field(self, shift: u32, bits: u32) -> u64 {
-        self.0[0] >> shift & ((1 << bits) - 1)
+    fn field(self, bits: Range<u32>) -> u64 {
+        self.0[0] >> bits.start & ((1 << bits.len()) - 1)
     }
 }
 
@@ -117,27 +130,27 @@ impl Signature {
 impl fmt::Display for Signature {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         use Collective::*;
-        let (shape, digest, mut parts) = (self.field(12, 2), self.field(30, 34), Vec::new());
-        match self.field(8, 4) {
+        let (shape, digest, mut parts) = (self.field(SHAPE_BITS), self.field(DIGEST_BITS), Vec::new());
+        match self.field(OP_BITS) {
             CUSTOM => parts.push("a custom function".into()),
             ORDERED => parts.push("an ordered function".into()),
             code => parts.extend(OPS.get(code as usize).map(Op::to_string)),
         }
-        let data = describe_data(self.field(4, 4), self.0[1]);
+        let data = describe_data(self.field(DTYPE_BITS), self.0[1]);
         match self.collective() {
             Some(Barrier) => {}
             _ if shape == Shape::Private as u64 => parts.push(format!("{data} between these two")),
             _ if shape != Shape::Even as u64 => parts.push(format!("{data} in all, with counts of digest {digest:x}")),
-            _ if self.field(4, 4) == NONE && digest != 0 => {
+            _ if self.field(DTYPE_BITS) == NONE && digest != 0 => {
                 parts.push(format!("{data}, element size of digest {digest:x}"))
             }
             Some(AllGather | ReduceScatter | Gather | Scatter | AllToAll) => parts.push(format!("{data} a rank")),
             _ => parts.push(data),
         }
         if self.collective().is_some_and(Collective::is_rooted) {
-            parts.push(format!("root {}", self.field(14, 16)));
-        } else if self.field(14, 16) > 0 {
-            parts.push(format!("on each of {} devices", self.field(14, 16) + 1));
+            parts.push(format!("root {}", self.field(ROOT_BITS)));
+        } else if self.field(ROOT_BITS) > 0 {
+            parts.push(format!("on each of {} devices", self.field(ROOT_BITS) + 1));
         }
         write!(formatter, "{}({})", self.name(), parts.join(", "))
     }
