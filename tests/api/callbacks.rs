@@ -152,7 +152,6 @@ impl Drop for Explosive {
     }
 }
 
-/// Unwinding out of the receive would free a buffer that the library still writes.
 #[test]
 fn a_reentrant_hook_finishes_the_interrupted_call_and_then_makes_its_own() {
     thread_local!(static HOOK: Cell<Option<Box<dyn FnOnce()>>> = const { Cell::new(None) });
@@ -185,6 +184,7 @@ fn a_reentrant_hook_finishes_the_interrupted_call_and_then_makes_its_own() {
     });
 }
 
+/// Unwinding out of the receive would free a buffer that the library still writes.
 #[test]
 fn a_hook_whose_panic_panics_does_not_unwind_through_a_receive() {
     thread_local! {

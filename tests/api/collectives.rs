@@ -143,13 +143,13 @@ fn segments_of_the_default_size_are_right_too() {
     }
 }
 
-/// Ranks that only send run ahead of a late one until its mailbox is full, so small calls have to wait in mid-round.
+/// Ranks that only send run ahead of a late one until its queue is full, so small calls have to wait in mid-round.
 #[test]
-fn small_calls_that_fill_a_late_ranks_mailbox_lose_and_repeat_nothing() {
+fn small_calls_that_fill_a_late_ranks_queue_lose_and_repeat_nothing() {
     const CALLS: usize = 80;
     for algorithm in [Algorithm::Direct, Algorithm::Tree] {
         harness(&[0; 4], Links::Shared, Some(algorithm)).run(|group| {
-            // One size fits in a slot and the other does not.
+            // One size fits in a cell and the other does not.
             for (late, count) in (0..group.size()).flat_map(|late| [(late, 2), (late, 50)]) {
                 for collective in [Collective::Scatter, Collective::Broadcast, Collective::Reduce] {
                     group.barrier().unwrap();

@@ -8,7 +8,7 @@ use allhands::{ErrorKind, Op, testing};
 use crate::reference::noise;
 use crate::support::*;
 
-/// Around the edges of a mailbox slot, of an eager message, and of the parts of a large one.
+/// Around the edges of a cell in shared memory, of an eager message, and of the parts of a large one.
 const SIZES: [usize; 11] = [0, 1, 96, 97, 5000, 32 << 10, (32 << 10) + 1, 128 << 10, 300_001, 1 << 20, (3 << 20) + 5];
 const LARGE: usize = 1 << 20;
 
