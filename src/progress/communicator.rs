@@ -125,6 +125,8 @@ impl Communicator {
             let began = Instant::now();
             self.messages.help(completion, began, deadline);
             if !completion.is_done() {
+                // The help may have ended while other messages were still moving, before it had seen any wait.
+                completion.awaited_since.get_or_init(Instant::now);
                 completion.begin_wait(began);
                 self.sleep_until_done(completion, deadline);
                 completion.end_wait(Instant::now());

@@ -3,6 +3,9 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Wake};
 use std::thread::{self, sleep};
 use std::time::Duration;
 
@@ -171,6 +174,36 @@ fn a_slow_stage_of_a_pipeline_of_messages_stands_out() {
     });
 }
 
+/// Slow wakers make sure that other messages are still coming in when the wait begins.
+#[test]
+fn a_wait_for_a_message_is_counted_although_others_were_moving() {
+    const OTHERS: usize = 100;
+    struct Slow;
+    impl Wake for Slow {
+        fn wake(self: Arc<Self>) {
+            sleep(Duration::from_millis(1));
+        }
+    }
+    testing::run(2, |group| {
+        if group.rank() == 1 {
+            testing::barrier();
+            (0..OTHERS).for_each(|_| group.send(&[0u8], 0, 1).unwrap());
+            testing::barrier();
+            return group.send(&[0u8], 0, 0).unwrap();
+        }
+        let late = group.start_receive([0u8], 1, 0).unwrap();
+        let mut others = Vec::from_iter((0..OTHERS).map(|_| group.start_receive([0u8], 1, 1).unwrap()));
+        let slow = Arc::new(Slow).into();
+        others.iter_mut().for_each(|receive| _ = pin!(receive).poll(&mut Context::from_waker(&slow)));
+        testing::barrier();
+        eventually(|| others[OTHERS / 4].is_done());
+        assert!(!late.wait_for(Duration::ZERO));
+        testing::barrier();
+        eventually(|| late.is_done());
+        assert!(group.stats().waited_for[1] > Duration::ZERO);
+    });
+}
+
 #[test]
 fn another_thread_sees_whom_a_stuck_call_waits_for() {
     on_each_transport(2, |group| {
@@ -300,7 +333,7 @@ fn a_directory_that_takes_no_files_and_a_timeline_on_some_ranks_fail_the_start()
         assert_fails(builder().timeline(path).connect(), ErrorKind::Settings, &["timeline"]);
     }
 
-    let (directory, store) = (TempDir::new().unwrap(), std::sync::Arc::new(allhands::store::MemoryStore::new()));
+    let (directory, store) = (TempDir::new().unwrap(), Arc::new(allhands::store::MemoryStore::new()));
     let other = Group::builder(1, 2).store(store.clone()).timeline("").start_connect().unwrap();
     let first = Group::builder(0, 2).store(store).timeline(directory.path()).connect();
     for outcome in [first, other.wait()] {
