@@ -17,7 +17,7 @@ use crate::insight::{CacheStats, add};
 use crate::signature::Signature;
 use crate::{Error, Result};
 
-/// The lock on the group's [`Buffers`]. A call takes its guard from thread to thread, which rules out the usual mutexes.
+/// The lock on the [`Buffers`]. A call takes its guard from thread to thread, which rules out the usual mutexes.
 /// Only the thread that has the engine takes it, so nobody ever spins.
 type RawMutex = spin::mutex::SpinMutex<()>;
 type Mutex<T> = lock_api::Mutex<RawMutex, T>;

@@ -83,7 +83,7 @@ impl Closing {
             return Some(true);
         }
         let (group, calls) = (self.group(), self.group().journal().finished());
-        // The report has the watch ask them how far they are, and answers may have come by the time that it returns.
+        // The report has the watch ask them how far they have got.
         (self.reporter.report)(Report::Stalled(self.ranks_behind(engine, calls)));
         let behind = self.ranks_behind(engine, calls);
         if behind.is_empty() || group.obstacle(calls - 1).is_some() {

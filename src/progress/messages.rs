@@ -175,11 +175,7 @@ impl Messages {
         let mesh = mesh.and_then(|mesh| runtime.worker.selector.register(&mesh).map(|()| mesh));
         let mesh =
             mesh.map_err(|error| reporter.fail(Fault::exhausted(group.rank(), "setting up for messages", &error)))?;
-        Ok(matcher.insert(Matcher::new(
-            mesh,
-            reporter.clone(),
-            MessageLog::new(meter.clone()),
-            self.device_options.clone(),
-        )))
+        let log = MessageLog::new(meter.clone());
+        Ok(matcher.insert(Matcher::new(mesh, reporter.clone(), log, self.device_options.clone())))
     }
 }
