@@ -1,7 +1,5 @@
 """How a rank joins its job."""
 
-from collections.abc import Callable
-
 from allhands import _exit, _native
 from allhands._errors import Error
 from allhands._native import Group
@@ -19,10 +17,12 @@ def connect(rank: int, size: int, address: str, options: Options | None = None) 
 
 
 def join(
-    place: "tuple[int, int, str | _native._Store] | None",
+    rendezvous: "tuple[int, int, str | _native._Store] | None",
     settings: dict[str, object],
-    errors: Callable[[str, str, list[int]], Exception],
+    errors: "_native._MakeError",
+    *,
+    uses_openmp: bool = False,
 ) -> Group:
-    """Forms a group that will be closed at exit."""
+    """Forms a group that will be closed at exit. With `uses_openmp`, its large calls borrow torch's threads."""
     _exit.cover_forked_child()
-    return _native.connect(place, settings, errors)
+    return _native.connect(rendezvous, settings, errors, uses_openmp)

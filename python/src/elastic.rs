@@ -1,6 +1,4 @@
-//! Jobs whose ranks come and go, and the address at which the ranks of torch's `reconfigure` meet.
-
-use std::io;
+//! Jobs whose ranks come and go.
 
 use allhands::{Builder, Elastic};
 use parking_lot::Mutex;
@@ -9,7 +7,8 @@ use pyo3::types::PyDict;
 
 use crate::errors::Errors;
 use crate::group::Group;
-use crate::joining::{Place, builder_at, configure};
+use crate::joining::{Rendezvous, builder_at};
+use crate::settings::configure;
 
 /// What `allhands.Elastic` wraps.
 #[pyclass(frozen, module = "allhands._native")]
@@ -24,7 +23,7 @@ impl Job {
     /// As `connect`. With `newcomer_at` it joins the running job at that address instead.
     #[new]
     fn new(
-        place: Option<Place<'_>>,
+        rendezvous: Option<Rendezvous<'_>>,
         newcomer_at: Option<&str>,
         settings: &Bound<'_, PyDict>,
         errors: Py<PyAny>,
@@ -32,14 +31,15 @@ impl Job {
         let (py, errors) = (settings.py(), Errors::new(errors));
         let builder = match newcomer_at {
             Some(address) => Builder::newcomer().address(address),
-            None => builder_at(py, place, &errors)?,
+            None => builder_at(py, rendezvous, &errors)?,
         };
         let builder = configure(builder, settings)?;
         let elastic = errors.wait(py, || builder.connect_elastic())?;
         Ok(Self { elastic: Mutex::new(Some(elastic)), errors })
     }
 
-    /// The present group, its number and its newcomers. Ask once for each group, since dropping the answer closes it.
+    /// The present group, its epoch and its newcomers. Ask only once for each epoch: every answer owns the group, and
+    /// closes it when it is dropped.
     fn state(&self, py: Python<'_>) -> PyResult<(Py<Group>, u64, Vec<usize>)> {
         let (group, epoch, new) =
             self.call(py, |job| Ok((job.group().clone(), job.epoch(), job.newcomers().into())))?;
@@ -86,29 +86,5 @@ impl Job {
 
     fn refusal(&self, py: Python<'_>) -> PyErr {
         self.errors.raise(py, "this rank has left the job, or is in the middle of another call on it".into())
-    }
-}
-
-/// An address that is this process's to serve a meeting at.
-#[pyclass(frozen, module = "allhands._native")]
-pub struct Reservation(allhands_transport::net::Reservation);
-
-#[pymethods]
-impl Reservation {
-    /// `route` is this host's address on the way to torch's store.
-    #[new]
-    fn new(route: Option<&str>, settings: &Bound<'_, PyDict>, errors: Py<PyAny>) -> PyResult<Self> {
-        let builder = configure(allhands::Group::builder(0, 1), settings)?;
-        let reserve = || builder.reserve_address(route.and_then(|route| route.parse().ok()));
-        Errors::new(errors).wait(settings.py(), reserve).map(Self)
-    }
-
-    #[getter]
-    fn address(&self) -> String {
-        self.0.address().to_string()
-    }
-
-    fn lend(&self, is_lent: bool) -> io::Result<()> {
-        self.0.lend(is_lent)
     }
 }

@@ -1,15 +1,14 @@
 //! Groups, from when they have formed until they are closed.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::calls::Calls;
 use crate::errors::Errors;
 use crate::handle::Handle;
+use crate::settings::duration;
 use crate::signals;
 use crate::stats::{Stats, seconds};
 
@@ -146,14 +145,5 @@ impl Group {
     fn wrap(py: Python<'_>, handle: Handle) -> PyResult<Py<Self>> {
         let calls = Calls { handle: handle.clone(), is_blocking: true };
         Py::new(py, PyClassInitializer::from(calls).add_subclass(Self { handle }))
-    }
-}
-
-/// Infinity means never.
-pub fn duration(seconds: f64) -> PyResult<Duration> {
-    if seconds >= 0.0 {
-        Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
-    } else {
-        Err(PyValueError::new_err(format!("a timeout cannot be {seconds} seconds")))
     }
 }

@@ -17,9 +17,12 @@ mod joining;
 mod memory;
 mod openmp;
 mod plain_sum;
+mod reservation;
+mod settings;
 mod shared;
 mod signals;
 mod stats;
+mod store;
 mod work;
 
 use std::ffi::OsString;
@@ -35,14 +38,16 @@ mod _native {
         closing::{close_all, close_all_at_exit},
         completions::Completions,
         devices::Devices,
-        elastic::{Job, Reservation},
+        elastic::Job,
         element::Element,
         group::Group,
-        joining::{connect, parse_timeout},
+        joining::connect,
         memory::Memory,
         parse_switch,
         plain_sum::PlainSum,
+        reservation::Reservation,
         run_program,
+        settings::parse_timeout,
         shared::SharedBytes,
         signals::{defer_handler_exceptions, watch_ctrl_c},
         stats::{CallStats, Stats},

@@ -39,7 +39,7 @@ def meet(request: Request) -> Group:
     store = Store(request.origin.store, request.rank, request.size)
     with settings_for(request) as settings:
         try:
-            return join((request.rank, request.size, store), settings, from_library)
+            return join((request.rank, request.size, store), settings, from_library, uses_openmp=True)
         except Error:
             # Another rank may have given up first for this reason. The store itself may also be what failed.
             with contextlib.suppress(RuntimeError):

@@ -36,7 +36,7 @@ class Reconfigurable(ProcessGroup):
         store = Store(request.origin.store, request.rank, request.size)
         with settings_for(request) as settings:
             self._reservation = _native.Reservation(store.local_address, settings, from_library)
-            alone = join((0, 1, store), settings, from_library)
+            alone = join((0, 1, store), settings, from_library, uses_openmp=True)
         alone.abort("it has enable_reconfigure, and must be reconfigured before its first call")
         super().__init__(alone, request.origin)
         self._rank, self._size = request.rank, request.size
@@ -60,18 +60,21 @@ class Reconfigurable(ProcessGroup):
         return self._handle
 
     def reconfigure(self, opts: Any) -> Work:
-        """It has ended when it returns. If it fails, so does every call until one succeeds."""
+        """Blocks until the new group has formed. If that fails, so does every call until a later one forms."""
         handles = opts.handles if isinstance(opts.handles, list) else sorted(opts.handles)
         self._check(opts.uuid, handles)
         self._used_uuids.add(opts.uuid)
         rank, timeout = handles.index(self._handle), self.options._timeout
+        _, address, _ = handles[0].split()
         self._leave()
 
         with settings_for(dataclasses.replace(self._request, timeout=timeout)) as settings:
-            settings |= {"run": str(opts.uuid)} | ({} if opts.timeout is None else {"connect_timeout": opts.timeout})
+            settings["run"] = str(opts.uuid)
+            if opts.timeout is not None:
+                settings["connect_timeout"] = opts.timeout
             self._reservation.lend(rank == 0)
             try:
-                group = join((rank, len(handles), handles[0].split()[1]), settings, from_library)
+                group = join((rank, len(handles), address), settings, from_library, uses_openmp=True)
             finally:
                 self._reservation.lend(False)
         options = self._options
@@ -96,7 +99,7 @@ class Reconfigurable(ProcessGroup):
             raise refusal("reconfigure: this rank's own handle is not among those given")
 
     def _leave(self) -> None:
-        """Calls that are under way fail. Otherwise nothing does, since a slower rank may still be in the last one."""
+        """Closes the group. It aborts only if calls are unfinished, since that fails a slower rank's last call too."""
         if not self._do_calls_end_within(0):
             self.group.abort("it is being reconfigured")
         self._own_messages.fail_all(Error(f"rank {self._rank} has reconfigured the group", "aborted", [self._rank]))
