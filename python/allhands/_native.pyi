@@ -104,6 +104,7 @@ class CallStats:
 @final
 class Element:
     def __new__(cls, name: str, bytes: int) -> Self: ...
+    def refusal(self, output: Element, op: str | None) -> str | None: ...
 
 @final
 class Memory:

@@ -40,6 +40,20 @@ impl Element {
         };
         Self::new(family, bytes)
     }
+
+    /// Why a call from elements of this type to those of `output` would be refused, if it would. It reduces with `op`,
+    /// if there is one.
+    fn refusal(&self, output: Self, op: Option<&str>) -> Option<String> {
+        if (self.dtype, self.lanes) != (output.dtype, output.lanes) {
+            return Some("the output holds another type than the input".into());
+        }
+        match self.op(op?) {
+            Ok(op @ (Op::BitAnd | Op::BitOr | Op::BitXor)) if self.dtype.is_float() => {
+                Some(format!("{op} needs integers"))
+            }
+            outcome => outcome.err(),
+        }
+    }
 }
 
 impl Element {

@@ -160,6 +160,28 @@ def test_refusals_leave_the_group_usable():
     with_torch(body, 2)
 
 
+def test_a_coalesced_call_that_is_refused_has_made_none_of_its_parts():
+    def body(rank):
+        def pair(count, dtype):
+            return [torch.ones(count, dtype=torch.int32), torch.ones(count).to(dtype)]
+
+        bit_or, float8 = dist.distributed_c10d.AllreduceCoalescedOptions(), torch.float8_e5m2
+        bit_or.reduceOp = ReduceOp.BOR
+        backend = dist.group.WORLD._get_backend(torch.device("cpu"))
+        for text, call, arguments in [
+            ("needs integers", backend.allreduce_coalesced, (pair(1, torch.float32), bit_or)),
+            ("not reduced", backend.reduce_scatter_tensor_coalesced, (pair(1, float8), pair(2, float8))),
+            ("another type", backend.allgather_into_tensor_coalesced, (pair(2, torch.float64), pair(1, torch.float32))),
+        ]:
+            # Only one rank tries, so a part that it had made would not match the other's barrier.
+            if rank == 0:
+                with pytest.raises(allhands.Error, match=text):
+                    call(*arguments)
+            dist.barrier()
+
+    with_torch(body, 2)
+
+
 def test_tensors_live_as_long_as_their_call_and_no_longer():
     def body(rank):
         tensor = torch.full((1 << 20,), rank + 1.0)

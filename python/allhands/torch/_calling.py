@@ -19,11 +19,11 @@ from allhands.torch._tensors import (
     Factor,
     Tensors,
     await_devices,
+    checked_parts,
     dense_copy,
     memory,
     overlap,
     readable,
-    runs,
     writable,
 )
 from allhands.torch._work import FINISHED, Label, Work
@@ -72,11 +72,15 @@ class Calling(Member):
         outputs: Tensors,
         opts: Any,
         method: Callable[..., Call | None],
-        *arguments: object,
+        *arguments: Any,
         factor: Factor = None,
         blocks: tuple[int, int] | None = None,
     ) -> Work:
-        """Makes a call from `inputs` to `outputs`. With `blocks` they form pairs, cut as `memory` says."""
+        """Makes a call from `inputs` to `outputs`, by the library's `method` with its further `arguments`.
+
+        With `blocks` the call is a coalesced one, whose only argument is its op, if it has one. Inputs and outputs then
+        form pairs, and are cut into these numbers of blocks as `memory` describes.
+        """
         label = self._begin(name, inputs, outputs, opts)
         copies: Copies = []
         await_writes = self._pending.await_writes
@@ -94,7 +98,8 @@ class Calling(Member):
             apart = [dense_copy(tensor, None, await_writes) for tensor in sources]
             return method(calls, memory(apart, source_blocks), target, *arguments)
 
-        steps = [partial(step, sources[run], targets[run]) for run in (runs(sources) if blocks else [slice(None)])]
+        parts = checked_parts(name, sources, targets, *arguments) if blocks else [slice(None)]
+        steps = [partial(step, sources[part], targets[part]) for part in parts]
         return self._make(label, opts, outputs, copies, *steps)
 
     def _run_sparse(self, name: str, tensors: Tensors, opts: Any, run: Callable[..., None], *arguments: Any) -> Work:

@@ -34,11 +34,11 @@ from allhands.torch._tensors import (
     Copies,
     Tensors,
     add_copy,
+    checked_parts,
     dense_copy,
     memory,
     only,
     readable,
-    runs,
     writable,
 )
 from allhands.torch._work import FINISHED, Work
@@ -92,7 +92,8 @@ class Collectives(Calling):
         label = self._begin("all_reduce", tensors, tensors, opts)
         copies: Copies = []
         dense = writable(tensors, copies, is_read=True, factor=factor, before_copy=self._pending.await_writes)
-        steps = [methodcaller("all_reduce", memory(dense[run]), op) for run in runs(dense)]
+        parts = checked_parts("all_reduce", dense, dense, op)
+        steps = [methodcaller("all_reduce", memory(dense[part]), op) for part in parts]
         return self._make(label, opts, tensors, copies, *steps)
 
     @overloaded(BroadcastOptions, (1,), ("root",))

@@ -149,11 +149,23 @@ def only(items: Sequence[Any]) -> Any:
     return items[0]
 
 
-def runs(tensors: Tensors) -> list[slice]:
-    """Cuts a list where the type or the device changes, since one call has one of each."""
-    kinds = [(tensor.dtype, tensor.device) for tensor in tensors]
+def checked_parts(name: str, inputs: Tensors, outputs: Tensors, op: str | None = None) -> list[slice]:
+    """Cuts pairs of dense tensors where the type or the device changes, since a call of the library's has one of each.
+
+    If there are several parts, it raises what any would be refused for. So a refused call has made none of them.
+    """
+    kinds = [(tensor.dtype, tensor.device) for tensor in inputs]
     starts = [index for index, kind in enumerate(kinds) if index == 0 or kind != kinds[index - 1]]
-    return [slice(start, end) for start, end in pairwise([*starts, len(tensors)])]
+    parts = [slice(start, end) for start, end in pairwise([*starts, len(inputs)])]
+    if len(parts) > 1:
+        for part in parts:
+            # These refuse the types and devices that no call takes.
+            memory(inputs[part])
+            memory(outputs[part])
+            input, output = inputs[part.start], outputs[part.start]
+            if reason := ELEMENTS[input.dtype].refusal(ELEMENTS[output.dtype], op):
+                raise refusal(f"{name} of {input.dtype}: {reason}")
+    return parts
 
 
 def overlap(tensors: Tensors) -> bool:
