@@ -12,7 +12,7 @@ last_steps: list[Callable[[], None]] = []
 
 
 def cover_forked_child() -> None:
-    """A child that multiprocessing has forked leaves through `os._exit`, which runs no exit handler."""
+    """Has groups closed also in a child that multiprocessing has forked, whose `os._exit` runs no exit handler."""
     multiprocessing = sys.modules.get("multiprocessing")
     if multiprocessing and multiprocessing.parent_process() and multiprocessing.get_start_method(True) != "spawn":
         multiprocessing.util.Finalize(None, _leave_forked_child, exitpriority=0)
@@ -25,9 +25,10 @@ def is_failing() -> bool:
 
 
 def _leave_forked_child() -> None:
-    # Later versions of Python have by now turned the exception into the status that a caller will exit with.
+    # Later versions of Python have by now turned the exception into an exit status, the `code` of `Popen._launch`.
     callers = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    _native.close_all(is_failing() or any(f.f_locals.get("code") for f in callers if f.f_code.co_name == "_launch"))
+    statuses = (frame.f_locals.get("code") for frame in callers if frame.f_code.co_name == "_launch")
+    _native.close_all(has_failed=is_failing() or any(statuses))
     _take_last_steps()
 
 

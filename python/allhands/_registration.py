@@ -56,7 +56,7 @@ def _take_over() -> None:
     create_real_device = gloo.create_device
 
     def create_device(hostname: str = "", interface: str = "", **named: Any) -> Any:
-        """A device does not say what it was made for, so that is noted here. It is never used, so one will do."""
+        """Notes what a device is for, since it does not say. None is ever used, so equal requests share one."""
         if (hostname, interface) not in gloo._allhands_devices:
             gloo._allhands_devices[hostname, interface] = create_real_device(hostname, interface, **named)
         return gloo._allhands_devices[hostname, interface]

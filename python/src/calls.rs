@@ -81,7 +81,7 @@ impl Calls {
         let (py, source) = (input.py(), self.operand(input, Read)?);
         let made = output.is_none().then(|| self.gathered_like(input, counts.as_deref())).transpose()?;
         let target = self.checked(py, Operand::or_absent(output.or(made.as_ref()), Write, source.element))?;
-        let work: PyResult<_> = match counts.map(|counts| source.element.scale(counts)) {
+        let work: PyResult<_> = match counts.map(|counts| source.element.in_scalars(counts)) {
             None => call!(self, py, all_gather | start_all_gather, [&source; &mut target]),
             Some(counts) => {
                 call!(self, py, all_gather_uneven | start_all_gather_uneven, [&source; &mut target], &counts)
@@ -102,7 +102,7 @@ impl Calls {
     ) -> PyResult<Option<Work>> {
         let (py, input, output) = (input.py(), self.operand(input, Read)?, self.operand(output, Write)?);
         let op = self.checked(py, input.element.op(op))?;
-        match counts.map(|counts| input.element.scale(counts)) {
+        match counts.map(|counts| input.element.in_scalars(counts)) {
             None => call!(self, py, reduce_scatter | start_reduce_scatter, [&input; &mut output], op),
             Some(counts) => {
                 call!(self, py, reduce_scatter_uneven | start_reduce_scatter_uneven, [&input; &mut output], &counts, op)
@@ -141,8 +141,8 @@ impl Calls {
         counts: Option<[Vec<usize>; 2]>,
     ) -> PyResult<Option<Work>> {
         let (py, input, output) = (input.py(), self.operand(input, Read)?, self.operand(output, Write)?);
-        let (count, size) = (input.buffer.len() / input.element.lanes, self.handle.group.size());
-        match counts.map(|both| both.map(|counts| input.element.scale(counts))) {
+        let (count, size) = (input.buffer.len() / input.element.scalars, self.handle.group.size());
+        match counts.map(|both| both.map(|counts| input.element.in_scalars(counts))) {
             None if !count.is_multiple_of(size) => {
                 self.checked(py, Err(format!("all_to_all: {count} elements do not divide among {size} ranks")))
             }
@@ -169,8 +169,8 @@ impl Calls {
     /// that of the `Work`, says who sent how much.
     #[pyo3(signature = (array, source = None, tag = 0))]
     fn receive(&self, py: Python<'_>, array: &Array<'_>, source: Option<usize>, tag: u64) -> PyResult<Py<PyAny>> {
-        let (Handle { group, errors, .. }, Operand { mut buffer, element }) =
-            (&self.handle, self.operand(array, Write)?);
+        let Handle { group, errors, .. } = &self.handle;
+        let Operand { mut buffer, element } = self.operand(array, Write)?;
         signals::note_call();
         if self.is_blocking {
             let received = errors.wait(py, || group.receive(&mut buffer, source, tag))?;

@@ -3,12 +3,12 @@
 use allhands::{DType, Op};
 use pyo3::prelude::*;
 
-/// An element type: `lanes` numbers of `dtype`.
+/// An element type, as some `scalars` of `dtype`: two for a complex number, the bytes of an opaque type, or else one.
 #[pyclass(frozen, from_py_object, module = "allhands._native")]
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Element {
     pub dtype: DType,
-    pub lanes: usize,
+    pub scalars: usize,
     family: Family,
 }
 
@@ -44,7 +44,7 @@ impl Element {
     /// Why a call from elements of this type to those of `output` would be refused, if it would. It reduces with `op`,
     /// if there is one.
     fn refusal(&self, output: Self, op: Option<&str>) -> Option<String> {
-        if (self.dtype, self.lanes) != (output.dtype, output.lanes) {
+        if (self.dtype, self.scalars) != (output.dtype, output.scalars) {
             return Some("the output holds another type than the input".into());
         }
         match self.op(op?) {
@@ -72,18 +72,18 @@ impl Element {
             (Float, 2) | (Complex, 4) => F16,
             (Float, 4) | (Complex, 8) => F32,
             (Float, 8) | (Complex, 16) => F64,
-            _ => return Self { dtype: U8, lanes: bytes.max(1), family: Opaque },
+            _ => return Self { dtype: U8, scalars: bytes.max(1), family: Opaque },
         };
-        Self { dtype, lanes: bytes / dtype.bytes(), family }
+        Self { dtype, scalars: bytes / dtype.bytes(), family }
     }
 
-    /// The op on this type's numbers that does the op called `name` to its elements.
+    /// The op on this type's scalars that does the op called `name` to its elements.
     #[inline]
     pub fn op(self, name: &str) -> Result<Op, String> {
         let op = name.parse::<Op>().map_err(|error| error.to_string())?;
         match (self.family, op) {
             (Family::Opaque, _) => {
-                Err(format!("elements of this {}-byte type can be moved but not reduced", self.lanes))
+                Err(format!("elements of this {}-byte type can be moved but not reduced", self.scalars))
             }
             (Family::Complex, Op::Sum | Op::Avg) => Ok(op),
             (Family::Complex, _) => Err(format!("{op} is not defined for complex numbers; only sum and avg are")),
@@ -98,8 +98,8 @@ impl Element {
         !matches!(self.family, Family::Complex | Family::Bool | Family::Opaque)
     }
 
-    /// Counts of elements as counts of numbers. One that overflows stays too large for any buffer.
-    pub fn scale(self, counts: Vec<usize>) -> Vec<usize> {
-        counts.into_iter().map(|count| count.saturating_mul(self.lanes)).collect()
+    /// Counts of elements as counts of scalars. One that overflows stays too large for any buffer.
+    pub fn in_scalars(self, counts: Vec<usize>) -> Vec<usize> {
+        counts.into_iter().map(|count| count.saturating_mul(self.scalars)).collect()
     }
 }

@@ -87,8 +87,9 @@ impl Group {
     /// Finishes the calls that were started, and leaves the group. One that is still open is closed in the background
     /// when nothing refers to it any more, or else at exit.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        if signals::is_in_handler_amid_call() {
-            // A handler that closes wants to leave, and not to wait for the call. Exit will do the rest.
+        if signals::is_handler_without_calls() {
+            // A handler that begins by closing wants to leave, and not to wait for the call that it interrupted. The
+            // group is closed at exit.
             self.abort(py, "a signal handler closed it in the middle of a call");
             return Ok(());
         }
@@ -99,7 +100,7 @@ impl Group {
 
     /// In a signal handler, waits for the collective that it has interrupted, whose outputs the caller may then read.
     fn _finish_interrupted(&self, py: Python<'_>) -> PyResult<()> {
-        if !signals::take_may_overtake() {
+        if !signals::take_handler_must_wait() {
             return Ok(());
         }
         self.handle.errors.wait(py, || self.handle.group.finish_started())
@@ -126,7 +127,7 @@ impl Group {
             return self.close(py);
         }
         self.abort(py, &format!("it raised {}", exception_type.getattr("__name__")?));
-        // The exception on its way says more than the abort's echo would.
+        // Closing would only report the abort, and hide the exception that caused it.
         let _ = self.close(py);
         Ok(())
     }

@@ -78,7 +78,7 @@ impl Operand {
         place: Place,
         owner: impl Any + Send + Sync,
     ) -> Result<Self, Failure> {
-        let region = |&(address, count): &(usize, usize)| (address as *mut u8, count.saturating_mul(element.lanes));
+        let region = |&(address, count): &(usize, usize)| (address as *mut u8, count.saturating_mul(element.scalars));
         let regions: Vec<_> = regions.iter().map(region).collect();
         // SAFETY: the exporter keeps the memory valid while `owner` lives, and it is writable if the call writes it. As
         // with any native code that releases the interpreter's lock, the program must leave it alone during the call.

@@ -14,9 +14,11 @@ use pyo3::exceptions::{PyKeyboardInterrupt, PySystemExit};
 use pyo3::prelude::*;
 
 thread_local! {
-    static IS_AMID_CALL: Cell<bool> = const { Cell::new(false) };
+    /// Whether this thread runs a signal handler that has interrupted a wait, and has made no call of its own.
+    static HANDLER_HAS_NOT_CALLED: Cell<bool> = const { Cell::new(false) };
     /// Whether this thread runs a signal handler that has yet to wait for the call that it interrupted.
-    static MAY_OVERTAKE: Cell<bool> = const { Cell::new(false) };
+    static HANDLER_HAS_NOT_WAITED: Cell<bool> = const { Cell::new(false) };
+    /// What a handler has raised during this thread's wait.
     static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) };
 }
 
@@ -25,6 +27,7 @@ thread_local! {
 static HAS_GIVEN_UP: AtomicBool = AtomicBool::new(false);
 static DEFERS_EXCEPTIONS: AtomicBool = AtomicBool::new(false);
 static HAS_SEEN_CTRL_C: AtomicBool = AtomicBool::new(false);
+/// The address of the handler for SIGINT that [`watch_ctrl_c`] has wrapped, or 0.
 static PYTHON_HANDLER: AtomicUsize = AtomicUsize::new(0);
 
 /// Runs the handlers of pending signals, and says whether one raised an exception that ends the wait. Either way,
@@ -37,7 +40,9 @@ pub fn is_interrupted() -> bool {
     if allhands_transport::os::is_main_thread() == Some(false) {
         return false;
     }
-    let (was_amid_call, might_overtake) = (IS_AMID_CALL.replace(true), MAY_OVERTAKE.replace(true));
+    // This wait may itself be a handler's, whose state must be put back.
+    let had_not_called = HANDLER_HAS_NOT_CALLED.replace(true);
+    let had_not_waited = HANDLER_HAS_NOT_WAITED.replace(true);
     let ends_wait = Python::try_attach(|py| {
         // A handler's own calls must not raise what an earlier handler has left for later.
         let deferred = RAISED.take();
@@ -48,8 +53,8 @@ pub fn is_interrupted() -> bool {
         RAISED.set(Some(error));
         is_urgent || !DEFERS_EXCEPTIONS.load(SeqCst)
     });
-    IS_AMID_CALL.set(was_amid_call);
-    MAY_OVERTAKE.set(might_overtake);
+    HANDLER_HAS_NOT_CALLED.set(had_not_called);
+    HANDLER_HAS_NOT_WAITED.set(had_not_waited);
     ends_wait.unwrap_or(false)
 }
 
@@ -60,10 +65,11 @@ pub fn defer_handler_exceptions() {
     DEFERS_EXCEPTIONS.store(true, SeqCst);
 }
 
-/// Whether this thread runs a signal handler that has interrupted a wait, and has not asked this before.
+/// Whether this thread runs a signal handler that must wait for the call that it interrupted. That is true only once
+/// for each handler, so the caller must then do the waiting.
 #[inline]
-pub fn take_may_overtake() -> bool {
-    MAY_OVERTAKE.take()
+pub fn take_handler_must_wait() -> bool {
+    HANDLER_HAS_NOT_WAITED.take()
 }
 
 /// The exception that ended this thread's last wait, if one did.
@@ -73,14 +79,14 @@ pub fn take_raised() -> PyResult<()> {
 }
 
 /// Whether this thread runs a signal handler that has interrupted a wait, and has made no call since.
-pub fn is_in_handler_amid_call() -> bool {
-    IS_AMID_CALL.get()
+pub fn is_handler_without_calls() -> bool {
+    HANDLER_HAS_NOT_CALLED.get()
 }
 
 /// Notes that a call has been made. If a signal handler made it, that handler takes part in the job like any other code.
 #[inline]
 pub fn note_call() {
-    IS_AMID_CALL.set(false);
+    HANDLER_HAS_NOT_CALLED.set(false);
 }
 
 /// Interrupts every wait from now on.

@@ -67,8 +67,8 @@ impl Stats {
 #[pymethods]
 impl CallStats {
     fn __repr__(&self) -> String {
-        let (Self { calls, bytes, waited, .. }, time) =
-            (self, self.time.map_or("None".into(), |time| time.to_string()));
+        let Self { calls, bytes, waited, time } = self;
+        let time = time.map_or("None".into(), |time| time.to_string());
         format!("CallStats(calls={calls}, bytes={bytes}, waited={waited}, time={time})")
     }
 }

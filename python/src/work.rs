@@ -15,7 +15,7 @@ use crate::handle::Handle;
 use crate::signals;
 
 /// How long a wait goes without looking for signals.
-const SLICE: Duration = Duration::from_millis(100);
+const SIGNAL_INTERVAL: Duration = Duration::from_millis(100);
 
 type Outcome = allhands::Result<Option<Received>>;
 
@@ -55,7 +55,9 @@ impl Work {
         let patience = Duration::try_from_secs_f64(seconds.max(0.0)).ok();
         let deadline = patience.and_then(|patience| Instant::now().checked_add(patience));
         self.handle.errors.wait(py, || {
-            patience.inspect(|&patience| self.call.lock().extend_timeout(patience));
+            if let Some(patience) = patience {
+                self.call.lock().extend_timeout(patience);
+            }
             Ok(self.await_outcome(deadline).is_some())
         })
     }
@@ -90,9 +92,12 @@ impl Work {
         Self { made, ..self }
     }
 
-    /// The lock is held a slice at a time, so that several threads can wait, each with its own deadline.
+    /// The lock is given up after each interval, so that several threads can wait, each with its own deadline.
     fn await_outcome(&self, deadline: Option<Instant>) -> Option<&Outcome> {
-        let left = || deadline.map_or(SLICE, |deadline| deadline.saturating_duration_since(Instant::now()).min(SLICE));
+        let left = || match deadline {
+            Some(deadline) => deadline.saturating_duration_since(Instant::now()).min(SIGNAL_INTERVAL),
+            None => SIGNAL_INTERVAL,
+        };
         while self.outcome.get().is_none() {
             if let Some(mut call) = self.call.try_lock_for(left())
                 && call.wait_for(left())
@@ -122,7 +127,7 @@ impl Received {
 
 impl Received {
     pub fn new(received: allhands::Received, element: Element) -> Self {
-        Self { source: received.from, count: received.count / element.lanes }
+        Self { source: received.from, count: received.count / element.scalars }
     }
 }
 

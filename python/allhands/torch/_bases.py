@@ -46,7 +46,7 @@ class Backend(Collectives, Messages, c10d.Backend):
     def split(self, store: dist.Store, ranks: Sequence[int], opts: Any) -> "Backend | None":
         if self._rank in ranks:
             return self._split_off(store, ranks, opts.group_name, opts._timeout)
-        return type(self)(self.group, self.origin) if _forwarding.needs_stand_in() else None
+        return type(self)(self.group, self.origin) if _forwarding.needs_placeholder() else None
 
     def shrink(self, ranks_to_exclude: Sequence[int], shrink_flags: int = 0, opts_override: Any = None) -> "Backend":
         """Only the ranks that stay call this. Torch then destroys this group, or with `SHRINK_ABORT` aborts it."""
@@ -105,16 +105,14 @@ class ProcessGroup(Collectives, Messages, c10d.ProcessGroup):
         """The ranks are numbered as they arrive."""
         origin, rank = dataclasses.replace(self.origin, store=store), store.add("allhands/merge", 1) - 1
         merged = type(self)(meet(Request(origin, rank, size, timeout, group_name)), origin)
-        merged._name, merged._description = (
-            group_name or f"{self._name}:merge",
-            group_desc or f"{self._description}:merge",
-        )
+        merged._name = group_name or f"{self._name}:merge"
+        merged._description = group_desc or f"{self._description}:merge"
         return merged
 
     def _hand_out(self, work: Work) -> Work:
-        # DDP's `join` counts the ranks in one element, and gives the `Work` to C++ with no reference to its Python
-        # half. Were that freed, the backward pass would wait for ever.
-        # A loss or a view would keep its graph or its storage alive, and is never that count.
+        # DDP's `join` counts the ranks by an allreduce of one element, and gives the `Work` to C++ with no reference to
+        # its Python half. Were that freed, the backward pass would wait for ever, so the latest such calls are kept.
+        # A loss or a view is never that count, and keeping it would keep its graph or its storage alive.
         if work.name == "all_reduce" and len(work.outputs) == 1:
             (count,) = work.outputs
             if count.numel() == 1 and not (count.requires_grad or count._is_view()):
@@ -174,6 +172,6 @@ def _unregister(outputs: Sequence[torch.Tensor]) -> None:
         torch.ops._c10d_functional.wait_tensor(output)
 
 
-# A class that pybind11 gave no constructor has only this stand-in, which raises.
+# A class that pybind11 gave no constructor has only this slot wrapper, which raises.
 _has_constructor = not isinstance(c10d.Backend.__init__, types.WrapperDescriptorType)
 Base: type[Backend | ProcessGroup] = Backend if _has_constructor else ProcessGroup

@@ -103,7 +103,10 @@ class Calling(Member):
         return self._make(label, opts, outputs, copies, *steps)
 
     def _run_sparse(self, name: str, tensors: Tensors, opts: Any, run: Callable[..., None], *arguments: Any) -> Work:
-        """Only `all_reduce` may have several tensors, and its first argument is the op."""
+        """Makes a call on sparse tensors, which always blocks.
+
+        Only `all_reduce` may have several tensors, and its first argument is the op.
+        """
         label = self._begin(name, tensors, tensors, opts)
         self._pending.settle()
         result: Tensor = tensors[0] if len(tensors) == 1 else reduce_locally(tensors, arguments[0])

@@ -60,7 +60,7 @@ class Collectives(Calling):
     """A call that is not asynchronous runs on its caller's thread, and returns a `Work` that has finished."""
 
     def allreduce(self, *arguments: Any, **named: Any) -> Work:
-        # It counts even if it raises.
+        # A plain sum is counted beforehand, since it may raise. Any other call counts itself.
         self._call_count += 1
         if not self._pending.calls and _run_plain_sum(self.group, arguments):
             return FINISHED
@@ -283,4 +283,5 @@ def _add_copies(copies: Copies, results: Tensors, outputs: Tensors) -> None:
 
 
 def _unless_equal(counts: list[int]) -> list[int] | None:
+    """Equal counts become None, which asks for the even form of a call."""
     return None if len(set(counts)) == 1 else counts

@@ -121,7 +121,7 @@ class Completer:
                 self._listening += 1
 
     def _interrupt(self) -> None:
-        """Fails the calls that Ctrl-C found unfinished: the main thread may be in a future's `wait`, deaf to it."""
+        """Fails the calls that Ctrl-C found unfinished, since it cannot interrupt a future's `wait` by itself."""
         tokens = list(self._watched)
         time.sleep(_CTRL_C_GRACE_SECONDS)
         for token in tokens:

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 _UNKNOWN_OP_TYPE = 100
 _NEVER_PASSED_ON = ["is_success", "exception", "_get_op_type", "_get_sequence_number", "timeout"]
-_LATELY_PASSED_ON = [
+_PASSED_ON_BY_LATER_VERSIONS = [
     "is_completed",
     "result",
     "source_rank",
@@ -49,10 +49,10 @@ def install() -> None:
             return True
 
     is_incomplete = not dist.Work.is_completed(Completed())
-    for name in _NEVER_PASSED_ON + (_LATELY_PASSED_ON if is_incomplete else []):
+    for name in _NEVER_PASSED_ON + (_PASSED_ON_BY_LATER_VERSIONS if is_incomplete else []):
         setattr(dist.Work, name, _passing_on(name, getattr(dist.Work, name)))
     if is_incomplete:
-        dist.ProcessGroup.split_group = _dropping_stand_ins(dist.ProcessGroup.split_group)  # type: ignore[method-assign]
+        dist.ProcessGroup.split_group = _dropping_placeholders(dist.ProcessGroup.split_group)  # type: ignore[method-assign]
 
 
 def _passing_on(name: str, original: Any) -> Any:
@@ -68,7 +68,10 @@ def _passing_on(name: str, original: Any) -> Any:
 
 
 def _inside(work: dist.Work) -> dist.Work | None:
-    """Our `Work` in torch's wrapper. Only `get_future` reaches it in every version, and harms nobody else's."""
+    """Our `Work` in torch's wrapper, if there is one.
+
+    It is found by calling `get_future`, which alone is passed on in every version, and does no harm to another `Work`.
+    """
     # Those of torch's own backends know their type.
     if type(work) is not dist.Work or _get_op_type(work) != _UNKNOWN_OP_TYPE:
         return None
@@ -82,18 +85,18 @@ def _inside(work: dist.Work) -> dist.Work | None:
     return found[0] if found else None
 
 
-def _dropping_stand_ins(split_group: Callable[..., Any]) -> Callable[..., Any]:
-    """These versions crash if `split` returns None to a rank outside the new group, so ours returns a stand-in."""
+def _dropping_placeholders(split_group: Callable[..., Any]) -> Callable[..., Any]:
+    """These versions crash if `split` returns None to a rank outside the new group, so ours returns a placeholder."""
 
     @functools.wraps(split_group)
     def method(parent: dist.ProcessGroup, ranks: list[int], *arguments: Any, **named: Any) -> Any:
         child = split_group(parent, ranks, *arguments, **named)
         return child if parent.rank() in ranks else None
 
-    method.drops_stand_ins = True  # type: ignore[attr-defined]
+    method.drops_placeholders = True  # type: ignore[attr-defined]
     return method
 
 
-def needs_stand_in() -> bool:
+def needs_placeholder() -> bool:
     """Whether `split` must return a backend even to a rank outside the new group."""
-    return hasattr(dist.ProcessGroup.split_group, "drops_stand_ins")
+    return hasattr(dist.ProcessGroup.split_group, "drops_placeholders")

@@ -81,24 +81,28 @@ def construct(
 
     request = Request(Origin(store, settings, _variables.of_gloo()), rank, size, timeout, name, ranks)
     backend = ReconfigurableInGloosPlace(request) if enable_reconfigure else InGloosPlace(*form(request))
-    for field in ("_threads", "_devices", "global_ranks_in_group", "group_name") if options else ():
-        setattr(backend.options, field, getattr(options, field))
+    if options:
+        for field in "_threads", "_devices", "global_ranks_in_group", "group_name":
+            setattr(backend.options, field, getattr(options, field))
     _native.defer_handler_exceptions()
     _announce(rank)
     return backend
 
 
 def _settings_of_devices(devices: list[Any]) -> Options:
-    """A device that `create_default_device` made is not listed, and leaves the choice to the variables."""
+    """The addresses and interfaces that Gloo's `devices` were made for. A default device leaves both open."""
     made_for = [pair for pair, device in _RealGloo._allhands_devices.items() if device in devices]
     # Many hosts' own names mean loopback to them, which is no address to give to peers.
     made_for = [(host, interface) for host, interface in made_for if not _is_name_of_loopback(host)]
 
-    def joined(index: int, ours: str) -> str | None:
-        names = ",".join(dict.fromkeys(pair[index] for pair in made_for if pair[index]))
-        return names if names and not _variables.value(ours) else None
+    def joined_unless_set(variable: str, names: list[str]) -> str | None:
+        joined = ",".join(dict.fromkeys(filter(None, names)))
+        return joined if joined and not _variables.value(variable) else None
 
-    return Options(advertise=joined(0, "ALLHANDS_ADVERTISE"), interface=joined(1, "ALLHANDS_INTERFACE"))
+    return Options(
+        advertise=joined_unless_set("ALLHANDS_ADVERTISE", [host for host, _ in made_for]),
+        interface=joined_unless_set("ALLHANDS_INTERFACE", [interface for _, interface in made_for]),
+    )
 
 
 def _is_name_of_loopback(host: str) -> bool:

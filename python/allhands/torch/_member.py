@@ -89,7 +89,7 @@ class Member:
         return kinds.SUCCESS if error is None else kinds.TIMEOUT if error["kind"] == "Timeout" else kinds.COMM_ERROR
 
     def abort(self) -> None:
-        """The group stays open, so that `new_group` can share its endpoint on all ranks alike. It goes with this."""
+        """The group stays open until this is dropped, so that `new_group` can share its endpoint on all ranks."""
         self.group.abort("its program called abort")
         self._own_messages.fail_all(Error(f"rank {self._rank} aborted the group", "aborted", [self._rank]))
 

@@ -42,7 +42,7 @@ class Pending:
         self._lock = threading.RLock()
         self._count = 0
         self._last_to_copy_back = -1
-        self._writers, self._late_writers = _LastWriters(), _LastWriters()
+        self._writers, self._copy_back_writers = _LastWriters(), _LastWriters()
         self._indexed = range(0)
         """The numbers of the calls that those two maps know of."""
 
@@ -87,7 +87,7 @@ class Pending:
             if self._last_to_copy_back < self._first_number():
                 return
             self._index_writers()
-            last = max((self._late_writers.last(span(tensor)) for tensor in tensors), default=-1)
+            last = max((self._copy_back_writers.last(span(tensor)) for tensor in tensors), default=-1)
         self.settle(last)
 
     def _first_number(self) -> int:
@@ -101,12 +101,12 @@ class Pending:
         """Brings the maps up to date. Programs whose tensors are all dense never pay for that."""
         # Starting afresh once most entries are of settled calls keeps both the memory and the time linear.
         if self._first_number() - self._indexed.start > len(self.calls):
-            self._writers, self._late_writers = _LastWriters(), _LastWriters()
+            self._writers, self._copy_back_writers = _LastWriters(), _LastWriters()
             self._indexed = range(self._first_number(), self._first_number())
         new = list(itertools.islice(reversed(self.calls), self._count - self._indexed.stop))
         for number, call in enumerate(reversed(new), self._count - len(new)):
             self._writers.add(call.written, number)
-            self._late_writers.add(call.copied_back, number)
+            self._copy_back_writers.add(call.copied_back, number)
         self._indexed = range(self._indexed.start, self._count)
 
 

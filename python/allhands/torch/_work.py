@@ -59,12 +59,15 @@ class Work(dist.Work):
     _is_settled = False
     _is_watched = False
     _future: Future[list[Tensor]] | None = None
-    _gate: Future[Any] | None = None
-    """What completes `_future`, until that has been done."""
+    _promise: Future[Any] | None = None
+    """What completes `_future`, until that has been done. It is `_future` itself, where Python can fail that."""
     _result_future: Future[int] | None = None
     _unset_result_future: Future[int] | None = None
-    _ended: Future[None] | None = None
-    _recorded: Future[None] | None = None
+    """The same future, while it is left for settling to complete."""
+    _record_trigger: Future[None] | None = None
+    """Completing it ends the profiler's record."""
+    _record_end: Future[None] | None = None
+    """It completes once that record has ended."""
     after_wait: Callable[[], None] | None = None
 
     def __init__(
@@ -91,18 +94,21 @@ class Work(dist.Work):
         self._lock = threading.RLock()
         if label.record is not None:
             # This carries the profiler's state, which belongs to this thread, to the one that ends the record.
-            self._ended = Future()
+            self._record_trigger = Future()
             end_record = torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction
-            self._recorded = end_record(label.record, self._ended)
+            self._record_end = end_record(label.record, self._record_trigger)
         self._pending = pending
         if pending is not None:
             self.written = [span(output) for output in outputs]
             self.copied_back = [span(output) for output, _ in copies]
-            self._place = pending.add(self)
-        # Outputs are written and records ended even if nobody waits. But a message that is watched counts as waited
-        # for, and so can time out.
+            self._pending_number = pending.add(self)
+        # Outputs are written and records ended even if nobody waits.
         if (copies or label.record is not None) and not will_wait:
-            self._watch() if pending is not None else completer.start_polling(self)
+            if pending is not None:
+                self._watch()
+            else:
+                # A message that is watched would count as waited for, and so could time out.
+                completer.start_polling(self)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Raises the call's error, if any. If `timeout` runs out first, the call goes on."""
@@ -115,8 +121,8 @@ class Work(dist.Work):
             # A signal handler's exception may follow the end of the call, whose outputs the program then counts on.
             self.is_completed()
             raise
-        if self._recorded is not None:
-            self._recorded.wait()
+        if self._record_end is not None:
+            self._record_end.wait()
         if self.after_wait is not None:
             after_wait, self.after_wait = self.after_wait, None
             after_wait()
@@ -175,11 +181,11 @@ class Work(dist.Work):
             if self._future is not None:
                 return self._future
             # Given devices, a future orders the streams of its callbacks and of those who wait for it.
-            gate: Future[Any] = Future(devices=list({output.device for output in self.outputs if output.is_cuda}))
-            future = self._future = gate if _CAN_FAIL_FUTURES else gate.then(_value)
-            self._gate = gate
+            promise: Future[Any] = Future(devices=list({output.device for output in self.outputs if output.is_cuda}))
+            future = self._future = promise if _CAN_FAIL_FUTURES else promise.then(_value)
+            self._promise = promise
         if self.is_completed():
-            self._open_gate()
+            self._complete_future()
         else:
             self._watch()
         return future
@@ -216,7 +222,7 @@ class Work(dist.Work):
         completer.stop_polling(self)
         if result_future is not None:
             result_future.set_result(self._result_code())
-        if self._ended is not None:
+        if self._record_trigger is not None:
             self._watch()
 
     def _settle(self) -> None:
@@ -224,7 +230,7 @@ class Work(dist.Work):
         if self._pending is None:
             self.settle_alone()
         else:
-            self._pending.settle(self._place)
+            self._pending.settle(self._pending_number)
 
     def _deliver(self) -> None:
         for call in self._calls:
@@ -258,24 +264,24 @@ class Work(dist.Work):
     def _finish(self) -> None:
         """Runs on one of the completer's threads, from which the profiler knows the call to be asynchronous."""
         self._settle()
-        if self._ended is not None:
-            self._ended.set_result(None)
+        if self._record_trigger is not None:
+            self._record_trigger.set_result(None)
         # An ordered future is completed by the thread that asks for it.
         if not self._is_ordered:
-            self._open_gate()
+            self._complete_future()
 
-    def _open_gate(self) -> None:
+    def _complete_future(self) -> None:
         with self._lock:
-            gate, self._gate = self._gate, None
-        if gate is None:
+            promise, self._promise = self._promise, None
+        if promise is None:
             return
         if self._error is None:
-            gate.set_result(self.outputs)
+            promise.set_result(self.outputs)
         else:
             error = copy.copy(self._error)
             if isinstance(error, Error):
                 _errors_of_futures[id(error)] = error
-            gate.set_exception(error)
+            promise.set_exception(error)
 
 
 def clear_tracebacks() -> None:
@@ -295,8 +301,8 @@ def as_timedelta(seconds: float) -> timedelta:
     return timedelta(seconds=min(seconds, 100 * 365 * 24 * 3600))
 
 
-def _value(gate: Future[list[Tensor]]) -> list[Tensor]:
-    return gate.value()
+def _value(promise: Future[list[Tensor]]) -> list[Tensor]:
+    return promise.value()
 
 
 def _is_called_by_ddp() -> bool:
