@@ -10,9 +10,9 @@ fn main() -> Result<()> {
     let world = Group::from_env()?;
     println!("instruction set: {}", allhands::capabilities().instruction_set);
     for &dtype in DType::ALL {
-        let is_float = matches!(dtype, DType::F16 | DType::Bf16 | DType::F32 | DType::F64);
         let inputs = COUNTS.map(|count| input(world.rank(), dtype, count));
-        for &op in Op::ALL.iter().filter(|op| !(is_float && matches!(op, Op::BitAnd | Op::BitOr | Op::BitXor))) {
+        for &op in Op::ALL.iter().filter(|op| !(dtype.is_float() && matches!(op, Op::BitAnd | Op::BitOr | Op::BitXor)))
+        {
             for (count, mut bytes) in COUNTS.into_iter().zip(inputs.clone()) {
                 // SAFETY: `bytes` holds that many elements, and is left alone until the buffer has been dropped.
                 let mut buffer = unsafe { RawBuffer::new(&[(bytes.as_mut_ptr(), count)], dtype, Place::Host, ()) }?;

@@ -4,6 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
+use crate::status::SUCCESS;
+
 /// Join the files of a timeline that a failure has split
 ///
 /// With ALLHANDS_TIMELINE, rank 0 writes all ranks' calls to one file. Once a rank has died, the others go on in files
@@ -20,5 +22,5 @@ pub struct Options {
 
 pub fn main(Options { output, parts }: &Options) -> Result<u8> {
     allhands::merge_timelines(parts, output)?;
-    Ok(crate::SUCCESS)
+    Ok(SUCCESS)
 }

@@ -36,8 +36,8 @@ pub fn probe(survey: &Survey, transport: Option<Transport>) -> Result<Vec<Link>>
     let host = hosts.iter().position(|ranks| ranks.contains(&rank)).unwrap_or_default();
     let peers: Vec<_> = match hosts[host].split_first() {
         Some((&first, others)) if first == rank => {
-            let abroad = partners(host, hosts.len()).map(|partner| (hosts[partner][0], partner));
-            others.iter().map(|&other| (other, host)).chain(abroad).collect()
+            let remote = partners(host, hosts.len()).map(|partner| (hosts[partner][0], partner));
+            others.iter().map(|&other| (other, host)).chain(remote).collect()
         }
         _ => vec![(hosts[host][0], host)],
     };

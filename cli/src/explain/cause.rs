@@ -27,10 +27,14 @@ impl<'a> Cause<'a> {
         if let Some(cause) = origins.iter().find_map(|group| Some(Self::Difference(group, group.difference()?))) {
             return cause;
         }
-        let by_error = failed.map(|(group, failure)| Self::Failure(group, failure));
         let is_stall = failed.is_none_or(|(_, failure)| failure.kind == "Timeout");
-        let awaited = || origins.iter().flat_map(Group::waits).flat_map(|wait| wait.held_by).collect();
-        is_stall.then(|| Self::follow(awaited(), &holders(groups))).flatten().or(by_error).unwrap_or(Self::Nothing)
+        if is_stall {
+            let awaited = origins.iter().flat_map(Group::waits).flat_map(|wait| wait.held_by).collect();
+            if let Some(cause) = Self::follow(awaited, &holders(groups)) {
+                return cause;
+            }
+        }
+        failed.map_or(Self::Nothing, |(group, failure)| Self::Failure(group, failure))
     }
 
     /// Goes from the `awaited` ranks to those for whom they were waiting, and so on.

@@ -1,5 +1,6 @@
 //! Compares the records of one group's ranks. All ranks here are numbered as in the job's first group.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::records::{Collective, Failure, Message, Record, State};
@@ -75,7 +76,7 @@ impl<'a> Group<'a> {
         }
         let (number, sides) = calls.into_iter().find(|(_, sides)| sides.len() > 1)?;
         let mut sides = Vec::from_iter(sides);
-        sides.sort_by_key(|(_, ranks)| (usize::MAX - ranks.len(), ranks.first().copied()));
+        sides.sort_by_key(|(_, ranks)| (Reverse(ranks.len()), ranks.first().copied()));
         Some(Difference { number, sides })
     }
 
@@ -89,8 +90,8 @@ impl<'a> Group<'a> {
                 waits.push(Wait { record, call: Call::Collective(call), held_by });
             }
             // A message that was started, and for which nobody has waited yet, holds nothing up.
-            for message in record.messages.iter().filter(|sent| sent.state != State::Done && sent.waited_seconds > 0.0)
-            {
+            let is_awaited = |message: &&Message| message.state != State::Done && message.waited_seconds > 0.0;
+            for message in record.messages.iter().filter(is_awaited) {
                 let held_by = self.in_world(message.peer.as_slice());
                 waits.push(Wait { record, call: Call::Message(message), held_by });
             }

@@ -1,36 +1,28 @@
 //! Starts ranks on this host and sees them to their end.
 
 mod cores;
-mod family;
 mod port;
+mod process_tree;
 mod relay;
 mod restarts;
+mod supervisor;
 
 use std::ffi::{OsString, c_int};
-use std::io::{self, IsTerminal, PipeWriter, Write};
-use std::os::unix::process::ExitStatusExt;
-use std::process::{Command, ExitStatus, Stdio};
-use std::sync::mpsc::{self, Receiver, Sender};
-use std::time::{Duration, Instant};
+use std::io::{self, IsTerminal, Write};
+use std::process::{Command, Stdio};
+use std::sync::mpsc::{self, Sender};
 use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow};
-use libc::{SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2};
+use libc::{SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::Signals;
-use signal_hook::low_level::{emulate_default_handler, signal_name};
 
-use self::family::Family;
 use self::port::Port;
+use self::process_tree::ProcessTree;
 use self::relay::{Relay, Stream};
 use self::restarts::Restarts;
-use crate::status::SUCCESS;
+use self::supervisor::{ENDING, Event, Policy, Supervisor};
 
-/// How long the ranks have to end by themselves after one has failed. Those that use allhands name the cause.
-const REPORT_TIME: Duration = Duration::from_millis(500);
-/// How long they then have between SIGTERM and SIGKILL.
-const GRACE: Duration = Duration::from_secs(3);
-/// The signals that ask a job to end.
-const ENDING: [c_int; 4] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM];
 // A shell's statuses for a program that it cannot start.
 const NOT_STARTED: u8 = 126;
 const NOT_FOUND: u8 = 127;
@@ -49,15 +41,10 @@ pub struct Launch {
     pub bind: bool,
 }
 
-enum Event {
-    Signal(c_int),
-    OutputEnded,
-}
-
 impl Launch {
     /// Returns the status of the first rank that failed, once nothing that the ranks started is left.
     pub fn run(&self) -> Result<u8> {
-        let mut family = Family::new().context("cannot start the ranks")?;
+        let processes = ProcessTree::new().context("cannot start the ranks")?;
         let (sender, events) = mpsc::channel();
         catch_signals(sender.clone())?;
 
@@ -66,7 +53,7 @@ impl Launch {
         let (mut pids, mut restarts) = (Vec::new(), Restarts::new(self.restarts)?);
         for (rank, mut command) in self.commands(port.number)?.into_iter().enumerate() {
             restarts.prepare(&mut command);
-            match self.spawn(rank, &mut command, &family, &mut relay) {
+            match self.spawn(rank, &mut command, &processes, &mut relay) {
                 Ok(pid) => pids.push(pid),
                 Err(error) => {
                     _ = writeln!(io::stderr(), "allhands: cannot start {:?} as rank {rank}: {error}", self.command[0]);
@@ -79,9 +66,9 @@ impl Launch {
         let notices = relay.pipe(Stream::Error, "allhands: ".into())?;
         let relaying = thread::Builder::new().spawn(move || relay.run())?;
 
-        let status = self.supervise(&mut family, &pids, &mut restarts, &events, notices);
-        drop((family, restarts));
-        // Whatever reads the output may take its time, but must not make this process deaf.
+        let policy = Policy { keep_going: self.keep_going, reports_every_failure: self.labels };
+        let status = Supervisor::new(policy, processes, pids, restarts, notices).run(&events);
+        // Whatever reads the output may take its time, and a signal must still end this process meanwhile.
         thread::Builder::new().spawn(move || {
             _ = relaying.join();
             _ = sender.send(Event::OutputEnded);
@@ -120,88 +107,12 @@ impl Launch {
         Ok((0..self.ranks).map(command).collect())
     }
 
-    fn spawn(&self, rank: usize, command: &mut Command, family: &Family, relay: &mut Relay) -> io::Result<u32> {
+    fn spawn(&self, rank: usize, command: &mut Command, processes: &ProcessTree, relay: &mut Relay) -> io::Result<u32> {
         if self.labels {
             command.stdout(relay.pipe(Stream::Output, format!("[{rank}] "))?);
             command.stderr(relay.pipe(Stream::Error, format!("[{rank}] "))?);
         }
-        family.spawn(command)
-    }
-
-    fn supervise(
-        &self,
-        family: &mut Family,
-        pids: &[u32],
-        restarts: &mut Restarts,
-        events: &Receiver<Event>,
-        mut notices: PipeWriter,
-    ) -> u8 {
-        let mut running = pids.len();
-        // The second is of a rank that was restarted. It counts unless some rank succeeds after it.
-        let (mut failure, mut restarted_failure) = (None, None);
-        let (mut pids, mut was_asked_to_end, mut has_crashed) = (pids.to_vec(), false, false);
-        let mut next_blow: Option<(Instant, c_int)> = None;
-        while running > 0 {
-            let patience = next_blow.map_or(Duration::MAX, |(time, _)| time.saturating_duration_since(Instant::now()));
-            match events.recv_timeout(patience) {
-                Ok(Event::Signal(SIGCHLD) | Event::OutputEnded) => {}
-                Ok(Event::Signal(SIGINT)) if was_asked_to_end => family.signal(SIGKILL),
-                Ok(Event::Signal(signal)) => {
-                    was_asked_to_end |= ENDING.contains(&signal);
-                    family.signal(signal);
-                    if signal == SIGTSTP {
-                        _ = emulate_default_handler(signal);
-                    }
-                }
-                Err(_) => {
-                    if let Some((_, signal)) = next_blow.take() {
-                        family.signal(signal);
-                        next_blow = Some((Instant::now() + GRACE, SIGKILL));
-                    }
-                }
-            }
-
-            while let Some((pid, status)) = family.reap() {
-                let Some(rank) = pids.iter().position(|&started| started == pid) else { continue };
-                // An orphan may be given the same id later.
-                (pids[rank], running) = (0, running - 1);
-                // Ranks are not reaped in the order they ended, so one that crashed may come after one that it failed.
-                let is_untouched = !was_asked_to_end && !matches!(next_blow, Some((_, SIGKILL)));
-                let is_crash = status.signal().is_some() && is_untouched;
-                restarted_failure.take_if(|_| status.success());
-                if status.success() || next_blow.is_some() && !is_crash {
-                    continue;
-                }
-                if restarts.came_too_late(rank) {
-                    _ = writeln!(notices, "rank {rank} (pid {pid}) was restarted too late to be admitted");
-                    continue;
-                }
-                if running > 0 && !was_asked_to_end && next_blow.is_none() {
-                    match restarts.restart(rank, family) {
-                        Some(Ok(new)) => {
-                            _ = writeln!(notices, "rank {rank} (pid {pid}) {}; restarting it", describe(status));
-                            restarted_failure.get_or_insert(shell_status(status));
-                            (pids[rank], running) = (new, running + 1);
-                            continue;
-                        }
-                        Some(Err(error)) => _ = writeln!(notices, "cannot restart rank {rank}: {error}"),
-                        None => {}
-                    }
-                }
-                if failure.is_none() || is_crash && !has_crashed && !self.keep_going {
-                    failure = Some(shell_status(status));
-                }
-                has_crashed |= is_crash;
-                // This program's own ranks have said why they exit.
-                if self.labels || status.signal().is_some() && !was_asked_to_end {
-                    _ = writeln!(notices, "rank {rank} (pid {pid}) {}", describe(status));
-                }
-                if !self.keep_going {
-                    next_blow.get_or_insert((Instant::now() + REPORT_TIME, SIGTERM));
-                }
-            }
-        }
-        failure.or(restarted_failure).unwrap_or(SUCCESS)
+        processes.spawn(command)
     }
 }
 
@@ -237,16 +148,4 @@ fn token() -> Result<OsString> {
     let mut bytes = [0; 16];
     getrandom::fill(&mut bytes).map_err(|error| anyhow!("cannot make a token: {error}"))?;
     Ok(format!("{:032x}", u128::from_ne_bytes(bytes)).into())
-}
-
-fn shell_status(status: ExitStatus) -> u8 {
-    status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8
-}
-
-fn describe(status: ExitStatus) -> String {
-    match status.signal().map(|signal| signal_name(signal).ok_or(signal)) {
-        Some(Ok(name)) => format!("was killed by {name}"),
-        Some(Err(number)) => format!("was killed by signal {number}"),
-        None => format!("exited with status {}", shell_status(status)),
-    }
 }

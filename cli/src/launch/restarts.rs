@@ -12,10 +12,11 @@ use allhands_transport::store::Store;
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 
-use super::family::Family;
+use super::process_tree::ProcessTree;
 
 const STORE_PATIENCE: Duration = Duration::from_secs(10);
-/// How often, and at what intervals, the sign that the job has formed is looked for. It is written a moment later.
+/// How often, and at what intervals, the store is asked for the job's list of members. That shows that an elastic job
+/// has formed, but is written a moment later.
 const LOOKS: usize = 10;
 const LOOK_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -68,18 +69,28 @@ impl Restarts {
     }
 
     /// Gives the new process's id, unless the restarts are used up or there is no elastic job to join.
-    pub fn restart(&mut self, rank: usize, family: &Family) -> Option<io::Result<u32>> {
+    pub fn restart(&mut self, rank: usize, processes: &ProcessTree) -> Option<io::Result<u32>> {
         let left = self.left.checked_sub(1)?;
-        let mut looks = (0..LOOKS).inspect(|&look| thread::sleep(LOOK_INTERVAL * u32::from(look > 0)));
-        looks.find(|_| self.has_changed(&listing_key("")))?;
+        if !self.has_job_formed() {
+            return None;
+        }
         self.left = left;
         self.remember(latecomer_key("", rank));
-        Some(family.spawn(&mut self.commands[rank]))
+        Some(processes.spawn(&mut self.commands[rank]))
     }
 
     /// Whether `rank` was restarted, and the job had ended or did not admit it in time.
     pub fn came_too_late(&self, rank: usize) -> bool {
         self.has_changed(&latecomer_key("", rank))
+    }
+
+    fn has_job_formed(&self) -> bool {
+        (0..LOOKS).any(|look| {
+            if look > 0 {
+                thread::sleep(LOOK_INTERVAL);
+            }
+            self.has_changed(&listing_key(""))
+        })
     }
 
     fn remember(&mut self, key: String) {

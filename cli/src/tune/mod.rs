@@ -56,8 +56,8 @@ pub fn main(options: &Options, invocation: &Invocation) -> Result<u8> {
 fn links(survey: &Survey) -> Vec<(Kind, usize)> {
     let neighbour = survey.hosts[0].get(1).copied();
     let sharer = neighbour.filter(|&neighbour| survey.shares_memory(0, neighbour));
-    let stranger = survey.hosts.get(1).map(|ranks| ranks[0]);
-    let kinds = [(Kind::SharedMemory, sharer), (Kind::Loopback, neighbour), (Kind::Network, stranger)];
+    let remote = survey.hosts.get(1).map(|ranks| ranks[0]);
+    let kinds = [(Kind::SharedMemory, sharer), (Kind::Loopback, neighbour), (Kind::Network, remote)];
     kinds.into_iter().filter_map(|(kind, peer)| Some((kind, peer?))).collect()
 }
 

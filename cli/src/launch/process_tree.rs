@@ -13,17 +13,17 @@ use rustix::process::{self, Pid, Signal, WaitOptions};
 /// A process group. Dropping it kills every process in it, and every descendant that has left it.
 ///
 /// The group's leader is a guard, which kills the group if this process dies without dropping anything.
-pub struct Family {
+pub struct ProcessTree {
     guard: Pid,
     /// The guard waits for this to close.
     _lifeline: PipeWriter,
-    /// Children that this process had before, as after a shell's `exec`.
-    strangers: Vec<Pid>,
+    /// Children that this process had before, as after a shell's `exec`. They are left alone.
+    earlier_children: Vec<Pid>,
 }
 
-impl Family {
+impl ProcessTree {
     pub fn new() -> io::Result<Self> {
-        let strangers = os::children();
+        let earlier_children = os::children();
         // Orphaned descendants become children of this process, where they can be found.
         os::adopt_orphans()?;
         let (watched, lifeline) = io::pipe()?;
@@ -33,7 +33,7 @@ impl Family {
             pid => Pid::from_raw(pid.max(0)).ok_or_else(io::Error::last_os_error)?,
         };
         process::setpgid(Some(pid), Some(pid))?;
-        Ok(Self { guard: pid, _lifeline: lifeline, strangers })
+        Ok(Self { guard: pid, _lifeline: lifeline, earlier_children })
     }
 
     /// Starts a member and returns its process id.
@@ -59,16 +59,16 @@ impl Family {
     /// The process id and status of a child that has ended, if one has.
     pub fn reap(&mut self) -> Option<(u32, ExitStatus)> {
         let (pid, status) = process::wait(WaitOptions::NOHANG).ok()??;
-        self.strangers.retain(|&stranger| stranger != pid);
+        self.earlier_children.retain(|&child| child != pid);
         Some((pid.as_raw_pid() as u32, ExitStatus::from_raw(status.as_raw())))
     }
 
     fn members(&self) -> Vec<Pid> {
-        os::children().into_iter().filter(|child| !self.strangers.contains(child)).collect()
+        os::children().into_iter().filter(|child| !self.earlier_children.contains(child)).collect()
     }
 }
 
-impl Drop for Family {
+impl Drop for ProcessTree {
     fn drop(&mut self) {
         _ = process::kill_process_group(self.guard, Signal::KILL);
         // Each generation that dies hands its children to this process.
@@ -83,7 +83,7 @@ impl Drop for Family {
     }
 }
 
-/// The life of the guard. It makes only async-signal-safe calls.
+/// The guard's whole program: it waits for `watched` to end, and kills its group. It makes only async-signal-safe calls.
 fn guard(watched: RawFd, lifeline: RawFd) -> ! {
     // SAFETY: the pointers are to locals, and no owner of `lifeline` is dropped in this process.
     unsafe {
