@@ -1,7 +1,7 @@
 //! Joining, subgroups and leaving.
 
 use std::ffi::{CStr, c_char, c_int};
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 
 use allhands::{Builder, ErrorKind, Group};
 
@@ -138,13 +138,11 @@ pub(crate) unsafe fn call(
 
 /// Runs the body of a function that leaves a new group in `place`, which must be null or writable.
 unsafe fn form(place: *mut *mut allhands_group, body: impl FnOnce() -> Result<Group>) -> *mut allhands_error {
+    // SAFETY: the caller's promise.
+    let place = unsafe { cleared(place) };
     guard(|| {
-        let place = NonNull::new(place).ok_or_else(|| Error::invalid("the place for the new group is NULL"))?;
-        // SAFETY: the caller's promise.
-        unsafe {
-            place.write(ptr::null_mut());
-            place.write(Box::into_raw(Box::new(allhands_group(body()?))));
-        }
+        let place = place.ok_or_else(|| Error::invalid("the place for the new group is NULL"))?;
+        *place = Box::into_raw(Box::new(allhands_group(body()?)));
         Ok(())
     })
 }
