@@ -30,6 +30,8 @@ TORCHRUN = (
 )
 FORK = multiprocessing.get_context("fork")
 
+_reserved = []
+
 
 def fork(body, size, *, killed=()):
     """Returns what `body(rank)` returned on each rank. The ranks in `killed` must die of SIGKILL instead."""
@@ -121,8 +123,11 @@ def eventually(condition):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """A port that stays bound, so that the system gives it to nobody else. A server can still listen there."""
+    _reserved.append(reservation := socket.socket())
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    return reservation.getsockname()[1]
 
 
 def die():

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import allhands
 from allhands.torch import _bases
-from ranks import fork, free_port, with_torch
+from ranks import eventually, fork, free_port, with_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 SIZE = 3
@@ -238,7 +238,7 @@ def test_new_groups_share_the_endpoint():
                 assert result == sum(10**member for member in members)
                 dist.broadcast(result := torch.tensor(rank), members[-1], group)
                 assert result == members[-1]
-        assert count_threads() <= threads
+        eventually(lambda: count_threads() <= threads)
 
     with_torch(body)
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ranks import PYTHON, fork, run
+from ranks import FORK, PYTHON, fork, run
 
 
 def test_ranks_that_leave_through_the_interpreters_exit():
@@ -46,6 +46,7 @@ def test_a_child_of_multiprocessing_that_raises_does_not_wait_for_its_calls(tmp_
 def test_the_parent_of_torchs_processes_is_shown_the_cause(tmp_path):
     def be_a_rank(rank):
         dist.init_process_group("allhands", f"file://{tmp_path}/store", rank=rank, world_size=2)
+        everyone_is_in.wait()
         if rank == 0:
             time.sleep(1000)
         dist.all_reduce(torch.ones(4), async_op=True)
@@ -55,4 +56,5 @@ def test_the_parent_of_torchs_processes_is_shown_the_cause(tmp_path):
         with pytest.raises(torch.multiprocessing.ProcessRaisedException, match="LookupError: the cause"):
             torch.multiprocessing.start_processes(be_a_rank, nprocs=2, start_method="fork")
 
+    everyone_is_in = FORK.Barrier(2)
     fork(parent, 1)

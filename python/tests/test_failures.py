@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import json
 import os
 import pickle
 import signal
@@ -17,7 +18,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import allhands
+import allhands.torch
 from allhands.torch._work import _CAN_FAIL_FUTURES
 from ranks import FORK, die, eventually, fork, with_gloo_replaced, with_torch
 
@@ -38,11 +39,33 @@ def failure(call, kind, ranks, text):
     return raised.value
 
 
+def press_ctrl_c():
+    os.kill(os.getpid(), signal.SIGINT)
+
+
 def press_ctrl_c_soon():
     """Returns a list that gets the time at which it was pressed."""
     pressed = []
-    threading.Timer(0.3, lambda: (pressed.append(time.monotonic()), os.kill(os.getpid(), signal.SIGINT))).start()
+    threading.Timer(0.3, lambda: (pressed.append(time.monotonic()), press_ctrl_c())).start()
     return pressed
+
+
+def during_the_next_call(action):
+    """Starts a thread that runs `action` once a call on the default group has begun, however long that takes."""
+    group = allhands.torch.group_of()
+
+    def is_in_a_call():
+        record = json.loads(group.flight_record())
+        return any(call["state"] == "running" for call in record["collectives"] + record["messages"])
+
+    def act():
+        eventually(is_in_a_call)
+        # The caller of a started call has yet to reach its wait.
+        time.sleep(0.2)
+        action()
+
+    (thread := threading.Thread(target=act)).start()
+    return thread
 
 
 @pytest.mark.parametrize("wait", WAITS)
@@ -116,6 +139,7 @@ def test_timeouts_name_the_absent():
             failure(
                 lambda: dist.all_reduce(torch.ones(1), group=brief), "timeout", (1, 2), "ranks 1, 2 have not called"
             )
+        dist.barrier()
         if rank != 1:
             timeout = timedelta(seconds=1)
             failure(lambda: patient.monitored_barrier(timeout), "timeout", (1,), "Rank 1 failed to pass monitored")
@@ -160,14 +184,14 @@ def test_a_rank_that_left_is_named():
 
 def test_abort_from_another_thread_unblocks_every_rank():
     def body(rank):
-        dist.barrier()
+        everyone_is_in.wait()
         if rank == 0:
-            timer = threading.Timer(0.3, dist.distributed_c10d._abort_process_group)
-            timer.start()
+            aborter = during_the_next_call(dist.distributed_c10d._abort_process_group)
         failure(lambda: dist.recv(torch.ones(1), 1 - rank), "aborted", (0,), "rank 0 .* aborted")
         if rank == 0:
-            timer.join()
+            aborter.join()
 
+    everyone_is_in = FORK.Barrier(2)
     with_torch(body, 2)
 
 
@@ -211,8 +235,7 @@ def test_a_handler_that_does_not_raise_leaves_the_call_alone(wait):
         else:
             time.sleep(0.8)
         WAITS[wait]()
-        time.sleep(0.1)
-        assert rank == 1 or signals
+        eventually(lambda: rank == 1 or signals)
 
     with_torch(body, 2)
 
@@ -223,15 +246,15 @@ def test_a_handler_may_destroy_the_group_in_the_middle_of_a_call():
         raise SystemExit
 
     def body(rank):
-        # The first call may take longer to begin than the signal does to come.
-        dist.barrier()
+        everyone_is_in.wait()
         if rank == 1:
             return failure(lambda: dist.recv(torch.ones(1), 0), "aborted", (0,), "signal handler").kind
         signal.signal(signal.SIGINT, leave)
-        press_ctrl_c_soon()
+        during_the_next_call(press_ctrl_c)
         with pytest.raises(SystemExit):
             dist.barrier()
 
+    everyone_is_in = FORK.Barrier(2)
     with_torch(body, 2)
 
 
@@ -251,7 +274,7 @@ def test_a_handler_may_make_calls_in_the_middle_of_a_wait(wait):
         tensor = torch.ones(2, 2).t() if wait == "view" else torch.ones(2, 2)
         if rank == 0:
             signal.signal(signal.SIGINT, checkpoint)
-            press_ctrl_c_soon()
+            during_the_next_call(press_ctrl_c)
         else:
             assert is_in_handler.wait(60)
         if wait == "receive":
@@ -276,7 +299,7 @@ def test_a_handlers_copies_come_after_the_call_that_it_interrupted(strided):
     def body(rank):
         if rank == 0:
             signal.signal(signal.SIGINT, checkpoint)
-            press_ctrl_c_soon()
+            during_the_next_call(press_ctrl_c)
         else:
             assert is_in_handler.wait(60)
         dist.all_reduce(tensor.t() if strided == "interrupted" else tensor)
@@ -297,7 +320,7 @@ def test_a_handler_that_only_sends_may_destroy_its_group():
     def body(rank):
         if rank == 0:
             signal.signal(signal.SIGINT, leave)
-            press_ctrl_c_soon()
+            during_the_next_call(press_ctrl_c)
         else:
             assert is_in_handler.wait(60)
             time.sleep(0.5)
@@ -319,7 +342,7 @@ def test_in_gloos_place_a_handlers_exception_follows_the_call(is_strided):
         total = torch.ones(2, 2).t() if is_strided else torch.ones(2, 2)
         if rank == 0:
             signal.signal(signal.SIGINT, preempt)
-            press_ctrl_c_soon()
+            during_the_next_call(press_ctrl_c)
             with pytest.raises(InterruptedError):
                 dist.all_reduce(total)
         else:

@@ -85,12 +85,8 @@ def test_merge_remote_group(tmp_path):
     def body(rank):
         alone = [dist.new_group([member]) for member in range(2)][rank]
         merged = alone.merge_remote_group(dist.FileStore(str(tmp_path / "store"), 2), 2, group_name="both")
-        assert (merged.size(), merged.group_name, total(rank + 1, merged), total(merged.rank(), merged)) == (
-            2,
-            "both",
-            3,
-            1,
-        )
+        assert (merged.size(), merged.group_name) == (2, "both")
+        assert (total(rank + 1, merged), total(merged.rank(), merged)) == (3, 1)
 
     with_torch(body, 2)
 

@@ -98,7 +98,7 @@ def test_the_flight_recorder_of_torch_tells_finished_calls_from_unfinished_ones(
         dist.recv(torch.ones(2), 0) if rank else dist.send(torch.ones(2), 1)
         assert rank == 0 or was_read.wait(60)
         dist.all_reduce(torch.ones(2), async_op=True)
-        assert rank == 1 or states() == ["completed"] * 3 + ["scheduled"]
+        eventually(lambda: rank == 1 or states() == ["completed"] * 3 + ["scheduled"])
         was_read.set()
         eventually(lambda: states() == ["completed"] * 4)
 

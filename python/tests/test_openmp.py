@@ -17,7 +17,10 @@ PROGRAM = """if True:
         # A thread names itself once it runs.
         for _ in range(300):
             time.sleep(0.1)
-            names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+            try:
+                names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+            except OSError:  # A thread has ended meanwhile.
+                continue
             if (helpers := sum(name.startswith("allhands-pool") for name in names)) >= expected:
                 break
         return helpers

@@ -172,8 +172,10 @@ def test_torchs_debugging_wrapper():
     def body(rank):
         gc.collect()
         check_is_ours(dist.group.WORLD)
-        threads = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
-        assert not [name for name in threads if "gloo" in name]
+        for thread in os.listdir("/proc/self/task"):
+            # A thread that helped to form the group may end meanwhile.
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                assert "gloo" not in Path(f"/proc/self/task/{thread}/comm").read_text()
 
     with_gloo_replaced(body, prepare=prepare)
 
