@@ -105,7 +105,8 @@ impl Times {
     }
 }
 
-/// Bisects for the rate, within a factor of 16 of `guess`, at which `predict` gives `seconds`. That is its last call.
+/// Bisects for the rate, within a factor of 16 of `guess`, at which `predict` gives `seconds`. The last call of
+/// `predict` is with that rate, so what it stores is the result.
 fn solve(guess: f64, seconds: f64, mut predict: impl FnMut(f64) -> f64) {
     let (mut low, mut high) = (guess / 16.0, guess * 16.0);
     for _ in 0..20 {
