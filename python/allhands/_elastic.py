@@ -1,11 +1,14 @@
 """Jobs whose ranks come and go."""
 
-from typing import Self
+from collections.abc import Callable
+from typing import Self, TypeVar
 
 from allhands import _exit, _native
 from allhands._errors import Error
 from allhands._native import Group
 from allhands._options import Options, settings_of
+
+T = TypeVar("T")
 
 
 class Elastic:
@@ -61,9 +64,7 @@ class Elastic:
 
         Every rank calls this. With nothing to do it costs one small allreduce.
         """
-        if has_changed := self._job.admit():
-            self._take_state()
-        return has_changed
+        return self._change(self._job.admit)
 
     def leave(self) -> None:
         """Leaves the job, with no error on the other ranks. Call it where they call `admit`."""
@@ -82,21 +83,27 @@ class Elastic:
         It raises an error of the kind "replaced" if the others have gone on without this rank, and "minority" if too
         few remain.
         """
-        self._job.recover()
-        self._take_state()
+        self._change(self._job.recover)
 
     def rejoin(self) -> None:
         """Gives up this rank's place, if it still has one, and waits to be admitted as a newcomer."""
-        self._job.rejoin()
-        self._take_state()
+        self._change(self._job.rejoin)
 
     @classmethod
     def _of(cls, job: _native.Job) -> Self:
         _exit.cover_forked_child()
         elastic = cls()
         elastic._job = job
-        elastic._take_state()
+        elastic._take_state(None)
         return elastic
 
-    def _take_state(self) -> None:
-        self._group, self._epoch, self._newcomers = self._job.state()
+    def _change(self, change: Callable[[], T]) -> T:
+        try:
+            return change()
+        finally:
+            # A signal handler's exception may follow a change that has succeeded.
+            self._take_state(self._epoch)
+
+    def _take_state(self, known_epoch: int | None) -> None:
+        if state := self._job.state(known_epoch):
+            self._group, self._epoch, self._newcomers = state

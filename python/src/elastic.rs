@@ -10,6 +10,9 @@ use crate::group::Group;
 use crate::joining::{Rendezvous, builder_at};
 use crate::settings::configure;
 
+/// A group, its epoch and its newcomers.
+type State = (Py<Group>, u64, Vec<usize>);
+
 /// What `allhands.Elastic` wraps.
 #[pyclass(frozen, module = "allhands._native")]
 pub struct Job {
@@ -38,12 +41,15 @@ impl Job {
         Ok(Self { elastic: Mutex::new(Some(elastic)), errors })
     }
 
-    /// The present group, its epoch and its newcomers. Ask only once for each epoch: every answer owns the group, and
-    /// closes it when it is dropped.
-    fn state(&self, py: Python<'_>) -> PyResult<(Py<Group>, u64, Vec<usize>)> {
-        let (group, epoch, new) =
-            self.call(py, |job| Ok((job.group().clone(), job.epoch(), job.newcomers().into())))?;
-        Ok((Group::open(py, group, self.errors.clone())?, epoch, new))
+    /// The present state, unless it is that of `known_epoch`. Every answer owns the group and closes it when it is
+    /// dropped, so there must be only one for each epoch.
+    fn state(&self, py: Python<'_>, known_epoch: Option<u64>) -> PyResult<Option<State>> {
+        let is_new = |job: &Elastic| Some(job.epoch()) != known_epoch;
+        let state = |job: &Elastic| (job.group().clone(), job.epoch(), job.newcomers().into());
+        let Some((group, epoch, newcomers)) = self.call(py, |job| Ok(is_new(job).then(|| state(job))))? else {
+            return Ok(None);
+        };
+        Ok(Some((Group::open(py, group, self.errors.clone())?, epoch, newcomers)))
     }
 
     fn waiting(&self, py: Python<'_>) -> PyResult<usize> {

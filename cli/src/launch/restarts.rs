@@ -17,7 +17,7 @@ use super::process_tree::ProcessTree;
 const STORE_PATIENCE: Duration = Duration::from_secs(10);
 /// How often, and at what intervals, the store is asked for the job's list of members. That shows that an elastic job
 /// has formed, but is written a moment later.
-const LOOKS: usize = 10;
+const LOOKS: usize = 40;
 const LOOK_INTERVAL: Duration = Duration::from_millis(50);
 
 /// It holds the ranks' ends of their output pipes open, so it must be dropped before those can end.
