@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use allhands_algorithms::{Algorithm, Collective, CostModel, Order, Request, Sizes, Topology};
 use allhands_transport::roster::Roster;
-use allhands_transport::{CachePolicy, MAX_FRAME_BYTES, Membership};
+use allhands_transport::{CachePolicy, MAX_FRAME_BYTES, Membership, is_amd};
 
 use super::call::Call;
 use super::check::Caller;
@@ -19,6 +19,9 @@ const WINDOWS: usize = 16;
 const ENCODED_FROM_BYTES: usize = 64 << 10;
 /// From this size of block, one copy by the kernel beats two through shared memory.
 const LENT_FROM_BYTES: u64 = 16 << 10;
+/// On AMD processors the kernel's copy is no faster than those two at any size. It only spares the memory's bandwidth,
+/// which two ranks do not use up.
+const LENT_FROM_BYTES_ON_AMD: u64 = 4 << 20;
 /// From this size an output is written past the cache.
 const UNCACHED_FROM_BYTES: u64 = 16 << 20;
 /// The same for a reduction, whose output often lies where its input has just been read, and so is in cache for longer.
@@ -109,7 +112,7 @@ impl Planner {
         let lends = self.lends
             && only_moves
             && call.data.collective != Collective::Broadcast
-            && bytes / size as u64 >= LENT_FROM_BYTES;
+            && is_worth_lending(bytes / size as u64, size);
         let uncached_from_bytes = if only_moves { UNCACHED_FROM_BYTES } else { REDUCTION_UNCACHED_FROM_BYTES };
         let cache_policy = if bytes >= uncached_from_bytes && !call.data.is_on_device() {
             CachePolicy::Bypass
@@ -127,6 +130,10 @@ impl Planner {
         let codecs = self.codecs.filter(|_| is_sum && bytes >= ENCODED_FROM_BYTES)?;
         codecs(call.data.input.element.dtype?)
     }
+}
+
+fn is_worth_lending(block_bytes: u64, ranks: usize) -> bool {
+    if is_amd() { ranks > 2 && block_bytes >= LENT_FROM_BYTES_ON_AMD } else { block_bytes >= LENT_FROM_BYTES }
 }
 
 /// The codecs that `settings` ask for.

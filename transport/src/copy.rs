@@ -8,15 +8,29 @@ pub(crate) const SLOW_DISTANCES: std::ops::Range<usize> = 1..32;
 #[cfg(target_arch = "x86_64")]
 const LONG_BYTES: usize = 2048;
 
-/// The C library and the kernel make long copies with `rep movsb`. On AMD processors that runs at as little as a third
-/// of the speed when source and destination are aligned differently, as a user's buffer and shared memory usually are.
+/// How far ahead of a copy its lines are asked for.
 #[cfg(target_arch = "x86_64")]
-static PREFERS_VECTORS: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
-    // SAFETY: all x86-64 processors have the instruction.
-    #[allow(unused_unsafe, reason = "older compilers need it")]
-    let vendor = unsafe { std::arch::x86_64::__cpuid(0) };
-    vendor.ebx.to_le_bytes() == *b"Auth" && is_x86_feature_detected!("avx")
-});
+const PREFETCH_BYTES: usize = 512;
+
+/// Whether this is an AMD processor with AVX, whose copies need care.
+///
+/// The C library and the kernel make long copies with `rep movsb`. There that runs at as little as a third of the speed
+/// when source and destination are aligned differently, as a user's buffer and shared memory usually are.
+#[inline]
+pub fn is_amd() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    {
+        static IS_AMD: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+            // SAFETY: all x86-64 processors have the instruction.
+            #[allow(unused_unsafe, reason = "older compilers need it")]
+            let vendor = unsafe { std::arch::x86_64::__cpuid(0) };
+            vendor.ebx.to_le_bytes() == *b"Auth" && is_x86_feature_detected!("avx")
+        });
+        *IS_AMD
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
 
 /// Whether a copy leaves its result in the processor's cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,7 +53,7 @@ pub(crate) unsafe fn copy(source: *const u8, destination: *mut u8, bytes: usize,
         if cache_policy == CachePolicy::Bypass {
             // SAFETY: the caller's promise.
             return unsafe { stream(source, destination, bytes) };
-        } else if *PREFERS_VECTORS {
+        } else if is_amd() {
             // SAFETY: the caller's promise, and AVX was detected.
             return unsafe { by_vectors(source, destination, bytes) };
         }
@@ -56,7 +70,7 @@ unsafe fn stream(source: *const u8, destination: *mut u8, bytes: usize) {
     // SAFETY: the caller's promise. The fence orders the stores before whatever publishes the result, and all x86-64
     // processors have SSE2.
     unsafe {
-        by_lines::<__m128i>(source, destination, bytes, |place, vector| _mm_stream_si128(place, vector));
+        by_lines::<__m128i>(source, destination, bytes, |_| {}, |place, vector| _mm_stream_si128(place, vector));
         _mm_sfence();
     }
 }
@@ -65,24 +79,43 @@ unsafe fn stream(source: *const u8, destination: *mut u8, bytes: usize) {
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx")]
 unsafe fn by_vectors(source: *const u8, destination: *mut u8, bytes: usize) {
+    use std::arch::x86_64::__m256i;
+    // Lines beyond the end are left alone, since another core may be using them.
+    let prefetch_ahead = |offset: usize| {
+        let ahead = offset + PREFETCH_BYTES;
+        if ahead < bytes {
+            prefetch(source.wrapping_add(ahead), 1);
+            prefetch_for_writing(destination.wrapping_add(ahead));
+        }
+    };
     // SAFETY: the caller's promise.
     unsafe {
-        by_lines::<std::arch::x86_64::__m256i>(source, destination, bytes, |place, vector| place.write_volatile(vector))
+        by_lines::<__m256i>(source, destination, bytes, prefetch_ahead, |place, vector| place.write_volatile(vector))
     };
 }
 
-/// As [`copy`], for at least a line, passing to `store` each aligned vector of the destination's whole lines.
+/// As [`copy`], for at least a line. It tells `begin_line` the offset of each of the destination's whole lines, and
+/// passes the line's vectors to `store`.
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
-unsafe fn by_lines<Vector>(source: *const u8, destination: *mut u8, bytes: usize, store: impl Fn(*mut Vector, Vector)) {
+unsafe fn by_lines<Vector>(
+    source: *const u8,
+    destination: *mut u8,
+    bytes: usize,
+    begin_line: impl Fn(usize),
+    store: impl Fn(*mut Vector, Vector),
+) {
     let start = destination.addr().wrapping_neg() % LINE_BYTES;
     let end = bytes - (bytes - start) % LINE_BYTES;
     // SAFETY: every offset is within `bytes`.
     unsafe {
         destination.copy_from_nonoverlapping(source, start);
-        let (from, to) = (source.add(start).cast::<Vector>(), destination.add(start).cast::<Vector>());
-        for index in 0..(end - start) / size_of::<Vector>() {
-            store(to.add(index), from.add(index).read_unaligned());
+        for line in (start..end).step_by(LINE_BYTES) {
+            begin_line(line);
+            let (from, to) = (source.add(line).cast::<Vector>(), destination.add(line).cast::<Vector>());
+            for index in 0..LINE_BYTES / size_of::<Vector>() {
+                store(to.add(index), from.add(index).read_unaligned());
+            }
         }
         destination.add(end).copy_from_nonoverlapping(source.add(end), bytes - end);
     }
@@ -92,11 +125,7 @@ unsafe fn by_lines<Vector>(source: *const u8, destination: *mut u8, bytes: usize
 /// 1 to 31 bytes slow it to a sixth, and two buffers that were allocated one after the other are often 16 apart.
 pub(crate) fn slow_distance(source: usize, destination: *const u8) -> Option<usize> {
     let distance = destination.addr().wrapping_sub(source) % 4096;
-    #[cfg(target_arch = "x86_64")]
-    let is_affected = *PREFERS_VECTORS;
-    #[cfg(not(target_arch = "x86_64"))]
-    let is_affected = false;
-    (is_affected && SLOW_DISTANCES.contains(&distance)).then_some(distance)
+    (is_amd() && SLOW_DISTANCES.contains(&distance)).then_some(distance)
 }
 
 /// Starts fetching the first of `bytes` at `data`. A short payload ends before the processor's own prefetcher has

@@ -4,8 +4,8 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use super::arena::Arena;
+use super::copier::Copier;
 use super::outbox::{Layout, Outbox};
-use crate::copy::CachePolicy;
 use crate::fork::Guarded;
 use crate::frame::Run;
 use crate::mesh::error::LinkErrorKind;
@@ -21,6 +21,7 @@ pub struct Host {
     /// Made on first use. After one failure it is not tried again.
     own: Option<Option<(Outbox, Guarded<OwnedFd>)>>,
     pub arena: Arena,
+    copier: Copier,
     /// The process's heap. Holding it keeps allocations in the file that peers were given.
     heap: Option<Arc<OwnedFd>>,
 }
@@ -28,7 +29,7 @@ pub struct Host {
 impl Host {
     pub fn new(ranks: Vec<usize>, rank: usize, window_bytes: usize) -> Self {
         let (own_index, layout) = (ranks.binary_search(&rank).unwrap_or(0), Layout::new(ranks.len(), window_bytes));
-        Self { ranks, own_index, layout, own: None, arena: Arena::default(), heap: None }
+        Self { ranks, own_index, layout, own: None, arena: Arena::default(), copier: Copier::new(), heap: None }
     }
 
     pub fn has(&self, rank: usize) -> bool {
@@ -83,7 +84,7 @@ impl Host {
         let destination = outbox.payloads.reach(start, bytes)?;
         for (offset, run) in Run::placed(runs) {
             // SAFETY: the part is mapped, and nobody reads it.
-            unsafe { pool.copy(run.data, destination.add(offset), run.bytes, CachePolicy::Keep) };
+            unsafe { self.copier.copy(run.data, destination.add(offset), run.bytes, pool) };
         }
         Ok(Some(start))
     }

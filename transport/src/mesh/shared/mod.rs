@@ -6,6 +6,7 @@
 mod arena;
 mod atomic;
 mod cell;
+mod copier;
 mod host;
 mod incoming;
 mod link;
