@@ -98,6 +98,12 @@ class Contenders:
             return {}
         return run_floor([self._direct_floor_program, ranks], [cell.size for cell in cells])
 
+    def round_trip_ns(self, cores: Sequence[int]) -> float:
+        """The time for a cache line to go from one of two `cores` to the other and back."""
+        if not self._round_trip_program:
+            raise RunError("the distance between the cores cannot be measured")
+        return float(output([self._round_trip_program, *cores]))
+
     @cached_property
     def gloo_source(self) -> str | None:
         if self.has_libgloo and self._gloo_program:
@@ -121,6 +127,10 @@ class Contenders:
     @cached_property
     def _direct_floor_program(self) -> Path | None:
         return self._build("floor_direct", "g++")
+
+    @cached_property
+    def _round_trip_program(self) -> Path | None:
+        return self._build("round_trip", "g++", "-pthread")
 
     def _build(self, name: str, compiler: str, *libraries: str) -> Path | None:
         if self.device != "cpu":

@@ -4,6 +4,7 @@
 The contenders take turns in each round, and the median round counts. The exit status is 1 if a cell is lost.
 """
 
+import argparse
 import os
 import statistics
 import sys
@@ -21,32 +22,34 @@ SIZES = [64, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 128 << 20]
 
 
 class Mpi(NamedTuple):
+    folder: str
     launcher: str
     flags: str
     program: str
     """`peers/mpi.cc`, as `mpi_kit` built it for this library's ABI."""
 
 
+INTEL_FLAGS = "-launcher fork -hosts localhost -genv I_MPI_FABRICS shm -genv I_MPI_PIN 0"
+OPEN_MPI_FLAGS = "--allow-run-as-root --oversubscribe --bind-to none --mca mpi_yield_when_idle 0"
 RIVALS = {
-    "intel": Mpi("mpiexec.hydra", "-launcher fork -hosts localhost -genv I_MPI_FABRICS shm -genv I_MPI_PIN 0", "mpi12"),
-    "mpich": Mpi("mpiexec", "", "mpi12"),
-    "ompi5": Mpi("mpiexec", "--allow-run-as-root --oversubscribe --bind-to none --mca mpi_yield_when_idle 0", "mpi40"),
+    "intel": Mpi("intel", "mpiexec.hydra", INTEL_FLAGS, "mpi12"),
+    "mpich": Mpi("mpich", "mpiexec", "", "mpi12"),
+    "ompi5": Mpi("ompi5", "mpiexec", OPEN_MPI_FLAGS, "mpi40"),
 }
+OPEN_MPI_OVER_TCP = RIVALS["ompi5"]._replace(
+    flags=f"{OPEN_MPI_FLAGS} --mca pml ob1 --mca btl tcp,self --mca btl_tcp_if_include lo"
+)
 
 
 def main() -> None:
     parser = flags.parser(__doc__)
     flags.add_sweep(parser, ranks=(2, 8, 16), sizes=SIZES)
     flags.add_subset(parser, "--collectives", flags.COLLECTIVES)
-    default_kit = contenders.HERE.parent / "target/mpi-kit"
-    parser.add_argument("--kit", type=Path, default=default_kit, help="the rivals' folder, made if it is missing")
+    add_kit(parser)
     options = parser.parse_args()
     if max(options.ranks) > flags.CORES:
         parser.error(f"there are only {flags.CORES} cores")
-    kit = options.kit.resolve()
-    if not kit.exists():
-        note(f"installing the rivals in {kit}")
-        output([contenders.HERE / "mpi_kit", kit])
+    kit = installed(options.kit)
 
     ratios: dict[tuple[int, Cell], float] = {}
     with contenders.field(options.allhands) as field:
@@ -54,7 +57,7 @@ def main() -> None:
             cores, cells = spread_cores()[:ranks], contenders.cells(options.collectives, options.sizes, ranks)
             runs: dict[str, Callable[[], Times]] = {
                 "allhands": partial(field.allhands, cells, ["--ranks", ranks], confined_to(cores)),
-                **{name: partial(time_rival, kit, name, cells, cores) for name in RIVALS},
+                **{name: partial(time_rival, kit, mpi, cells, cores) for name, mpi in RIVALS.items()},
             }
             rounds = [{name: run() for name, run in runs.items()} for _ in range(options.rounds)]
             for cell in cells:
@@ -66,8 +69,21 @@ def main() -> None:
     sys.exit(min(ratios.values()) < 1)
 
 
-def time_rival(kit: Path, name: str, cells: Sequence[Cell], cores: Sequence[int]) -> Times:
-    home, mpi = kit / name, RIVALS[name]
+def add_kit(parser: argparse.ArgumentParser) -> None:
+    default = contenders.HERE.parent / "target/mpi-kit"
+    parser.add_argument("--kit", type=Path, default=default, help="the rivals' folder, made if it is missing")
+
+
+def installed(kit: Path) -> Path:
+    kit = kit.resolve()
+    if not kit.exists():
+        note(f"installing the rivals in {kit}")
+        output([contenders.HERE / "mpi_kit", kit])
+    return kit
+
+
+def time_rival(kit: Path, mpi: Mpi, cells: Sequence[Cell], cores: Sequence[int]) -> Times:
+    home = kit / mpi.folder
     # Each rank takes the core at its own place in the list.
     pin = 'cores=($0); exec taskset -c "${cores[${PMI_RANK:-$OMPI_COMM_WORLD_RANK}]}" "$@"'
     rank = ["bash", "-c", pin, " ".join(map(str, cores)), kit / mpi.program, *contenders.words(cells)]
