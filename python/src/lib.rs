@@ -16,7 +16,7 @@ mod handle;
 mod joining;
 mod memory;
 mod openmp;
-mod plain_sum;
+mod plain_all_reduce;
 mod reservation;
 mod settings;
 mod shared;
@@ -44,7 +44,7 @@ mod _native {
         joining::connect,
         memory::Memory,
         parse_switch,
-        plain_sum::PlainSum,
+        plain_all_reduce::PlainAllReduce,
         reservation::Reservation,
         run_program,
         settings::parse_timeout,

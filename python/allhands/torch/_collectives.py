@@ -17,18 +17,17 @@ from torch._C._distributed_c10d import (
     BarrierOptions,
     BroadcastOptions,
     GatherOptions,
-    ReduceOp,
     ReduceOptions,
     ReduceScatterOptions,
     ScatterOptions,
 )
 
-from allhands._native import Calls, PlainSum
+from allhands._native import Calls, PlainAllReduce
 from allhands.torch import _sparse
 from allhands.torch._calling import Calling
 from allhands.torch._errors import Error, from_monitored_barrier, refusal
 from allhands.torch._overloads import overloaded
-from allhands.torch._reductions import reduce_locally, reduction
+from allhands.torch._reductions import OPS, reduce_locally, reduction
 from allhands.torch._tensors import (
     ELEMENTS,
     Copies,
@@ -43,12 +42,12 @@ from allhands.torch._tensors import (
 )
 from allhands.torch._work import FINISHED, Work
 
-_run_plain_sum = PlainSum(
+_run_plain_all_reduce = PlainAllReduce(
     SimpleNamespace(
         tensor_type=Tensor,
         options_type=AllreduceOptions,
         strided=torch.strided,
-        sum=ReduceOp.SUM,
+        ops=OPS,
         unset_timeout=AllreduceOptions().timeout,
         is_profiling=torch.autograd._profiler_enabled,
         elements=ELEMENTS,
@@ -60,9 +59,9 @@ class Collectives(Calling):
     """A call that is not asynchronous runs on its caller's thread, and returns a `Work` that has finished."""
 
     def allreduce(self, *arguments: Any, **named: Any) -> Work:
-        # A plain sum is counted beforehand, since it may raise. Any other call counts itself.
+        # A plain call is counted beforehand, since it may raise. Any other counts itself.
         self._call_count += 1
-        if not self._pending.calls and _run_plain_sum(self.group, arguments):
+        if not self._pending.calls and _run_plain_all_reduce(self.group, arguments):
             return FINISHED
         self._call_count -= 1
         return self._all_reduce(*arguments, **named)

@@ -21,7 +21,8 @@ _NAMES = {
     "BOR": "bit-or",
     "BXOR": "bit-xor",
 }
-_OPS = {int(c10d.ReduceOp.RedOpType.__members__[theirs]): ours for theirs, ours in _NAMES.items()}  # type: ignore[call-overload]
+OPS: list[tuple[Any, str]] = [(getattr(c10d.ReduceOp, theirs), ours) for theirs, ours in _NAMES.items()]
+_NAMES_BY_VALUE = {op.value: name for op, name in OPS}
 
 _LOCAL: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
@@ -37,7 +38,7 @@ _LOCAL: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 def reduction(opts: Any) -> tuple[str, Factor]:
     """The library's name for the op in `opts`, and what to multiply the input by."""
     op = opts.reduceOp
-    name = _OPS.get(op.op.value)
+    name = _NAMES_BY_VALUE.get(op.op.value)
     if name is not None:
         return name, None
     if op.op != c10d.ReduceOp.PREMUL_SUM:

@@ -14,14 +14,15 @@ use crate::signals;
 
 type Object<'py> = Bound<'py, PyAny>;
 
-/// Recognises and runs a blocking sum of one dense tensor on the host. It holds the objects of torch's that this takes.
+/// Recognises and runs a blocking allreduce of one dense tensor on the host. It holds what this needs of torch.
 #[pyclass(frozen, module = "allhands._native")]
 #[derive(FromPyObject)]
-pub struct PlainSum {
+pub struct PlainAllReduce {
     tensor_type: Py<PyAny>,
     options_type: Py<PyAny>,
     strided: Py<PyAny>,
-    sum: Py<PyAny>,
+    /// Each of torch's ops with the library's name for it. They are tried in order, so the sum is first.
+    ops: Vec<(Py<PyAny>, String)>,
     /// The timeout of options that have none of their own.
     unset_timeout: Py<PyAny>,
     is_profiling: Py<PyAny>,
@@ -30,34 +31,45 @@ pub struct PlainSum {
 }
 
 #[pymethods]
-impl PlainSum {
+impl PlainAllReduce {
     /// Takes each field from the attribute of that name.
     #[new]
     fn new(fields: Self) -> Self {
         fields
     }
 
-    /// Makes the call, if `arguments` to a backend's `allreduce` ask for such a sum, and says whether they did.
+    /// Makes the call, if `arguments` to a backend's `allreduce` ask for such a one, and says whether they did.
     fn run(&self, calls: &Calls, arguments: &Bound<'_, PyTuple>) -> PyResult<bool> {
         let Ok((tensors, options)) = arguments.extract::<(Bound<'_, PyList>, Object<'_>)>() else { return Ok(false) };
         if tensors.len() != 1 || !self.is_plain(&options)? {
             return Ok(false);
         }
+        let Some(op) = self.op(&options)? else { return Ok(false) };
         let Some(Operand { mut buffer, .. }) = self.operand(&tensors.get_item(0)?)? else { return Ok(false) };
-        calls.handle.errors.wait(arguments.py(), || calls.handle.group.all_reduce(&mut buffer, Op::Sum))?;
+        calls.handle.errors.wait(arguments.py(), || calls.handle.group.all_reduce(&mut buffer, op))?;
         signals::note_call();
         Ok(true)
     }
 }
 
-impl PlainSum {
+impl PlainAllReduce {
     fn is_plain(&self, options: &Object<'_>) -> PyResult<bool> {
         let py = options.py();
         Ok(options.get_type().is(&self.options_type)
             && !options.getattr(intern!(py, "asyncOp"))?.is_truthy()?
             && options.getattr(intern!(py, "timeout"))?.eq(&self.unset_timeout)?
-            && options.getattr(intern!(py, "reduceOp"))?.eq(&self.sum)?
             && !self.is_profiling.bind(py).call0()?.is_truthy()?)
+    }
+
+    /// The op that `options` ask for, unless it is one that the library lacks.
+    fn op(&self, options: &Object<'_>) -> PyResult<Option<Op>> {
+        let asked = options.getattr(intern!(options.py(), "reduceOp"))?;
+        for (op, name) in &self.ops {
+            if asked.eq(op)? {
+                return Ok(name.parse().ok());
+            }
+        }
+        Ok(None)
     }
 
     /// The tensor's memory, if its values are numbers that lie in order at its address on the host.
