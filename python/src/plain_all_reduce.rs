@@ -2,7 +2,10 @@
 //!
 //! A small blocking allreduce would otherwise spend most of its time in the backend's general steps.
 
+use std::str::FromStr;
+
 use allhands::{Op, Place};
+use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple};
@@ -21,13 +24,21 @@ pub struct PlainAllReduce {
     tensor_type: Py<PyAny>,
     options_type: Py<PyAny>,
     strided: Py<PyAny>,
-    /// Each of torch's ops with the library's name for it. They are tried in order, so the sum is first.
-    ops: Vec<(Py<PyAny>, String)>,
+    /// Each of torch's ops with the library's. They are tried in order, so the sum is first.
+    ops: Vec<(Py<PyAny>, NamedOp)>,
     /// The timeout of options that have none of their own.
     unset_timeout: Py<PyAny>,
     is_profiling: Py<PyAny>,
     /// The [`Element`] of each of torch's types.
     elements: Py<PyDict>,
+}
+
+/// An op, given by its name.
+#[derive(FromPyObject)]
+struct NamedOp(#[pyo3(from_py_with = parse_op)] Op);
+
+fn parse_op(name: &Object<'_>) -> PyResult<Op> {
+    Op::from_str(name.extract()?).map_err(|error| PyValueError::new_err(error.to_string()))
 }
 
 #[pymethods]
@@ -64,9 +75,9 @@ impl PlainAllReduce {
     /// The op that `options` ask for, unless it is one that the library lacks.
     fn op(&self, options: &Object<'_>) -> PyResult<Option<Op>> {
         let asked = options.getattr(intern!(options.py(), "reduceOp"))?;
-        for (op, name) in &self.ops {
-            if asked.eq(op)? {
-                return Ok(name.parse().ok());
+        for (theirs, NamedOp(ours)) in &self.ops {
+            if asked.eq(theirs)? {
+                return Ok(Some(*ours));
             }
         }
         Ok(None)

@@ -99,6 +99,36 @@ def test_numpy_ranks_die_join_and_leave():
     fork(body, 4, killed=[0, 2])
 
 
+def test_a_change_counts_although_a_handlers_exception_follows_it():
+    address = f"127.0.0.1:{free_port()}"
+    formed, pids, has_raised = FORK.Barrier(2), FORK.SimpleQueue(), FORK.Event()
+
+    def handler(*_):
+        has_raised.set()
+        raise ValueError
+
+    def body(rank):
+        # As in Gloo's place.
+        allhands._native.defer_handler_exceptions()
+        signal.signal(signal.SIGUSR1, handler)
+        job = allhands.Elastic.connect(rank, 2, address, OPTIONS)
+        formed.wait()
+        if rank == 0:
+            pids.put(os.getpid())
+            with pytest.raises(ValueError):
+                job.recover()
+        else:
+            # Rank 0 fails the old group once it is inside its call.
+            eventually(job.has_failed)
+            os.kill(pids.get(), signal.SIGUSR1)
+            has_raised.wait()
+            job.recover()
+        job.group.barrier()
+        assert job.epoch == 1
+
+    fork(body, 2)
+
+
 def test_ctrl_c_ends_the_wait_of_a_newcomer():
     def body(_):
         threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()

@@ -102,16 +102,6 @@ fn kill(job: &mut Job, victims: &[usize], survivors: &[usize]) {
     job.succeed(survivors);
 }
 
-/// Returns once every thread of the process has stopped.
-fn stop(job: &mut Job, process: usize) {
-    job.signal(process, libc::SIGSTOP);
-    let is_running =
-        |task: fs::DirEntry| fs::read_to_string(task.path().join("stat")).is_ok_and(|stat| !stat.contains(") T "));
-    while fs::read_dir(format!("/proc/{}/task", job.pid(process))).unwrap().flatten().any(is_running) {
-        sleep(Duration::from_millis(1));
-    }
-}
-
 #[test]
 fn every_founder_is_replaced_in_turn() {
     let cases: [(_, Variables); 2] = [("tcp", &[MAJORITY]), ("auto", &[MAJORITY, STORE, ("ALLHANDS_TOKEN", "a")])];
@@ -201,7 +191,7 @@ fn a_rank_that_wakes_hears_that_it_was_replaced_and_joins_anew() {
     side_by_side([0, 2], |sleeper| {
         let mut job = start(3, 0, "auto", &[("ALLHANDS_TIMEOUT", "3s"), STORE]);
         let others = job.all_but(&[sleeper]);
-        stop(&mut job, sleeper);
+        job.stop(sleeper);
         job.tell([sleeper], |rank| rank.job().group().all_reduce(&mut [7u32; 6], Op::Sum));
         job.tell_with(&others, 2, recover);
         job.succeed(&others);
@@ -225,7 +215,7 @@ fn a_rank_that_wakes_hears_that_it_was_replaced_and_joins_anew() {
 #[test]
 fn a_rank_that_wakes_after_all_others_were_replaced_does_not_go_on_alone() {
     let mut job = start(2, 1, "auto", &[("ALLHANDS_TIMEOUT", "3s"), STORE]);
-    stop(&mut job, 1);
+    job.stop(1);
     job.tell_with([0], 1, recover);
     job.succeed([0]);
     admit(&mut job, &[0], &[2]);
@@ -264,7 +254,7 @@ fn a_newcomer_that_dies_or_stops_while_it_waits_costs_even_one_rank_no_majority(
     job.tell_with([0], 2, await_waiting);
     job.succeed([0]);
     job.kill(1);
-    stop(&mut job, 2);
+    job.stop(2);
     job.run([0], |rank| rank.job().admit().map(drop));
     job.run([0], |rank| rank.job().admit().map(|has_changed| assert!(!has_changed)));
     expect_order(&mut job, &[0], 1);
@@ -282,7 +272,7 @@ fn newcomers_that_die_once_they_have_been_agreed_on_cause_no_error() {
     // They answer rank 0's invitation while it waits for rank 1, and never come to the first barrier.
     job.tell_with([0], 2, recover);
     sleep(MOMENT);
-    [2, 3].into_iter().for_each(|newcomer| stop(&mut job, newcomer));
+    [2, 3].into_iter().for_each(|newcomer| job.stop(newcomer));
     job.tell_with([1], 2, recover);
     sleep(MOMENT);
     [2, 3].into_iter().for_each(|newcomer| job.kill(newcomer));

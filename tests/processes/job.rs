@@ -215,6 +215,16 @@ impl Job {
         assert_eq!(unsafe { libc::kill(self.pid(rank) as libc::pid_t, signal) }, 0);
     }
 
+    /// Returns once every thread of `rank` has stopped.
+    pub fn stop(&mut self, rank: usize) {
+        self.signal(rank, libc::SIGSTOP);
+        let is_running =
+            |task: fs::DirEntry| fs::read_to_string(task.path().join("stat")).is_ok_and(|stat| !stat.contains(") T "));
+        while fs::read_dir(format!("/proc/{}/task", self.pid(rank))).unwrap().flatten().any(is_running) {
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+
     pub fn kill(&mut self, rank: usize) {
         self.signal(rank, libc::SIGKILL);
     }

@@ -71,7 +71,7 @@ fn one_of_two_victims_is_named() {
 #[test]
 fn a_stopped_victim_with_unread_messages_is_named() {
     on_each_transport(4, |job| {
-        job.signal(2, libc::SIGSTOP);
+        job.stop(2);
         job.tell([0, 1, 3], |rank| rank.barrier());
         sleep(2 * MOMENT);
         kill_and_expect_blame(job, 2);

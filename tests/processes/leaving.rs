@@ -91,7 +91,7 @@ fn close_waits_for_a_stopped_receiver_to_take_what_its_socket_has_no_room_for() 
     const MESSAGES: usize = 15;
     let mut job = Job::new(2, "tcp");
     job.run(job.all(), |rank| checked_call(rank, 9, 1, 0));
-    job.signal(1, libc::SIGSTOP);
+    job.stop(1);
     job.run([0], |rank| (0..MESSAGES).try_for_each(|_| rank.send(&[7u8; 16_000], 1, 0)));
     job.tell([0], Rank::close);
     sleep(MOMENT);

@@ -104,7 +104,7 @@ fn the_sender_of_an_uneven_block_learns_at_close() {
         // Rank 1 sends its block and is stopped, so rank 0 finishes before the difference is seen.
         job.tell([1], |rank| rank.all_to_all_uneven(&[0u8; 4], &mut [0u8; 5], &[2, 2], &[3, 2]));
         sleep(MOMENT);
-        job.signal(1, libc::SIGSTOP);
+        job.stop(1);
         job.tell([0], |rank| {
             rank.all_to_all_uneven(&[0u8; 4], &mut [0u8; 4], &[2, 2], &[2, 2]).and_then(|()| rank.close())
         });

@@ -100,7 +100,7 @@ fn stopped_rank_behind_a_closed_window() -> Option<()> {
     let network = Network::new(2)?;
     let mut job = network.job_with(&[0, 1], &[("ALLHANDS_SILENCE_TIMEOUT", "30s")]);
     job.run(job.all(), |rank| rank.broadcast(&mut vec![0u32; LARGE], 0));
-    job.signal(1, libc::SIGSTOP);
+    job.stop(1);
     job.tell([0], |rank| rank.broadcast(&mut vec![7u32; 4 * LARGE], 0));
     sleep(Duration::from_secs(3));
     network.isolate(1);

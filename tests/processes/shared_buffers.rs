@@ -92,7 +92,7 @@ fn a_stopped_reader_does_not_succeed_with_what_was_taken_back() {
     job.run(job.all(), |rank| rank.barrier());
     job.tell([0], |rank| rank.reduce_scatter(&vec![1u32; 2 * COUNT], &mut vec![0u32; COUNT], Op::Sum));
     sleep(MOMENT);
-    job.signal(0, libc::SIGSTOP);
+    job.stop(0);
     while !fs::read_to_string(format!("/proc/{}/status", job.pid(0))).unwrap().contains("(stopped)") {
         sleep(MOMENT / 10);
     }

@@ -92,7 +92,7 @@ fn cut(pair: [usize; 2], both_ways: bool) -> Option<Duration> {
 fn cut_from_a_stopped_rank() -> Option<Duration> {
     let network = Network::new(4)?;
     let mut job = network.job_with(&[0, 1, 2, 3], SHORT_LIMIT);
-    job.signal(1, libc::SIGSTOP);
+    job.stop(1);
     network.drop_packets(0, 1);
     job.tell([0, 2, 3], |rank| rank.barrier());
     let delay = job.fail([0, 2, 3], Died, &[1], &[]);
@@ -139,7 +139,7 @@ fn silent_hosts_and_cuts_are_named() {
 fn a_stopped_rank_causes_no_error_while_others_fill_its_sockets() {
     side_by_side(TRANSPORTS, |transport| {
         let mut job = Job::with_variables(4, transport, SHORT_LIMIT).connected();
-        job.signal(2, libc::SIGSTOP);
+        job.stop(2);
         let start = Instant::now();
         job.run([0, 1, 3], |rank| {
             rank.keep(|group| group.start_all_reduce(vec![0f32; 4 << 20], allhands::Op::Sum))?;

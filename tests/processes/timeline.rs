@@ -89,14 +89,14 @@ fn a_rank_that_stops_in_the_middle_of_an_update_does_not_hold_up_the_close() {
     side_by_side(TRANSPORTS, |transport| {
         let mut job = Job::with_variables(2, transport, &[("ALLHANDS_TIMELINE", "trace")]).connected();
         sleep(2 * MOMENT);
-        job.signal(0, libc::SIGSTOP);
+        job.stop(0);
         // These are too many for one frame, so rank 1 announces them, and is stopped before it is asked for them.
         job.run([1], |rank| {
             let alone = rank.subgroup(&[1])?;
             (0..2000).try_for_each(|_| alone.barrier())
         });
         sleep(2 * MOMENT);
-        job.signal(1, libc::SIGSTOP);
+        job.stop(1);
         job.signal(0, libc::SIGCONT);
         sleep(MOMENT);
         job.run([0], Rank::close);

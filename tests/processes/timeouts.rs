@@ -50,7 +50,7 @@ fn a_timeout_lists_the_absent_and_what_they_last_did() {
 fn a_monitored_barrier_names_a_busy_and_a_stopped_rank() {
     until_all_answer(4, |job| {
         job.run(job.all(), |rank| rank.monitored_barrier(Duration::from_secs(60)));
-        job.signal(1, libc::SIGSTOP);
+        job.stop(1);
         job.tell([0, 2], |rank| rank.monitored_barrier(2 * SHORT));
         let doings = ["rank 1 does not answer and may be stopped", "rank 3 last finished barrier #1"];
         [0, 2].into_iter().all(|rank| times_out(job, rank, &[1, 3], &doings))
@@ -62,10 +62,10 @@ fn a_rank_that_is_continued_reads_its_answers_before_it_blames() {
     // Rank 0 must be stopped in the half second for which it awaits answers, which a busy machine may miss.
     let has_read_the_answer = |_| {
         let mut job = Job::new(2, "tcp");
-        job.signal(1, libc::SIGSTOP);
+        job.stop(1);
         job.tell([0], |rank| rank.monitored_barrier(SHORT));
         sleep(SHORT + MOMENT);
-        job.signal(0, libc::SIGSTOP);
+        job.stop(0);
         sleep(MOMENT);
         job.signal(1, libc::SIGCONT);
         sleep(SHORT);
