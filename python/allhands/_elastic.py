@@ -94,7 +94,7 @@ class Elastic:
         _exit.cover_forked_child()
         elastic = cls()
         elastic._job = job
-        elastic._take_state(None)
+        elastic._take_state()
         return elastic
 
     def _change(self, change: Callable[[], T]) -> T:
@@ -102,8 +102,8 @@ class Elastic:
             return change()
         finally:
             # A signal handler's exception may follow a change that has succeeded.
-            self._take_state(self._epoch)
+            self._take_state()
 
-    def _take_state(self, known_epoch: int | None) -> None:
-        if state := self._job.state(known_epoch):
+    def _take_state(self) -> None:
+        if state := self._job.take_state():
             self._group, self._epoch, self._newcomers = state

@@ -1,5 +1,8 @@
 //! Jobs whose ranks come and go.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
 use allhands::{Builder, Elastic};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
@@ -18,6 +21,8 @@ type State = (Py<Group>, u64, Vec<usize>);
 pub struct Job {
     /// `None` once this rank has left.
     elastic: Mutex<Option<Elastic>>,
+    /// Whether there is a state for [`take_state`](Self::take_state). It is only used under the lock.
+    has_changed: AtomicBool,
     errors: Errors,
 }
 
@@ -38,17 +43,15 @@ impl Job {
         };
         let builder = configure(builder, settings)?;
         let elastic = errors.wait(py, || builder.connect_elastic())?;
-        Ok(Self { elastic: Mutex::new(Some(elastic)), errors })
+        Ok(Self { elastic: Mutex::new(Some(elastic)), has_changed: true.into(), errors })
     }
 
-    /// The present state, unless it is that of `known_epoch`. Every answer owns the group and closes it when it is
-    /// dropped, so there must be only one for each epoch.
-    fn state(&self, py: Python<'_>, known_epoch: Option<u64>) -> PyResult<Option<State>> {
-        let is_new = |job: &Elastic| Some(job.epoch()) != known_epoch;
+    /// The present state, if that has changed since it was last taken. Whoever takes it owns the group, which is closed
+    /// when that is dropped.
+    fn take_state(&self, py: Python<'_>) -> PyResult<Option<State>> {
         let state = |job: &Elastic| (job.group().clone(), job.epoch(), job.newcomers().into());
-        let Some((group, epoch, newcomers)) = self.call(py, |job| Ok(is_new(job).then(|| state(job))))? else {
-            return Ok(None);
-        };
+        let changed = self.call(py, |job| Ok(self.has_changed.swap(false, Relaxed).then(|| state(job))))?;
+        let Some((group, epoch, newcomers)) = changed else { return Ok(None) };
         Ok(Some((Group::open(py, group, self.errors.clone())?, epoch, newcomers)))
     }
 
@@ -57,7 +60,7 @@ impl Job {
     }
 
     fn admit(&self, py: Python<'_>) -> PyResult<bool> {
-        self.call(py, Elastic::admit)
+        self.change(py, Elastic::admit)
     }
 
     fn has_failed(&self, py: Python<'_>) -> PyResult<bool> {
@@ -65,11 +68,11 @@ impl Job {
     }
 
     fn recover(&self, py: Python<'_>) -> PyResult<()> {
-        self.call(py, Elastic::recover)
+        self.change(py, |job| job.recover().map(|()| true)).map(drop)
     }
 
     fn rejoin(&self, py: Python<'_>) -> PyResult<()> {
-        self.call(py, Elastic::rejoin)
+        self.change(py, |job| job.rejoin().map(|()| true)).map(drop)
     }
 
     fn leave(&self, py: Python<'_>) -> PyResult<()> {
@@ -79,6 +82,11 @@ impl Job {
 }
 
 impl Job {
+    /// Makes a call that says whether it has changed the group.
+    fn change(&self, py: Python<'_>, change: fn(&mut Elastic) -> allhands::Result<bool>) -> PyResult<bool> {
+        self.call(py, |job| change(job).inspect(|&has_changed| _ = self.has_changed.fetch_or(has_changed, Relaxed)))
+    }
+
     fn call<T: Send>(
         &self,
         py: Python<'_>,

@@ -347,7 +347,7 @@ impl Site {
                 Err(error) if error.kind() != ErrorKind::AddrInUse => return Err(ChangeError::io("listen", &error)),
                 Err(_) if Instant::now() < deadline => thread::sleep(POLL_INTERVAL),
                 Err(error) => {
-                    return Err(ChangeError::Setting(format!("{error}, and three for each in an elastic job")));
+                    return Err(ChangeError::Setting(format!("{error}, and three or more for each in an elastic job")));
                 }
                 Ok(listeners) => return Ok(listeners),
             }
