@@ -132,8 +132,13 @@ impl Planner {
     }
 }
 
+/// A debug build lends alike on all processors, so that the tests cover loans wherever they run.
 fn is_worth_lending(block_bytes: u64, ranks: usize) -> bool {
-    if is_amd() { ranks > 2 && block_bytes >= LENT_FROM_BYTES_ON_AMD } else { block_bytes >= LENT_FROM_BYTES }
+    if is_amd() && !cfg!(debug_assertions) {
+        ranks > 2 && block_bytes >= LENT_FROM_BYTES_ON_AMD
+    } else {
+        block_bytes >= LENT_FROM_BYTES
+    }
 }
 
 /// The codecs that `settings` ask for.
