@@ -98,11 +98,11 @@ class Contenders:
             return {}
         return run_floor([self._direct_floor_program, ranks], [cell.size for cell in cells])
 
-    def round_trip_ns(self, cores: Sequence[int]) -> float:
-        """The time for a cache line to go from one of two `cores` to the other and back."""
+    def round_trip_ns(self) -> float:
+        """The time for a cache line to go from the first core of this process to the second and back."""
         if not self._round_trip_program:
             raise RunError("the distance between the cores cannot be measured")
-        return float(output([self._round_trip_program, *cores]))
+        return float(output([self._round_trip_program]))
 
     @cached_property
     def gloo_source(self) -> str | None:

@@ -5,6 +5,7 @@ A virtual machine's cores share a last-level cache at one moment and not at the 
 So the round trip between the cores is measured before and after each run. A run counts if both say the same.
 """
 
+import os
 import statistics
 import time
 from collections import defaultdict
@@ -28,17 +29,20 @@ def main() -> None:
     parser.add_argument("--seconds", type=flags.count, default=300, help="how long to go on (default: 300)")
     rivals.add_kit(parser)
     options = parser.parse_args()
+    if flags.CORES < 2:
+        parser.error("there is only one core")
     kit, cores = rivals.installed(options.kit), rivals.spread_cores()[:2]
     cells = {name: contenders.cells([name], options.sizes, 2) for name in options.collectives}
 
     # By placement and cell, and then by contender.
     times: dict[tuple[str, Cell], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     with contenders.field(options.allhands) as field:
+        os.sched_setaffinity(0, cores)
         runs = {collective: turns(field, kit, own, cores, options.transport) for collective, own in cells.items()}
         end = time.monotonic() + options.seconds
         while time.monotonic() < end:
             for name, run in (turn for own in runs.values() for turn in own.items()):
-                before, taken, after = placement(field, cores), run(), placement(field, cores)
+                before, taken, after = placement(field), run(), placement(field)
                 for cell, timing in taken.items() if before == after else ():
                     times[before, cell][name].append(timing.time_us)
 
@@ -52,7 +56,7 @@ def turns(
     field: Contenders, kit: Path, cells: Sequence[Cell], cores: Sequence[int], transport: str
 ) -> dict[str, Callable[[], Times]]:
     """Each contender's run of `cells`. A floor's is empty unless they are allreduces."""
-    allhands = partial(field.allhands, cells, launcher=rivals.confined_to(cores))
+    allhands = partial(field.allhands, cells)
     job = contenders.job_flags(2, transport)
     runs: dict[str, Callable[[], Times]] = {
         "allhands": partial(allhands, job),
@@ -65,8 +69,8 @@ def turns(
     return runs | {name: partial(rivals.time_rival, kit, mpi, cells, cores) for name, mpi in rivals.RIVALS.items()}
 
 
-def placement(field: Contenders, cores: Sequence[int]) -> str:
-    return "far" if field.round_trip_ns(cores) >= FAR_FROM_NANOSECONDS else "near"
+def placement(field: Contenders) -> str:
+    return "far" if field.round_trip_ns() >= FAR_FROM_NANOSECONDS else "near"
 
 
 if __name__ == "__main__":

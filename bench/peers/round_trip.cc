@@ -1,19 +1,14 @@
-// The time for a cache line to go from one core to another and back. Usage: round_trip CORE CORE. Prints nanoseconds.
-#include <sched.h>
+// Prints the nanoseconds that a cache line takes from one core to another and back, for the first two that it may use.
 #include <atomic>
-#include <chrono>
-#include <cstdio>
-#include <cstdlib>
 #include <thread>
+#include "timing.h"
 
 constexpr long TRIPS = 20000;
 alignas(128) std::atomic<long> turn;
 
 // Takes every other turn from `first` on, and returns the nanoseconds from each to the next.
-double take_turns(int core, long first) {
-  cpu_set_t cores = {};
-  CPU_SET(core, &cores);
-  sched_setaffinity(0, sizeof cores, &cores);
+double take_turns(int first) {
+  pin(first);
   auto start = std::chrono::steady_clock::now();
   for (long trip = 0; trip <= TRIPS; trip++) {
     while (turn != 2 * trip + first) {}
@@ -24,8 +19,8 @@ double take_turns(int core, long first) {
   return std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - start).count() / (TRIPS - 1);
 }
 
-int main(int, char** argv) {
-  std::thread other(take_turns, atoi(argv[2]), 1);
-  printf("%.0f\n", take_turns(atoi(argv[1]), 0));
+int main() {
+  std::thread other(take_turns, 1);
+  printf("%.0f\n", take_turns(0));
   other.join();
 }

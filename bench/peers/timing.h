@@ -1,5 +1,6 @@
 // One timing method for every peer: median over 9 batches of back-to-back calls, in microseconds a call.
 #pragma once
+#include <sched.h>
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
@@ -12,6 +13,15 @@ inline std::vector<size_t> sizes_from_env() {
   std::vector<size_t> sizes;
   for (char* end; *text; text = *end ? end + 1 : end) sizes.push_back(strtoull(text, &end, 10));
   return sizes;
+}
+
+// Binds this thread to the core at `index` among those that it may use.
+inline void pin(int index) {
+  cpu_set_t allowed, chosen = {};
+  sched_getaffinity(0, sizeof allowed, &allowed);
+  for (int core = 0; core < CPU_SETSIZE; core++)
+    if (CPU_ISSET(core, &allowed) && index-- == 0) CPU_SET(core, &chosen);
+  if (sched_setaffinity(0, sizeof chosen, &chosen)) fputs("there are too few cores\n", stderr), exit(1);
 }
 
 // `slowest` replaces each batch's time with the greatest that any rank has, since a rank that only sends is done
