@@ -47,8 +47,8 @@ def main() -> None:
                     times[before, cell][name].append(timing.time_us)
 
     print("Median microseconds, and in brackets the number of runs:")
-    for (where, cell), taken in sorted(times.items()):
-        columns = (f"{name} {statistics.median(each):.5g} ({len(each)})" for name, each in sorted(taken.items()))
+    for (where, cell), by_name in sorted(times.items()):
+        columns = (f"{name} {statistics.median(each):.5g} ({len(each)})" for name, each in sorted(by_name.items()))
         print(f"{where:4} {cell.collective:14} {flags.format_size(cell.size):>8}:", "; ".join(columns))
 
 
