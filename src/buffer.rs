@@ -282,6 +282,13 @@ impl View {
         if let Regions::One(run) = self.regions { Some(run) } else { None }
     }
 
+    /// Whether it is a device buffer whose address could not be had.
+    pub(crate) fn lacks_address(&self) -> bool {
+        let mut is_null = false;
+        self.locate(0, self.bytes(), |run| is_null |= run.data.is_null());
+        is_null
+    }
+
     /// The memory of the `bytes` at `offset`, if the buffer is contiguous.
     #[inline(always)]
     pub(crate) fn only_run(&self, offset: usize, bytes: usize) -> Option<Run> {

@@ -28,6 +28,8 @@ pub(crate) struct Completion {
     changed: Condvar,
     /// How long the call may go without moving.
     pub timeout: Duration,
+    /// Whether the call is on its buffers' stream, or in a graph.
+    pub is_queued: bool,
     /// When a caller began a long wait for these sends or receives.
     pub awaited_since: OnceLock<Instant>,
 }
@@ -61,6 +63,7 @@ impl Completion {
             state: Mutex::new(state),
             changed: Condvar::new(),
             timeout,
+            is_queued: false,
             awaited_since: OnceLock::new(),
         }
     }

@@ -79,6 +79,11 @@ impl Group {
         py.detach(|| self.handle.group.flight_record()).map_err(|error| self.handle.errors.raise(py, error.into()))
     }
 
+    /// Raises the group's error if it has failed or is closed. It waits for nothing.
+    fn check(&self, py: Python<'_>) -> PyResult<()> {
+        self.handle.errors.wait(py, || self.handle.group.check())
+    }
+
     /// Fails every current and later call on this group, on all ranks. Any thread may call it.
     fn abort(&self, py: Python<'_>, reason: &str) {
         py.detach(|| self.handle.group.abort(reason));
@@ -104,6 +109,22 @@ impl Group {
             return Ok(());
         }
         self.handle.errors.wait(py, || self.handle.group.finish_started())
+    }
+
+    #[getter]
+    fn _is_stream_ordered(&self) -> bool {
+        self.handle.group.is_stream_ordered()
+    }
+
+    fn _has_started_calls(&self) -> bool {
+        self.handle.group.has_started_calls()
+    }
+
+    /// Forms the group whose calls are captured in CUDA graphs.
+    fn _for_graphs(&self, py: Python<'_>) -> PyResult<Py<Self>> {
+        let Handle { group, errors, .. } = &self.handle;
+        // SAFETY: the program vouches for the tensors of these calls as it does for those of the graph's kernels.
+        Self::open(py, errors.wait(py, || unsafe { group.for_graphs() })?, errors.clone())
     }
 
     /// Another handle to this group, whose exceptions `errors` makes.

@@ -67,6 +67,23 @@ impl Work {
         self.outcome.get().is_some() || self.call.try_lock().is_some_and(|call| call.is_done())
     }
 
+    /// Whether the call is on its arrays' CUDA stream, or in a graph.
+    #[getter]
+    fn _is_queued(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.call.lock().is_queued())
+    }
+
+    /// Lets go of the memory of a call that is queued. The caller vouches that it is reused only in that stream's order.
+    fn _drop_buffers(&self, py: Python<'_>) {
+        py.detach(|| {
+            let mut call = self.call.lock();
+            if call.is_queued() {
+                // SAFETY: it is queued, and the caller vouches for the rest, as it does for a `Memory`.
+                *call = unsafe { call.without_buffers() };
+            }
+        });
+    }
+
     /// Has `completions` give `token` when the call has ended. Only the last request counts.
     fn _notify(&self, py: Python<'_>, completions: &Completions, token: u64) {
         let waker = completions.waker(token);
@@ -134,6 +151,10 @@ impl Received {
 /// One of the library's `Work`s, whatever its buffers.
 trait Pending: Send {
     fn is_done(&self) -> bool;
+    fn is_queued(&self) -> bool;
+    /// # Safety
+    /// As for the library's method.
+    unsafe fn without_buffers(&mut self) -> Box<dyn Pending>;
     fn wait_for(&self, patience: Duration) -> bool;
     fn extend_timeout(&self, patience: Duration);
     fn poll(&mut self, waker: &Waker) -> Poll<Outcome>;
@@ -142,6 +163,16 @@ trait Pending: Send {
 impl<B: Send + 'static, T, F: Fn(T) -> Option<Received> + Send> Pending for (allhands::Work<B, T>, F) {
     fn is_done(&self) -> bool {
         self.0.is_done()
+    }
+
+    fn is_queued(&self) -> bool {
+        self.0.is_queued()
+    }
+
+    unsafe fn without_buffers(&mut self) -> Box<dyn Pending> {
+        let nothing: fn(()) -> Option<Received> = |()| None;
+        // SAFETY: the caller's promise.
+        Box::new((unsafe { self.0.without_buffers() }, nothing))
     }
 
     fn wait_for(&self, patience: Duration) -> bool {

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use allhands_transport::{Mesh, Run};
+use allhands_transport::{Run, Windows};
 use lock_api::ArcMutexGuard;
 use memmap2::MmapMut;
 
 use super::call::Call;
 use crate::buffer::NO_RUN;
-use crate::device::{self, Layout, PinnedBuffers, Span};
+use crate::device::{self, Layout, Span, WindowMemory};
 use crate::executor::{Job, Program};
 use crate::insight::{CacheStats, add};
 use crate::signature::Signature;
@@ -66,7 +66,9 @@ pub(crate) struct Guard(ArcMutexGuard<RawMutex, Buffers>);
 struct Buffers {
     /// A mapping, so that freeing it gives its pages back to the system.
     scratch: Option<MmapMut>,
-    pinned: PinnedBuffers,
+    pinned: WindowMemory,
+    /// The parts of that which are the input and the output buffer.
+    rings: [Span; 2],
     counters: Arc<Counters>,
 }
 
@@ -90,6 +92,11 @@ impl Cache {
 
     pub fn counters(&self) -> Arc<Counters> {
         self.counters.clone()
+    }
+
+    /// The memory behind all entries' input and output buffers. No entry may be locked.
+    pub fn window_memory(&self) -> WindowMemory {
+        self.buffers.lock().pinned.clone()
     }
 
     /// The entry for `call`, made with `compile` if there is none.
@@ -181,16 +188,17 @@ impl Guard {
 /// The pinned buffers through which a device's data passes. They are valid while the guard lives.
 impl Guard {
     /// Makes the input and the output buffer large enough for `layout`.
-    pub fn pin_buffers(&mut self, layout: &Layout, options: &device::Options, mesh: &mut Mesh) -> Result<()> {
-        self.0.pinned.resize(layout, options, mesh)
+    pub fn pin_buffers(&mut self, layout: &Layout, options: &device::Options, shared: Option<Windows>) -> Result<()> {
+        self.0.rings = self.0.pinned.pin(layout, options, shared)?;
+        Ok(())
     }
 
     pub fn input_buffer(&self) -> Span {
-        self.0.pinned.input
+        self.0.rings[0]
     }
 
     pub fn output_buffer(&self) -> Span {
-        self.0.pinned.output
+        self.0.rings[1]
     }
 }
 

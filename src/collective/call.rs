@@ -1,10 +1,13 @@
 //! A collective call whose arguments have been checked.
 
+use std::sync::Arc;
+
 use allhands_algorithms::Collective;
 use allhands_transport::Stamp;
 
+use crate::Result;
 use crate::buffer::View;
-use crate::device::Fence;
+use crate::device::{Fence, QueuedCall};
 use crate::executor::{Data, Division};
 use crate::reduce::{Kernel, Reduction};
 use crate::signature::{Shape, Signature};
@@ -18,6 +21,8 @@ pub(crate) struct Call {
     pub reduction: Option<Reduction>,
     /// Passes when the buffers' streams have done what they were given before the call.
     pub fence: Fence,
+    /// Set in place of a fence, if the call's copies are on its buffers' stream.
+    pub queued: Option<Arc<QueuedCall>>,
 }
 
 impl Call {
@@ -40,7 +45,17 @@ impl Call {
         if reduction.is_some() && element.dtype.is_none() {
             signature = signature.with(Shape::Even, [element.bytes]);
         }
-        Self { data: Data { collective, input, output, division }, signature, root, reduction, fence: Fence::default() }
+        let data = Data { collective, input, output, division };
+        Self { data, signature, root, reduction, fence: Fence::default(), queued: None }
+    }
+
+    /// Makes it wait for what is on its buffers' streams now, or says why those buffers are refused. A call on a device
+    /// needs this unless it is queued.
+    #[inline(never)]
+    pub fn set_fence(&mut self) -> Result<()> {
+        let fence = Fence::after(&[self.data.input.place, self.data.output.place]);
+        self.fence = fence.map_err(|error| error.within(self.signature.name()))?;
+        Ok(())
     }
 
     /// The unit into which the data may be cut. Data that is only moved can be cut anywhere.

@@ -4,10 +4,9 @@ use allhands_algorithms::Collective;
 
 use super::call::Call;
 use crate::buffer::{Element, View};
-use crate::device::Fence;
 use crate::executor::{Division, Offsets};
 use crate::signature::Shape;
-use crate::{Error, Op, Place, Reduction, Result};
+use crate::{Error, Op, Reduction, Result};
 
 /// The facts about a group against which its calls are checked.
 #[derive(Clone, Copy)]
@@ -43,7 +42,6 @@ impl Caller {
     pub fn all_reduce_coalesced(self, buffers: Vec<View>, reduction: Reduction) -> Result<Call> {
         let refuse = |reason: &str| Error::invalid(format!("all_reduce_coalesced: {reason}"));
         let first = buffers.first().ok_or_else(|| refuse("the list of buffers is empty"))?;
-        let fence = fence("all_reduce_coalesced", &[first.place])?;
         let mut runs = Vec::with_capacity(buffers.len());
         for (index, buffer) in buffers.iter().enumerate() {
             if (buffer.element, buffer.place) != (first.element, first.place) {
@@ -64,7 +62,6 @@ impl Caller {
         let whole = View::of_runs(runs, first.element, first.place)?;
         let division = Division::Sliced(whole.bytes());
         let mut call = Call::new(Collective::AllReduce, whole.clone(), whole, Some(reduction), 0, division);
-        call.fence = fence;
         call.signature = call.signature.with(Shape::Coalesced, buffers.iter().map(View::bytes));
         self.check_elements(&call).map_err(|reason| refuse(&reason))?;
         Ok(call)
@@ -163,10 +160,7 @@ impl Caller {
     }
 
     #[inline]
-    fn check(self, mut call: Call) -> Result<Call> {
-        if call.data.is_on_device() {
-            call.fence = fence(call.signature.name(), &[call.data.input.place, call.data.output.place])?;
-        }
+    fn check(self, call: Call) -> Result<Call> {
         match self.check_elements(&call).and_then(|()| self.check_sizes(&call)) {
             Ok(()) => Ok(call),
             Err(reason) => Err(Error::invalid(format!("{}: {reason}", call.signature.name()))),
@@ -235,10 +229,4 @@ impl Caller {
         }
         Ok(())
     }
-}
-
-/// The fence of the call `name`, or the reason why `places` are refused.
-#[inline(never)]
-fn fence(name: impl std::fmt::Display, places: &[Place]) -> Result<Fence> {
-    Fence::after(places).map_err(|error| error.within(name))
 }

@@ -14,6 +14,7 @@ use allhands_transport::{Fault, LinkError, LinkErrorKind, Membership, Mesh, Stam
 use super::cache::{Cache, Guard};
 use super::call::Call;
 use super::planner::Planner;
+use super::queue::Queue;
 use super::runner::{LocalWait, Runners};
 use crate::error::{Reporter, STALL_INTERVAL};
 use crate::executor::Halt;
@@ -62,6 +63,14 @@ impl Engine {
         let runners = Runners::new(device_options, membership.rank());
         let awaited = Vec::with_capacity(membership.members().len());
         Self { runners, mesh, cache, planner, reporter, membership, awaited, is_unconfirmed: false }
+    }
+
+    /// What puts this group's calls on streams. No call may be under way.
+    pub fn queue(&mut self, settings: &Settings) -> Queue {
+        let options = device::Options::new(settings, self.cache.counters().pinned_bytes.clone());
+        let (memory, shared) = (self.cache.window_memory(), self.mesh.lending().windows());
+        let streams = device::StreamQueue::new(options, self.membership.rank(), memory, shared);
+        Queue::new(self.planner.clone(), settings.cache_entries, streams)
     }
 
     /// Numbers `call` and looks up its entry. It times out once nothing has moved for `timeout`.

@@ -7,6 +7,7 @@ mod call;
 mod check;
 mod engine;
 mod planner;
+mod queue;
 mod runner;
 
 pub(crate) use self::cache::Counters;
@@ -14,3 +15,4 @@ pub(crate) use self::call::Call;
 pub(crate) use self::check::Caller;
 pub(crate) use self::engine::{Engine, Status, Task};
 pub(crate) use self::planner::Planner;
+pub(crate) use self::queue::Queue;

@@ -28,6 +28,7 @@ const UNCACHED_FROM_BYTES: u64 = 16 << 20;
 const REDUCTION_UNCACHED_FROM_BYTES: u64 = 64 << 20;
 
 /// A group's choice of algorithms.
+#[derive(Clone)]
 pub(crate) struct Planner {
     pub caller: Caller,
     pub topology: Topology,

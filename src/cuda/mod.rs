@@ -17,6 +17,9 @@
 //! A call sees all that was queued on a buffer's stream before the call was made, and has finished with the buffer when
 //! it ends. It never synchronises a device, and leaves the thread's current context as it was.
 //!
+//! A started call can instead be [queued](crate::Work::is_queued) on the stream, and the calls of a group
+//! [for graphs](crate::Group::for_graphs) are captured.
+//!
 //! The functions here are collectives among the devices of one process, which need no group. See [`Devices`].
 
 mod devices;
@@ -33,6 +36,7 @@ pub(crate) use self::devices::Prepared;
 pub use self::functions::{all_gather, all_reduce, all_reduce_into, broadcast, is_available, reduce, reduce_scatter};
 pub(crate) use self::list::List;
 pub use self::replicate::{Source, replicate};
+pub use self::slices::StreamOrdered;
 use crate::Result;
 
 /// Loads the driver and counts its devices, of which there is then at least one. Call it before anything of cudarc's,

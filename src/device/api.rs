@@ -14,12 +14,17 @@ const LIBRARIES: [&CStr; 2] = [c"libcuda.so.1", c"libcuda.so"];
 const OLDEST_VERSION: c_int = 11_040;
 
 pub(super) const CAPTURE_MODE_RELAXED: c_uint = 2;
+pub(super) const CAPTURE_STATUS_ACTIVE: c_uint = 1;
 pub(super) const CAPTURE_STATUS_NONE: c_uint = 0;
 pub(super) const EVENT_DISABLE_TIMING: c_uint = 2;
+pub(super) const HOST_REGISTER_DEVICE_MAP: c_uint = 2;
 pub(super) const HOST_REGISTER_PORTABLE: c_uint = 1;
 pub(super) const MEMORY_TYPE_DEVICE: c_uint = 2;
 pub(super) const MEMORY_TYPE_HOST: c_uint = 1;
+pub(super) const NO_DESTRUCTOR_SYNC: c_uint = 1;
 pub(super) const STREAM_NON_BLOCKING: c_uint = 1;
+pub(super) const WAIT_UNTIL_AT_LEAST: c_uint = 0;
+pub(super) const WRITE_AFTER_BARRIER: c_uint = 0;
 
 /// Set when the driver is first asked for.
 static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
@@ -27,6 +32,8 @@ static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
 /// The driver, loaded and started.
 pub(super) struct Library {
     pub api: Api,
+    /// Or the name of one that the driver lacks.
+    ordering: Result<OrderingApi, &'static str>,
     /// At least one.
     pub device_count: usize,
 }
@@ -36,7 +43,7 @@ pub(super) struct Library {
 #[repr(transparent)]
 pub(crate) struct Status(pub c_uint);
 
-/// A `CUcontext`. Any thread may use this handle and the two below, so they are kept as numbers.
+/// A `CUcontext`. Any thread may use this handle and those below, so they are kept as numbers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(transparent)]
 pub(crate) struct RawContext(pub usize);
@@ -50,6 +57,16 @@ pub(crate) struct Stream(pub usize);
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(transparent)]
 pub(super) struct RawEvent(usize);
+
+/// A `CUgraph`.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(transparent)]
+pub(super) struct RawGraph(usize);
+
+/// A `CUuserObject`.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(transparent)]
+pub(super) struct RawUserObject(usize);
 
 /// A `CUdeviceptr`.
 pub(super) type DeviceAddress = u64;
@@ -75,17 +92,17 @@ pub(super) struct Rows {
     pub pitch: usize,
 }
 
-/// Defines [`Api`], with a method for each function.
+/// Defines a table of functions, with a method for each. They have NVIDIA's names, arguments and contracts.
 macro_rules! functions {
-    ($(fn $name:ident($($argument:ident: $type:ty),*);)*) => {
-        /// The driver's functions. They have NVIDIA's names, arguments and contracts.
+    ($(#[$doc:meta])* struct $table:ident; $(fn $name:ident($($argument:ident: $type:ty),*);)*) => {
+        $(#[$doc])*
         #[allow(non_snake_case)]
-        pub(super) struct Api {
+        pub(super) struct $table {
             $($name: unsafe extern "C" fn($($type),*) -> Status,)*
         }
 
         #[allow(non_snake_case)]
-        impl Api {
+        impl $table {
             /// Looks every function up, or names one that is missing.
             ///
             /// # Safety
@@ -107,6 +124,9 @@ macro_rules! functions {
 }
 
 functions! {
+    /// The functions that every driver must have.
+    struct Api;
+
     fn cuInit(flags: c_uint);
     fn cuDriverGetVersion(version: *mut c_int);
     fn cuGetErrorName(status: Status, name: *mut *const c_char);
@@ -147,6 +167,26 @@ functions! {
     );
 }
 
+functions! {
+    /// The functions for calls in streams and graphs, which need a driver for CUDA 11.7.
+    struct OrderingApi;
+
+    fn cuMemHostGetDevicePointer_v2(address: *mut DeviceAddress, memory: *mut u8, flags: c_uint);
+    fn cuStreamWaitEvent(stream: Stream, event: RawEvent, flags: c_uint);
+    fn cuStreamWaitValue32_v2(stream: Stream, address: DeviceAddress, value: u32, flags: c_uint);
+    fn cuStreamWriteValue32_v2(stream: Stream, address: DeviceAddress, value: u32, flags: c_uint);
+
+    fn cuStreamGetCaptureInfo_v2(
+        stream: Stream, status: *mut c_uint, id: *mut u64, graph: *mut RawGraph, nodes: *mut usize, count: *mut usize
+    );
+    fn cuUserObjectCreate(
+        object: *mut RawUserObject, value: *mut c_void, destroy: unsafe extern "C" fn(*mut c_void), references: c_uint,
+        flags: c_uint
+    );
+    fn cuUserObjectRelease(object: RawUserObject, references: c_uint);
+    fn cuGraphRetainUserObject(graph: RawGraph, object: RawUserObject, references: c_uint, flags: c_uint);
+}
+
 impl Status {
     pub const SUCCESS: Self = Self(0);
     pub const STUB_LIBRARY: Self = Self(34);
@@ -183,6 +223,12 @@ impl Library {
         LIBRARY.get_or_init(load).as_ref().map_err(Error::clone)
     }
 
+    /// Its functions for calls in streams and graphs.
+    pub fn ordering() -> Result<&'static OrderingApi> {
+        let too_old = |name| device_error(format!("the driver lacks {name}, which came with CUDA 11.7"));
+        Self::get()?.ordering.as_ref().map_err(too_old)
+    }
+
     /// The driver, if it has been loaded.
     pub fn loaded() -> Option<&'static Self> {
         LIBRARY.get()?.as_ref().ok()
@@ -192,9 +238,11 @@ impl Library {
         if cfg!(not(feature = "cuda-unversioned")) {
             return Err("allhands was built without its `cuda` feature".into());
         }
+        let library = open()?;
         // SAFETY: the library is the driver, and nothing closes it.
-        let api = unsafe { Api::find(open()?) }
-            .map_err(|name| format!("the driver lacks {name}, and one for CUDA 11.4 is the oldest that will do"))?;
+        let (api, ordering) = unsafe { (Api::find(library), OrderingApi::find(library)) };
+        let api =
+            api.map_err(|name| format!("the driver lacks {name}, and one for CUDA 11.4 is the oldest that will do"))?;
         let (mut version, mut count) = (0, 0);
         // SAFETY: the results are written to locals.
         let status = unsafe {
@@ -209,7 +257,7 @@ impl Library {
                 version % 1000 / 10
             )),
             Status::SUCCESS if count < 1 => Err("the driver sees no device".into()),
-            Status::SUCCESS => Ok(Self { api, device_count: count as usize }),
+            Status::SUCCESS => Ok(Self { api, ordering, device_count: count as usize }),
             Status::STUB_LIBRARY => {
                 let advice = "install the NVIDIA driver, or take the toolkit's `stubs` folder off LD_LIBRARY_PATH";
                 Err(format!("the CUDA toolkit's stub was loaded in the driver's place; {advice}"))
@@ -254,6 +302,11 @@ const _: () = {
 
     assert!(CAPTURE_MODE_RELAXED == sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as c_uint);
     assert!(CAPTURE_STATUS_NONE == sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE as c_uint);
+    assert!(CAPTURE_STATUS_ACTIVE == sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE as c_uint);
+    assert!(HOST_REGISTER_DEVICE_MAP == sys::CU_MEMHOSTREGISTER_DEVICEMAP);
+    assert!(NO_DESTRUCTOR_SYNC == sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as c_uint);
+    assert!(WAIT_UNTIL_AT_LEAST == sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as c_uint);
+    assert!(WRITE_AFTER_BARRIER == sys::CUstreamWriteValue_flags::CU_STREAM_WRITE_VALUE_DEFAULT as c_uint);
     assert!(EVENT_DISABLE_TIMING == sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as c_uint);
     assert!(HOST_REGISTER_PORTABLE == sys::CU_MEMHOSTREGISTER_PORTABLE);
     assert!(MEMORY_TYPE_DEVICE == sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as c_uint);

@@ -19,14 +19,15 @@ use std::ptr::null_mut;
 use allhands_algorithms::{Blocks, Buffer};
 use allhands_transport::{Header, Mesh, Run};
 
+use super::extents::Extents;
 use super::fence::Fence;
 use super::layout::Layout;
 use super::options::Options;
 use super::peers::PeerWindows;
 use super::pinned::Span;
-use super::stager::{Extent, Stager};
+use super::stager::Stager;
 use crate::Result;
-use crate::executor::{Halt, InPlace, Job, Memory, holds_only_own_block};
+use crate::executor::{Halt, InPlace, Job, Memory};
 
 /// Ranks that share a device share its copy engine, and one that queued many downloads would delay the others' first.
 /// With two to four, four ranks on one H200 took 10 to 30% longer for an allreduce of 16 or 128 MiB.
@@ -41,7 +42,6 @@ pub(crate) struct StagedMemory {
     /// input's ring and then the output's.
     stager: Stager,
     peers: PeerWindows,
-    rank: usize,
     waits_for_fence: bool,
     layout: Layout,
     /// The scratch, and a buffer that is on the host.
@@ -53,9 +53,7 @@ pub(crate) struct StagedMemory {
     /// For each place in the rings and each block, whether it was uploaded from a peer's frame and so is not in the
     /// output window.
     adopted: Vec<bool>,
-    /// Lists that are kept only for their allocations.
-    selection: Blocks,
-    extents: Vec<Extent>,
+    extents: Extents,
 }
 
 /// How many segments the call has, and how many have been through each stage.
@@ -73,7 +71,6 @@ impl StagedMemory {
         Self {
             stager: Stager::new(options.high_priority),
             peers: PeerWindows::new(options.collective_bytes()),
-            rank,
             waits_for_fence: false,
             layout: Layout::default(),
             host: InPlace { scratch: Run { data: null_mut(), bytes: 0 } },
@@ -81,8 +78,7 @@ impl StagedMemory {
             counts: Counts::default(),
             loans: Vec::new(),
             adopted: Vec::new(),
-            selection: Blocks { buffer: Buffer::Input, ranges: Vec::new() },
-            extents: Vec::new(),
+            extents: Extents::new(rank),
         }
     }
 
@@ -163,31 +159,17 @@ impl StagedMemory {
         let flags = self.adopted_flags(job, segment);
         self.adopted[flags].fill(false);
         let Some(window) = self.window(Buffer::Input, segment) else { return Ok(()) };
-        self.find_extents(job, Buffer::Input, segment);
+        let extents = self.extents.of(job, Buffer::Input, segment, |_| true);
         // SAFETY: the window has been freed, and the call does not end before its copies have.
-        unsafe { self.stager.download(&job.data.input, window, &self.extents) }
+        unsafe { self.stager.download(&job.data.input, window, extents) }
     }
 
     fn upload(&mut self, job: Job, segment: usize) -> Result<()> {
         let Some(window) = self.window(Buffer::Output, segment) else { return Ok(()) };
-        self.find_extents(job, Buffer::Output, segment);
+        let adopted = &self.adopted[self.adopted_flags(job, segment)];
+        let extents = self.extents.of(job, Buffer::Output, segment, |block| !adopted[block]);
         // SAFETY: the executor has finished with the window, and the call does not end before its copies have.
-        unsafe { self.stager.upload(window, &job.data.output, &self.extents) }
-    }
-
-    /// Sets `extents` to `segment` of the blocks that `buffer` holds, less those adopted. Neighbours are joined.
-    fn find_extents(&mut self, job: Job, buffer: Buffer, segment: usize) {
-        let (geometry, adopted) = (&job.program.geometry, &self.adopted[self.adopted_flags(job, segment)]);
-        let only_own = holds_only_own_block(job.data.collective, buffer);
-        let blocks = if only_own { self.rank..self.rank + 1 } else { 0..geometry.blocks };
-        self.selection.buffer = buffer;
-        self.selection.ranges.clear();
-        self.selection.ranges.extend(blocks.filter(|&block| !adopted[block]).map(|block| block..block + 1));
-        self.extents.clear();
-        geometry.pieces(job.data, &self.selection, segment, |piece| {
-            let extent = Extent { buffer_offset: piece.offset, window_offset: piece.slice_offset, bytes: piece.bytes };
-            extent.append_to(&mut self.extents);
-        });
+        unsafe { self.stager.upload(window, &job.data.output, extents) }
     }
 
     /// The stager's window for `segment` of `buffer`, unless that buffer is on the host.
@@ -225,16 +207,11 @@ unsafe impl Memory for StagedMemory {
         self.advance(job, mesh, finished).map_err(Halt::Local)
     }
 
-    fn locate(&self, job: Job, blocks: &Blocks, segment: usize, mut emit: impl FnMut(Run)) {
-        let Some(window) = self.window(blocks.buffer, segment) else {
-            return self.host.locate(job, blocks, segment, emit);
-        };
-        let memory = self.stager.memory(window);
-        job.program.geometry.pieces(job.data, blocks, segment, |piece| {
-            if piece.bytes > 0 {
-                emit(memory.part(piece.slice_offset, piece.bytes).run());
-            }
-        });
+    fn locate(&self, job: Job, blocks: &Blocks, segment: usize, emit: impl FnMut(Run)) {
+        match self.window(blocks.buffer, segment) {
+            Some(window) => self.stager.memory(window).locate(job, blocks, segment, emit),
+            None => self.host.locate(job, blocks, segment, emit),
+        }
     }
 
     /// Uploads a large frame of final output straight from its sender's window.
@@ -253,15 +230,9 @@ unsafe impl Memory for StagedMemory {
         let payload = Run { data: payload.cast_mut(), bytes: expected.bytes };
         let Some(frame) = self.peers.pin(mesh, peer, payload, device) else { return Ok(None) };
 
-        // In a frame the pieces lie end to end.
-        let mut window_offset = 0;
-        self.extents.clear();
-        job.program.geometry.pieces(job.data, blocks, segment, |piece| {
-            Extent { buffer_offset: piece.offset, window_offset, bytes: piece.bytes }.append_to(&mut self.extents);
-            window_offset += piece.bytes;
-        });
+        let extents = self.extents.of_frame(job, blocks, segment);
         // SAFETY: the frame is held until the batch is done, and the input that this may overwrite has been downloaded.
-        let batch = unsafe { self.stager.upload_from(frame, &job.data.output, &self.extents) }.map_err(Halt::Local)?;
+        let batch = unsafe { self.stager.upload_from(frame, &job.data.output, extents) }.map_err(Halt::Local)?;
         self.peers.hold(mesh, peer, batch);
         let flags = self.adopted_flags(job, segment);
         let adopted = &mut self.adopted[flags];

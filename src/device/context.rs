@@ -43,7 +43,7 @@ impl Device {
     pub fn get(ordinal: usize) -> Result<Self> {
         static OPENED: OnceLock<Vec<OnceLock<Device>>> = OnceLock::new();
         Self::check_ordinal(ordinal)?;
-        let Library { api, device_count } = Library::get()?;
+        let Library { api, device_count, .. } = Library::get()?;
         let opened = &OPENED.get_or_init(|| vec![OnceLock::new(); *device_count])[ordinal];
         if let Some(&device) = opened.get() {
             return Ok(device);
@@ -148,6 +148,10 @@ impl Event {
     pub unsafe fn record(&self, stream: Stream) -> Result<()> {
         // SAFETY: the event is live, and the caller vouches for the stream.
         self.device.call("recording an event", |api| unsafe { api.cuEventRecord(self.handle, stream) })
+    }
+
+    pub fn handle(&self) -> RawEvent {
+        self.handle
     }
 
     /// Whether the stream has done all that was queued before the event.

@@ -3,6 +3,8 @@
 //! A copy that is queued behind a stuck stream can never be cancelled, so its call could never end. No copy is
 //! therefore queued until the host has seen the caller's streams get past the point at which the call was made.
 
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -21,12 +23,20 @@ const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// The events of fences that were dropped before they had passed.
 static ABANDONED: Mutex<Vec<Event>> = Mutex::new(Vec::new());
+/// How many [`StagingToken`]s there are.
+static STAGING: AtomicUsize = AtomicUsize::new(0);
 
 /// A point in the work of some streams. It has passed once all that was queued on them before it is done.
 ///
 /// The default has passed. So has the fence of host buffers or idle streams, which costs no allocation.
 #[derive(Clone, Default)]
-pub(crate) struct Fence(Option<Arc<Pending>>);
+pub(crate) struct Fence {
+    pending: Option<Arc<Pending>>,
+    _staging: Option<StagingToken>,
+}
+
+/// Shows that a call may yet queue copies. A call on device buffers has one in its fence, which it drops as it ends.
+struct StagingToken(());
 
 struct Pending {
     /// One for each stream that was busy.
@@ -45,29 +55,51 @@ impl Fence {
         let (mut events, mut error) = (Vec::new(), None);
         for (index, place) in places.iter().enumerate() {
             let (&Place::Cuda { device, stream }, false) = (place, places[..index].contains(place)) else { continue };
-            match check_stream(device, stream)?.and_then(|device| record_if_busy(device, Stream(stream))) {
+            match check_not_capturing(device, stream)?.and_then(|device| record_if_busy(device, Stream(stream))) {
                 Ok(event) => events.extend(event),
                 Err(new) => error = error.or(Some(new)),
             }
         }
-        Ok(Self((!events.is_empty() || error.is_some()).then(|| Arc::new(Pending { events, error }))))
+        Ok(Self {
+            pending: (!events.is_empty() || error.is_some()).then(|| Arc::new(Pending { events, error })),
+            _staging: places.iter().any(|&place| place != Place::Host).then(StagingToken::new),
+        })
     }
 
     /// Refuses the `places` that [`after`](Self::after) would, and puts nothing on their streams.
     pub fn check(places: impl IntoIterator<Item = Place>) -> Result<()> {
         places.into_iter().try_for_each(|place| match place {
-            Place::Cuda { device, stream } => check_stream(device, stream).map(drop),
+            Place::Cuda { device, stream } => check_not_capturing(device, stream).map(drop),
             Place::Host => Ok(()),
         })
     }
 
     #[inline]
     pub fn has_passed(&self) -> Result<bool> {
-        let Some(pending) = &self.0 else { return Ok(true) };
+        let Some(pending) = &self.pending else { return Ok(true) };
         if let Some(error) = &pending.error {
             return Err(error.clone());
         }
         pending.events.iter().try_fold(true, |all, event| Ok(all && event.is_done()?))
+    }
+}
+
+impl StagingToken {
+    fn new() -> Self {
+        STAGING.fetch_add(1, SeqCst);
+        Self(())
+    }
+}
+
+impl Clone for StagingToken {
+    fn clone(&self) -> Self {
+        Self::new()
+    }
+}
+
+impl Drop for StagingToken {
+    fn drop(&mut self) {
+        STAGING.fetch_sub(1, SeqCst);
     }
 }
 
@@ -99,21 +131,32 @@ pub(crate) fn blame_stream(timeout: &Error, rank: usize) -> Error {
     Error::new(timeout.kind(), [timeout.ranks(), &[rank]].concat(), text)
 }
 
+/// Whether any call in the process, of any group, is staging device buffers or waiting to.
+pub(super) fn is_anything_staged() -> bool {
+    STAGING.load(SeqCst) > 0
+}
+
 /// Whether a stream that some call gave up waiting for has still not got to that call.
 pub(super) fn is_any_stream_stuck() -> bool {
     ABANDONED.lock().is_ok_and(|abandoned| abandoned.iter().any(is_pending))
 }
 
 /// The device of this `ordinal`. The outer error is a mistake of the caller's, and the inner one is the driver's.
-fn check_stream(ordinal: usize, stream: usize) -> Result<Result<Device>> {
+pub(super) fn check_stream(ordinal: usize, stream: usize) -> Result<Result<Device>> {
     Device::check_ordinal(ordinal)?;
     if stream == FOREIGN_STREAM {
         return Err(device_error(format!("a buffer on CUDA device {ordinal} is not in its primary context")));
     }
+    Ok(Device::get(ordinal))
+}
+
+/// As [`check_stream`], and a stream that is capturing is a mistake too.
+fn check_not_capturing(ordinal: usize, stream: usize) -> Result<Result<Device>> {
     // SAFETY: a buffer's stream lives as long as the buffer.
-    match Device::get(ordinal).and_then(|device| Ok((device, unsafe { device.is_capturing(Stream(stream)) }?))) {
+    let is_capturing = |device: Device| unsafe { device.is_capturing(Stream(stream)) };
+    match check_stream(ordinal, stream)?.and_then(|device| Ok((device, is_capturing(device)?))) {
         Ok((_, true)) => {
-            let reason = "a call cannot be part of a graph, so make it outside the capture";
+            let reason = "only the collectives of a group from `for_graphs` can be part of one";
             Err(device_error(format!("the stream on CUDA device {ordinal} is capturing a graph; {reason}")))
         }
         outcome => Ok(outcome.map(|(device, _)| device)),

@@ -1,6 +1,9 @@
 //! How many windows a collective gets, and the pinned buffers in which they lie.
 
-use allhands_transport::Mesh;
+use std::sync::Arc;
+
+use allhands_transport::Windows;
+use parking_lot::Mutex;
 
 use super::api::device_error;
 use super::options::Options;
@@ -24,26 +27,22 @@ pub(crate) struct Layout {
     pub(super) window_bytes: usize,
 }
 
-/// The memory behind the input and output buffers of all of a group's cache entries.
-#[derive(Default)]
-pub(crate) struct PinnedBuffers {
-    pub input: Span,
-    pub output: Span,
-    memory: Option<PinnedMemory>,
-}
+/// The memory in which a group's collectives have their windows, one call after another. It is chosen and pinned on
+/// first use, and unpinned when the last clone is dropped.
+#[derive(Clone, Default)]
+pub(crate) struct WindowMemory(Arc<Mutex<Option<PinnedMemory>>>);
 
 impl Layout {
-    /// As many windows as `job` can use and `options` allow.
+    /// As many windows as `job` can use and `options` allow. If it `may_lend` them, peers may read them.
     ///
     /// # Errors
     /// If they do not allow one for each segment in flight.
-    pub fn new(job: Job, options: &Options, mesh: &mut Mesh) -> Result<Self> {
+    pub fn new(job: Job, options: &Options, may_lend: bool) -> Result<Self> {
         let (program, limit) = (job.program, options.collective_bytes());
         let devices = [&job.data.input, &job.data.output].map(|view| view.place.device().filter(|_| view.bytes() > 0));
         // With no peer to read the windows, a reduction works in place, on cache lines that it has just read.
-        let is_in_place = devices.iter().all(Option::is_some)
-            && matches!(job.data.division, Division::Sliced(_))
-            && mesh.lending().windows().is_none();
+        let is_in_place =
+            devices.iter().all(Option::is_some) && matches!(job.data.division, Division::Sliced(_)) && !may_lend;
         let window_bytes = program.geometry.slice_bytes().next_multiple_of(WINDOW_ALIGNMENT);
         let bytes_per_segment: usize = Self { devices, is_in_place, depth: 1, window_bytes }.ring_bytes().iter().sum();
         let room = limit / bytes_per_segment.max(1);
@@ -65,26 +64,29 @@ impl Layout {
     }
 }
 
-impl PinnedBuffers {
-    /// Makes the input and output buffers as large as the rings of `layout`, and pins what is not pinned yet.
-    pub fn resize(&mut self, layout: &Layout, options: &Options, mesh: &mut Mesh) -> Result<()> {
-        let Some(device) = layout.devices[0].or(layout.devices[1]) else { return Ok(()) };
-        let memory = match &mut self.memory {
+impl WindowMemory {
+    /// The input's and the output's ring for `layout`, having pinned what is not pinned yet. `shared` is this rank's
+    /// staging memory that peers can map, if it has any.
+    pub fn pin(&self, layout: &Layout, options: &Options, shared: Option<Windows>) -> Result<[Span; 2]> {
+        let Some(device) = layout.devices[0].or(layout.devices[1]) else { return Ok(Default::default()) };
+        let mut chosen = self.0.lock();
+        let memory = match &mut *chosen {
             Some(memory) => memory,
-            none => none.insert(choose_memory(device, options, mesh)?),
+            none => none.insert(choose_memory(device, options, shared)?),
         };
+        // The last clone may be a queued call's.
+        memory.unpins_in_background = options.queues_calls;
         let [input, output] = layout.ring_bytes();
         let both = memory.pin(0..input + output, device)?;
-        (self.input, self.output) = (both.part(0, input), both.part(input, output));
-        Ok(())
+        Ok([both.part(0, input), both.part(input, output)])
     }
 }
 
-/// The shared memory of `mesh` if it has enough that `device` can pin, so that peers can read the windows. Otherwise
+/// The `shared` memory if it is large enough and `device` can pin it, so that peers can read the windows. Otherwise
 /// private memory.
-fn choose_memory(device: usize, options: &Options, mesh: &mut Mesh) -> Result<PinnedMemory> {
+fn choose_memory(device: usize, options: &Options, shared: Option<Windows>) -> Result<PinnedMemory> {
     let limit = options.collective_bytes();
-    if let Some(windows) = mesh.lending().windows() {
+    if let Some(windows) = shared {
         let mut shared = PinnedMemory::shared(windows, limit, options.pinned_bytes.clone());
         match shared.pin(0..1, device) {
             Ok(_) if shared.capacity() == limit => return Ok(shared),

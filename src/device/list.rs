@@ -7,8 +7,9 @@ use std::collections::HashSet;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use super::context::Device;
+use super::extents::Extent;
 use super::pinned::PinnedMemory;
-use super::stager::{Extent, Stager, ordinal};
+use super::stager::{Stager, ordinal};
 use crate::Result;
 use crate::buffer::View;
 use crate::reduce::{Kernel, Reduction, Term};

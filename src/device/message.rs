@@ -6,9 +6,10 @@
 
 use allhands_transport::Run;
 
+use super::extents::Extent;
 use super::options::Options;
 use super::pinned::PinnedMemory;
-use super::stager::{Extent, Stager, ordinal};
+use super::stager::{Stager, ordinal};
 use crate::Result;
 use crate::buffer::View;
 

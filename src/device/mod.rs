@@ -12,20 +12,29 @@
 //! None of them is used before the call's [`Fence`] has passed. A **download** goes from a device to the host, and an
 //! **upload** the other way.
 //!
+//! A collective can instead be **queued**: [`StreamQueue`] puts all its copies on the caller's own stream at once, and the
+//! host follows them by the flags of a [`QueuedCall`].
+//!
 //! This layer is built with or without the `cuda` feature. Without it the driver is never loaded, so every fence
 //! refuses its device buffers, and what only `allhands::cuda` calls is unused.
 #![cfg_attr(not(feature = "cuda-unversioned"), allow(dead_code, unused_imports))]
 
 mod api;
+mod capture;
 mod collective;
 mod context;
+mod copies;
+mod extents;
 mod fence;
+mod flags;
 mod layout;
 mod list;
 mod message;
 mod options;
 mod peers;
 mod pinned;
+mod queue;
+mod queued;
 mod stager;
 mod stream;
 
@@ -33,8 +42,10 @@ pub(crate) use self::api::{Status, Stream, device_count};
 pub(crate) use self::collective::StagedMemory;
 pub(crate) use self::context::{Device, drop_keeping_context};
 pub(crate) use self::fence::{FOREIGN_STREAM, Fence, blame_stream, poll_interval, stuck};
-pub(crate) use self::layout::{Layout, PinnedBuffers};
+pub(crate) use self::layout::{Layout, WindowMemory};
 pub(crate) use self::list::{ListExchange, MOST_WINDOW_BYTES};
 pub(crate) use self::message::MessageWindows;
 pub(crate) use self::options::Options;
 pub(crate) use self::pinned::Span;
+pub(crate) use self::queue::StreamQueue;
+pub(crate) use self::queued::{QueuedCall, QueuedMemory};

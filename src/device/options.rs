@@ -1,4 +1,4 @@
-//! How a group's bound on pinned memory is shared between collectives and messages.
+//! How a group's bound on pinned memory is shared between collectives, messages and the flags of queued calls.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -8,23 +8,27 @@ use crate::settings::Settings;
 /// A multiple of every page size in use.
 const PAGE_BYTES: usize = 64 << 10;
 const MOST_MESSAGE_BYTES: usize = 4 << 20;
+const MOST_FLAG_BYTES: usize = 256 << 10;
 /// Sixteen of the largest windows.
 const MOST_COLLECTIVE_BYTES: usize = 16 * allhands_transport::MAX_FRAME_BYTES;
 
 /// How a group stages device buffers.
 #[derive(Clone, Default)]
 pub(crate) struct Options {
-    /// The most that collectives and messages together may pin.
+    /// The most that may be pinned in all.
     limit_bytes: usize,
     pub(super) high_priority: bool,
-    /// How many bytes they have pinned.
+    /// Whether the group puts calls on streams or into graphs.
+    pub(super) queues_calls: bool,
+    /// How many bytes are pinned.
     pub(super) pinned_bytes: Arc<AtomicU64>,
 }
 
 impl Options {
     /// What is pinned under these options is added to `pinned_bytes`, and taken off when it is unpinned.
     pub fn new(settings: &Settings, pinned_bytes: Arc<AtomicU64>) -> Self {
-        Self { limit_bytes: settings.pinned_memory, high_priority: settings.high_priority_streams, pinned_bytes }
+        let (high_priority, queues_calls) = (settings.high_priority_streams, settings.stream_ordered);
+        Self { limit_bytes: settings.pinned_memory, high_priority, queues_calls, pinned_bytes }
     }
 
     /// The most that sends and receives may pin.
@@ -32,8 +36,14 @@ impl Options {
         (self.limit_bytes / 8).min(MOST_MESSAGE_BYTES) / PAGE_BYTES * PAGE_BYTES
     }
 
-    /// The most that collectives may pin.
+    /// What the flags of queued calls take.
+    pub(super) fn flag_bytes(&self) -> usize {
+        usize::from(self.queues_calls) * (self.limit_bytes / 16).min(MOST_FLAG_BYTES) / PAGE_BYTES * PAGE_BYTES
+    }
+
+    /// The most that collectives' windows may pin.
     pub(super) fn collective_bytes(&self) -> usize {
-        (self.limit_bytes - self.message_bytes()).min(MOST_COLLECTIVE_BYTES) / PAGE_BYTES * PAGE_BYTES
+        (self.limit_bytes - self.message_bytes() - self.flag_bytes()).min(MOST_COLLECTIVE_BYTES) / PAGE_BYTES
+            * PAGE_BYTES
     }
 }

@@ -8,12 +8,14 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{io, mem, thread};
 
+use allhands_algorithms::Blocks;
 use allhands_transport::{Run, Windows, fork, os};
 use memmap2::{MmapMut, MmapRaw};
 
-use super::api::HOST_REGISTER_PORTABLE;
+use super::api::{HOST_REGISTER_DEVICE_MAP, HOST_REGISTER_PORTABLE};
 use super::context::Device;
 use super::fence::is_any_stream_stuck;
+use crate::executor::Job;
 use crate::{Error, Result};
 
 const CHUNK_BYTES: usize = 2 << 20;
@@ -31,6 +33,8 @@ pub(super) struct PinnedMemory {
     generation: u64,
     /// Set if it may be dropped in the course of some call, which must not wait for the device.
     pub unpins_in_background: bool,
+    /// Set if devices are to reach it by address, and not only by copies.
+    pub is_mapped_for_devices: bool,
 }
 
 /// A part of some [`PinnedMemory`], all of it pinned.
@@ -65,7 +69,14 @@ impl PinnedMemory {
     fn new(memory: Run, mapping: Box<dyn Send>, counter: Arc<AtomicU64>) -> Self {
         fork::count_forks();
         let chunks = Chunks { pinned: Vec::new(), _mapping: Some(mapping) };
-        Self { memory, chunks, counter, generation: fork::generation(), unpins_in_background: false }
+        Self {
+            memory,
+            chunks,
+            counter,
+            generation: fork::generation(),
+            unpins_in_background: false,
+            is_mapped_for_devices: false,
+        }
     }
 
     /// The most that can be pinned.
@@ -83,12 +94,13 @@ impl PinnedMemory {
     /// `ordinal`, and every device can use it.
     pub fn pin(&mut self, range: Range<usize>, ordinal: usize) -> Result<Span> {
         assert!(range.end <= self.memory.bytes);
+        let flags = HOST_REGISTER_PORTABLE | if self.is_mapped_for_devices { HOST_REGISTER_DEVICE_MAP } else { 0 };
         for start in (self.chunks.pinned.len() * CHUNK_BYTES..range.end).step_by(CHUNK_BYTES) {
             let device = Device::get(ordinal)?;
             let (data, bytes) = (self.memory.data.wrapping_add(start), CHUNK_BYTES.min(self.memory.bytes - start));
             let doing = format!("pinning {bytes} bytes of host memory (ALLHANDS_PINNED_MEMORY sets the limit)");
             // SAFETY: the chunk is mapped until it has been unpinned.
-            device.call(&doing, |api| unsafe { api.cuMemHostRegister_v2(data, bytes, HOST_REGISTER_PORTABLE) })?;
+            device.call(&doing, |api| unsafe { api.cuMemHostRegister_v2(data, bytes, flags) })?;
             self.chunks.pinned.push((device, Run { data, bytes }));
             self.counter.fetch_add(bytes as u64, Relaxed);
         }
@@ -134,6 +146,15 @@ impl Span {
 
     pub(super) fn run(self) -> Run {
         Run { data: (self.origin + self.offset) as *mut u8, bytes: self.bytes }
+    }
+
+    /// Passes to `emit`, with no empty run, the memory of `segment` of `blocks` in this window, which holds a slice.
+    pub(super) fn locate(self, job: Job, blocks: &Blocks, segment: usize, mut emit: impl FnMut(Run)) {
+        job.program.geometry.pieces(job.data, blocks, segment, |piece| {
+            if piece.bytes > 0 {
+                emit(self.part(piece.slice_offset, piece.bytes).run());
+            }
+        });
     }
 
     /// The span cut where chunks end, since the driver refuses a copy that crosses from one into the next.

@@ -3,6 +3,8 @@
 use smallvec::SmallVec;
 
 use super::context::Device;
+use super::copies::DeviceStream;
+use super::extents::Extent;
 use super::pinned::Span;
 use super::stream::CopyStream;
 use crate::Result;
@@ -30,14 +32,6 @@ struct Window {
     memory: Span,
     /// The last batch that used it on each stream.
     batches: SmallVec<[Batch; 2]>,
-}
-
-/// Bytes that are contiguous both in a device buffer and in pinned memory.
-#[derive(Clone, Copy)]
-pub(super) struct Extent {
-    pub buffer_offset: usize,
-    pub window_offset: usize,
-    pub bytes: usize,
 }
 
 /// Names some copies that were queued together. They are done only after all earlier ones on their stream.
@@ -80,12 +74,9 @@ impl Stager {
     /// Until the window is idle, `buffer` stays valid, nothing writes its extents, and nothing else uses the window's.
     pub unsafe fn download(&mut self, buffer: &View, window: usize, extents: &[Extent]) -> Result<()> {
         let memory = self.memory(window);
-        let batch = self.queue(Direction::FromDevice, buffer, |stream| {
-            // SAFETY: the stream is of the buffer's device, and the caller vouches for both ends.
-            extents.iter().try_for_each(|extent| unsafe {
-                stream.download(buffer, extent.buffer_offset, memory.part(extent.window_offset, extent.bytes))
-            })
-        })?;
+        // SAFETY: the stream is of the buffer's device, and the caller vouches for both ends.
+        let batch =
+            self.queue(Direction::FromDevice, buffer, |stream| unsafe { stream.download(buffer, memory, extents) })?;
         self.windows[window].note(batch);
         Ok(())
     }
@@ -107,12 +98,8 @@ impl Stager {
     /// # Safety
     /// As for `upload`, until the batch [is done](Self::is_done).
     pub unsafe fn upload_from(&mut self, memory: Span, buffer: &View, extents: &[Extent]) -> Result<Batch> {
-        self.queue(Direction::ToDevice, buffer, |stream| {
-            // SAFETY: the stream is of the buffer's device, and the caller vouches for both ends.
-            extents.iter().try_for_each(|extent| unsafe {
-                stream.upload(memory.part(extent.window_offset, extent.bytes), buffer, extent.buffer_offset)
-            })
-        })
+        // SAFETY: the stream is of the buffer's device, and the caller vouches for both ends.
+        self.queue(Direction::ToDevice, buffer, |stream| unsafe { stream.upload(memory, buffer, extents) })
     }
 
     /// Queues a copy of all of `source` straight to `offset` in `buffer`, through no window.
@@ -123,7 +110,7 @@ impl Stager {
     pub unsafe fn copy_between_devices(&mut self, source: &View, buffer: &View, offset: usize) -> Result<()> {
         let (owner, stream) = (Device::get(ordinal(source))?, self.stream(Direction::ToDevice, ordinal(buffer))?);
         // SAFETY: the stream is of the buffer's device, and the caller vouches for the rest.
-        unsafe { self.streams[stream].1.copy_from_device(source, owner, buffer, offset) }
+        unsafe { self.streams[stream].1.in_batch().copy_from_device(source, owner, buffer, offset) }
     }
 
     /// Asks the driver which copies are done. The three questions below are answered from what it said.
@@ -175,11 +162,11 @@ impl Stager {
         &mut self,
         direction: Direction,
         buffer: &View,
-        copies: impl FnOnce(&mut CopyStream) -> Result<()>,
+        copies: impl FnOnce(DeviceStream) -> Result<()>,
     ) -> Result<Batch> {
         let index = self.stream(direction, ordinal(buffer))?;
         let (_, stream) = &mut self.streams[index];
-        copies(stream)?;
+        copies(stream.in_batch())?;
         Ok(Batch { stream: index, number: stream.end_batch()? })
     }
 
@@ -197,23 +184,6 @@ impl Window {
     fn note(&mut self, batch: Batch) {
         self.batches.retain(|earlier| earlier.stream != batch.stream);
         self.batches.push(batch);
-    }
-}
-
-impl Extent {
-    /// The `bytes` at `buffer_offset`, at the start of a window.
-    pub fn at(buffer_offset: usize, bytes: usize) -> Self {
-        Self { buffer_offset, window_offset: 0, bytes }
-    }
-
-    /// Adds it to `extents`, as part of the last one if it follows that at both ends. An empty one is left out.
-    pub fn append_to(self, extents: &mut Vec<Self>) {
-        let ends = |last: &Self| (last.buffer_offset + last.bytes, last.window_offset + last.bytes);
-        match extents.last_mut() {
-            _ if self.bytes == 0 => {}
-            Some(last) if ends(last) == (self.buffer_offset, self.window_offset) => last.bytes += self.bytes,
-            _ => extents.push(self),
-        }
     }
 }
 

@@ -2,16 +2,10 @@
 
 use std::collections::VecDeque;
 
-use allhands_transport::Run;
-
-use super::api::{self, Api, Copy2D, DeviceAddress, Rows, Status, Stream};
+use super::api::{self, Status, Stream};
 use super::context::{Device, Event};
-use super::pinned::Span;
+use super::copies::DeviceStream;
 use crate::Result;
-use crate::buffer::View;
-
-/// The driver gives an upload of fewer bytes than about this to the compute engine.
-const COPY_ENGINE_FROM_BYTES: usize = 32 << 10;
 
 /// Runs copies in order on one device. They are followed in **batches**, numbered from 1, each ended by an event.
 ///
@@ -47,48 +41,14 @@ impl CopyStream {
         Ok(Self { device, stream, batches_done: 0, pending: VecDeque::new(), spare: Vec::new(), has_open_batch: false })
     }
 
-    /// Queues a copy that fills `span` from `offset` in `buffer`.
-    ///
-    /// # Safety
-    /// `buffer` is on this device. Both stay valid, and are left alone, until the copy is done.
-    pub unsafe fn download(&mut self, buffer: &View, offset: usize, span: Span) -> Result<()> {
-        // SAFETY: the caller vouches for both ends.
-        self.queue("copying to the host", buffer, offset, span.runs(), |api, device, host, stream| unsafe {
-            api.cuMemcpyDtoHAsync_v2(host.data, device, host.bytes, stream)
-        })
+    /// The stream, for copies that join the open batch.
+    pub fn in_batch(&mut self) -> DeviceStream {
+        self.has_open_batch = true;
+        // SAFETY: the stream is of this device, and the result is used at once.
+        unsafe { DeviceStream::new(self.device, self.stream) }
     }
 
-    /// Queues a copy of `span` to `offset` in `buffer`.
-    ///
-    /// # Safety
-    /// As for [`download`](Self::download), and `buffer` is writable.
-    pub unsafe fn upload(&mut self, span: Span, buffer: &View, offset: usize) -> Result<()> {
-        // SAFETY: the caller vouches for both ends.
-        self.queue("copying from the host", buffer, offset, span.runs(), |api, device, host, stream| unsafe {
-            upload_on_copy_engine(api, device, host, stream)
-        })
-    }
-
-    /// Queues a copy of all of `source`, which is on `owner`, to `offset` in `buffer`.
-    ///
-    /// # Safety
-    /// As for [`upload`](Self::upload), and this device is `owner` or has peer access to it.
-    pub unsafe fn copy_from_device(
-        &mut self,
-        source: &View,
-        owner: Device,
-        buffer: &View,
-        offset: usize,
-    ) -> Result<()> {
-        let (context, mut runs) = (self.device.context, Vec::new());
-        source.locate(0, source.bytes(), |run| runs.push(run));
-        // SAFETY: the caller vouches for both ends.
-        self.queue("copying from a device", buffer, offset, runs, |api, to, from, stream| unsafe {
-            api.cuMemcpyPeerAsync(to, context, from.data as DeviceAddress, owner.context, from.bytes, stream)
-        })
-    }
-
-    /// Ends the batch of the copies queued so far, and returns its number. With no new copy, that is the last batch's.
+    /// Ends the batch of the copies queued so far, and returns its number. If none is open, that is the last one's.
     pub fn end_batch(&mut self) -> Result<u64> {
         if self.has_open_batch {
             let event = self.spare.pop().map_or_else(|| Event::new(self.device), Ok)?;
@@ -124,31 +84,6 @@ impl CopyStream {
         // SAFETY: the stream is live.
         self.device.call("waiting for copies", |api| unsafe { api.cuStreamSynchronize(self.stream) })
     }
-
-    /// Pairs `runs` with the bytes of `buffer` from `offset` on, and has `copy` queue each part that is contiguous in
-    /// both.
-    fn queue(
-        &mut self,
-        doing: &str,
-        buffer: &View,
-        mut offset: usize,
-        runs: impl IntoIterator<Item = Run>,
-        copy: impl Fn(&Api, DeviceAddress, Run, Stream) -> Status,
-    ) -> Result<()> {
-        self.device.call(doing, |api| {
-            let mut status = Status::SUCCESS;
-            for Run { mut data, bytes } in runs {
-                buffer.locate(offset, bytes, |own| {
-                    self.has_open_batch = true;
-                    let other = Run { data, bytes: own.bytes };
-                    status = status.and_then(|| copy(api, own.data as DeviceAddress, other, self.stream));
-                    data = data.wrapping_add(own.bytes);
-                });
-                offset += bytes;
-            }
-            status
-        })
-    }
 }
 
 impl Drop for CopyStream {
@@ -156,31 +91,5 @@ impl Drop for CopyStream {
         let _ = self.drain();
         // SAFETY: the stream is live.
         let _ = self.device.call("destroying a stream", |api| unsafe { api.cuStreamDestroy_v2(self.stream) });
-    }
-}
-
-/// Queues an upload in a form that the driver gives to a copy engine.
-///
-/// Processes that share a device take turns at its compute engine, so a small copy there waits some 200 µs for a switch
-/// of contexts. A two-dimensional copy always goes to a copy engine, which all processes can use at once. So a small
-/// upload is sent as two rows, and if its length is odd, its last two bytes follow as two more.
-///
-/// # Safety
-/// As for [`CopyStream::upload`].
-unsafe fn upload_on_copy_engine(api: &Api, device: DeviceAddress, host: Run, stream: Stream) -> Status {
-    if !(2..COPY_ENGINE_FROM_BYTES).contains(&host.bytes) {
-        // SAFETY: the caller vouches for both ends.
-        return unsafe { api.cuMemcpyHtoDAsync_v2(device, host.data, host.bytes, stream) };
-    }
-    let two_rows = |offset: usize, row_bytes: usize| {
-        let rows = |memory_type| Rows { memory_type, pitch: row_bytes, ..Rows::default() };
-        let source = Rows { host: host.data as usize + offset, ..rows(api::MEMORY_TYPE_HOST) };
-        let destination = Rows { device: device + offset as DeviceAddress, ..rows(api::MEMORY_TYPE_DEVICE) };
-        // SAFETY: the rows lie within what the caller vouches for.
-        unsafe { api.cuMemcpy2DAsync_v2(&Copy2D { source, destination, row_bytes, rows: 2 }, stream) }
-    };
-    match two_rows(0, host.bytes / 2) {
-        Status::SUCCESS if host.bytes % 2 == 1 => two_rows(host.bytes - 2, 1),
-        status => status,
     }
 }

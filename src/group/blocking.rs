@@ -192,12 +192,12 @@ impl Group {
     /// A barrier that fails after `timeout`, with an error that lists the ranks that have not come and what each last
     /// did. Any call does that when it times out; this one is for finding a straggler without a long wait.
     pub fn monitored_barrier(&self, timeout: Duration) -> Result<()> {
-        self.communicator.run(&self.caller().barrier(), timeout)
+        self.communicator.run(&mut self.caller().barrier(), timeout)
     }
 
     #[inline]
-    fn run(&self, call: Result<Call>) -> Result<()> {
-        match &call {
+    fn run(&self, mut call: Result<Call>) -> Result<()> {
+        match &mut call {
             Ok(call) => self.communicator.run(call, self.timeout),
             Err(error) => Err(error.clone()),
         }

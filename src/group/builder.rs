@@ -180,6 +180,12 @@ impl Builder {
         self.set(|settings| settings.high_priority_streams = high)
     }
 
+    /// Whether started collectives on device buffers are [queued](crate::Work::is_queued) on the buffers' stream. Each
+    /// such group has a thread of its own.
+    pub fn stream_ordered(self, ordered: bool) -> Self {
+        self.set(|settings| settings.stream_ordered = ordered)
+    }
+
     /// How many threads, the caller's included, share a large copy, reduction or frame: 1 to 16. With `None` it is up
     /// to 8, as far as the machine has more cores than ranks.
     pub fn threads(self, threads: impl Into<Option<usize>>) -> Self {

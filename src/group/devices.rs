@@ -26,7 +26,7 @@ impl Group {
         let devices = self.devices(&buffers)?;
         let local = devices.prepare(&buffers, &buffers)?;
         self.run_locally(&buffers, &local, || local.reduce(&buffers, &reduction, 0))?;
-        self.communicator.run(&call, self.timeout)?;
+        self.communicator.run(&mut call, self.timeout)?;
         self.run_locally(&buffers, &local, || local.broadcast(&buffers, 0))
     }
 
@@ -34,10 +34,10 @@ impl Group {
     pub fn broadcast_devices(&self, buffers: &mut [impl BufferMut], root: usize) -> Result<()> {
         self.context().check_open()?;
         let buffers = List::writable("broadcast_devices", buffers)?.with_usable_streams()?;
-        let call = self.caller().broadcast(buffers.first(), root)?;
+        let mut call = self.caller().broadcast(buffers.first(), root)?;
         let devices = self.devices(&buffers)?;
         let local = devices.prepare(&buffers, &buffers)?;
-        self.communicator.run(&call, self.timeout)?;
+        self.communicator.run(&mut call, self.timeout)?;
         self.run_locally(&buffers, &local, || local.broadcast(&buffers, 0))
     }
 

@@ -8,6 +8,8 @@ mod devices;
 mod elastic;
 mod exporter;
 mod gathering;
+#[cfg(feature = "cuda-unversioned")]
+mod graphs;
 mod insight;
 mod joining;
 mod messages;
@@ -124,6 +126,13 @@ impl Group {
         self.communicator.inspect().last_algorithm()
     }
 
+    /// Returns the group's error if it has failed or is closed, and waits for nothing. That is how a program learns of
+    /// a [queued](Work::is_queued) call that it does not wait for: if the stream has passed the call and this then
+    /// succeeds, the output is right.
+    pub fn check(&self) -> Result<()> {
+        self.communicator.check()
+    }
+
     /// Fails every current and later call on this group, on all ranks, with an error that names this rank and gives
     /// `reason`. A [`subgroup`](Self::subgroup) that this rank is waiting for fails too, but none that has formed. It
     /// may be called from any thread, and does not wait.
@@ -139,7 +148,7 @@ impl Group {
     ///
     /// # Errors
     /// If something that this rank sent may not have been received: its last call differed from a peer's, or the peer
-    /// died or did not make the call within the timeout.
+    /// died or did not make the call within the timeout. Also if a queued call has failed and no call has said so.
     pub fn close(self) -> Result<()> {
         self.communicator.close(self.timeout)
     }
@@ -147,7 +156,7 @@ impl Group {
     /// Sets up a group that the endpoint has entered. It is ready once all members have passed a first barrier.
     fn new(runtime: &Arc<Runtime>, group: Arc<Membership>, settings: Settings, purpose: Purpose) -> Result<Self> {
         let (timeout, communicator) = (settings.timeout, Communicator::new(runtime, group, settings, purpose)?);
-        if purpose == Purpose::User {
+        if purpose != Purpose::Internal {
             progress::close_at_exit(&communicator);
         }
         let owner = Arc::new(Owner { communicator: communicator.clone(), attempts: Mutex::default() });

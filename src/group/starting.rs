@@ -221,6 +221,18 @@ impl Group {
         self.communicator.finish_started()
     }
 
+    /// Whether any collective has been started, or replayed, and has not ended.
+    #[doc(hidden)]
+    pub fn has_started_calls(&self) -> bool {
+        self.communicator.has_started_calls()
+    }
+
+    /// Whether it has the setting [`stream_ordered`](crate::Builder::stream_ordered).
+    #[doc(hidden)]
+    pub fn is_stream_ordered(&self) -> bool {
+        self.context().settings.stream_ordered
+    }
+
     fn start<B: Send + 'static>(
         &self,
         buffers: B,

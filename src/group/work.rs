@@ -38,6 +38,15 @@ impl<B: Send + 'static, T> Work<B, T> {
         self.completion.is_done() || self.communicator.context.is_inherited()
     }
 
+    /// Whether the call is on its buffers' stream, so that the stream's later work sees its result with no wait here.
+    ///
+    /// A collective is queued if its group is [`stream_ordered`](crate::Builder::stream_ordered), its buffers are all on
+    /// one stream, it has no custom reduction, and no call that is not queued is using a device in this process. If it
+    /// fails, the stream goes on with an unspecified output, and [`Group::check`](crate::Group::check) has the error.
+    pub fn is_queued(&self) -> bool {
+        self.completion.is_queued
+    }
+
     /// Waits for the call to end. While it waits, this thread does the work itself.
     ///
     /// # Panics
@@ -67,6 +76,24 @@ impl<B: Send + 'static, T> Work<B, T> {
     pub fn extend_timeout(&self, patience: Duration) {
         if !self.is_done() {
             self.completion.extend_timeout(Instant::now(), patience);
+        }
+    }
+
+    /// Drops the buffers now, for the Python package, whose tensors are freed in the order of their stream. The result
+    /// is the same call without them.
+    ///
+    /// # Safety
+    /// The call [is queued](Self::is_queued), and the memory stays as it is until its stream has passed the call.
+    #[doc(hidden)]
+    pub unsafe fn without_buffers(&mut self) -> Work<()> {
+        drop(self.buffers.take());
+        Work {
+            buffers: Some(RawBox::new(())),
+            completion: self.completion.clone(),
+            communicator: self.communicator.clone(),
+            lane: self.lane,
+            is_polled: self.is_polled,
+            finish: |(), _| (),
         }
     }
 
@@ -100,6 +127,20 @@ impl<B: Send + 'static, T> Work<B, T> {
             Ok(received) => Ok((self.finish)(buffers, received)),
             Err(error) => Err(Failed { error, buffers }),
         }
+    }
+}
+
+#[cfg(feature = "cuda-unversioned")]
+impl<B: crate::cuda::StreamOrdered + Send + 'static> Work<B> {
+    /// Gives the buffers back at once if the call [is queued](Self::is_queued) and has not ended, and otherwise
+    /// [waits](Self::wait). cudarc orders their later uses, and their freeing, behind the call.
+    pub fn wait_on_stream(mut self) -> Result<B, Failed<B>> {
+        if !self.is_queued() || self.is_done() {
+            return self.wait();
+        }
+        let mut buffers = self.buffers.take().expect("a call that has not ended has its buffers").into_inner();
+        buffers.record_use();
+        Ok(buffers)
     }
 }
 

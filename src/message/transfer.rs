@@ -172,6 +172,8 @@ impl Transfer {
     }
 
     fn complete(&mut self, outcome: Result<Option<Received>>) {
+        // The caller's next call must not find this one still staging.
+        self.fence = Fence::default();
         if let Some(completion) = self.completion.take() {
             completion.complete(outcome);
         }

@@ -13,7 +13,7 @@ use allhands_algorithms::Algorithm;
 use super::backoff::{Backoff, CALLER_SPIN};
 use super::context::{Context, INTERRUPT_INTERVAL};
 use super::handover::{Handover, Turn};
-use super::worker::Need;
+use super::worker::{Need, Worker};
 use crate::Result;
 use crate::callback::Callback;
 use crate::collective::{Call, Engine, Status, Task};
@@ -29,6 +29,8 @@ const STEPS_PER_CHECK: u32 = 64;
 /// One group's collectives.
 pub(super) struct Collectives {
     context: Arc<Context>,
+    /// The progress thread: the rank's, or one of the group's own.
+    worker: Arc<Worker>,
     /// The engine is gone once the group is closed.
     handover: Handover<Option<Execution>, Started>,
     last_algorithm: AtomicU8,
@@ -49,10 +51,10 @@ struct Started {
 }
 
 impl Collectives {
-    pub fn new(context: Arc<Context>, engine: Engine) -> Self {
+    pub fn new(context: Arc<Context>, engine: Engine, worker: Arc<Worker>) -> Self {
         let execution = Execution { engine, current: None, is_registered: false };
-        let handover = Handover::new(Some(execution), context.runtime.worker.wakeup.clone());
-        Self { context, handover, last_algorithm: u8::MAX.into() }
+        let handover = Handover::new(Some(execution), worker.wakeup.clone());
+        Self { context, worker, handover, last_algorithm: u8::MAX.into() }
     }
 
     /// Runs `call` to its end on this thread.
@@ -124,7 +126,7 @@ impl Collectives {
             return Need::Nothing;
         };
         if may_sleep {
-            *is_registered = *is_registered || self.context.runtime.worker.selector.register(&engine.mesh).is_ok();
+            *is_registered = *is_registered || self.worker.selector.register(&engine.mesh).is_ok();
             engine.mesh.waiting().sleep(Duration::ZERO);
             engine.mesh.waiting().arm();
         }
@@ -142,13 +144,10 @@ impl Collectives {
     }
 
     /// Runs the calls that have been started so far to their ends.
-    pub fn finish_started(&self) -> Result<()> {
-        self.context.check_open()?;
-        self.context.check_not_in_callback("wait for a call")?;
+    pub fn finish_started(&self) {
         if let Some(Some(execution)) = self.await_turn().engine() {
             self.finish_outstanding(execution);
         }
-        Ok(())
     }
 
     /// For a close: finishes the started calls, and takes the engine away for good.
@@ -252,17 +251,26 @@ impl Collectives {
     }
 
     fn complete(&self, Started { call, completion }: Started, outcome: Result<()>) {
-        if let Some(function) = call.reduction.filter(|reduction| reduction.op().is_none()) {
+        let Call { reduction, fence, queued, .. } = call;
+        // The caller's next call must not find this one still staging.
+        drop(fence);
+        if let Some(function) = reduction.filter(|reduction| reduction.op().is_none()) {
             self.context.detached.keep(completion.clone(), Box::new(function));
         }
         self.handover.finish();
-        completion.complete(outcome.map(|()| None));
+        match (queued, outcome) {
+            (Some(queued), Err(error)) => self.context.draining.fail(queued, completion, error),
+            (queued, outcome) => {
+                queued.into_iter().filter(|queued| queued.is_captured).for_each(|queued| queued.reset());
+                completion.complete(outcome.map(|()| None));
+            }
+        }
     }
 
     /// Stops the engine's mesh from waking the progress thread.
     fn deregister(&self, execution: &mut Execution) {
         if std::mem::take(&mut execution.is_registered) {
-            self.context.runtime.worker.selector.deregister(&execution.engine.mesh);
+            self.worker.selector.deregister(&execution.engine.mesh);
             execution.engine.mesh.waiting().disarm();
         }
     }

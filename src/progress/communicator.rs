@@ -18,6 +18,7 @@ use super::context::{Context, INTERRUPT_INTERVAL};
 use super::idle::IdleTimer;
 use super::inspector::Inspector;
 use super::messages::Messages;
+use super::ordering::StreamOrder;
 use super::runtime::{IS_EXITING, Purpose, Runtime};
 use super::worker::{Need, Serve};
 use crate::collective::{Call, Caller, Counters, Engine, Planner};
@@ -35,6 +36,8 @@ pub(crate) struct Communicator {
     pub context: Arc<Context>,
     pub(super) collectives: Collectives,
     pub(super) messages: Messages,
+    /// Set if the group puts its collectives on streams or into graphs.
+    stream_order: Option<StreamOrder>,
     cache_counters: Arc<Counters>,
     idle_timer: IdleTimer,
     /// The result of the first close, locked while that lasts. The lock is re-entrant so that an exit in the middle of
@@ -55,18 +58,24 @@ impl Communicator {
         let Context { reporter, settings, .. } = &*context;
         let (costs, threads) = (runtime.costs.clone(), runtime.pool.threads());
         let planner = Planner::new(&runtime.roster, &group, settings, costs, &runtime.core_shares, threads);
-        let mesh = runtime.mesh(&group, settings, Lane::Collective, planner.staging_bytes()).map_err(|error| {
+        let give_up = |error| {
             reporter.fail(Fault::exhausted(group.rank(), "setting up the group", &error));
             (reporter.report)(Report::Closed);
             Error::system("set up a group", &error)
-        })?;
-        let (caller, engine) = (planner.caller, Engine::new(mesh, planner, settings, reporter.clone()));
+        };
+        let mesh = runtime.mesh(&group, settings, Lane::Collective, planner.staging_bytes()).map_err(give_up)?;
+        let (caller, mut engine) = (planner.caller, Engine::new(mesh, planner, settings, reporter.clone()));
+        let is_ordered = settings.stream_ordered && purpose != Purpose::Internal;
+        let stream_order = is_ordered.then(|| StreamOrder::start(context.clone(), engine.queue(settings)));
+        let stream_order = stream_order.transpose().map_err(give_up)?;
+        let worker = stream_order.as_ref().map_or(&runtime.worker, |order| &order.worker).clone();
         let cache_counters = engine.cache.counters();
         let device_options = device::Options::new(settings, cache_counters.pinned_bytes.clone());
         runtime.add(reporter.clone(), purpose);
         let communicator = Arc::new(Self {
             caller,
-            collectives: Collectives::new(context.clone(), engine),
+            collectives: Collectives::new(context.clone(), engine, worker),
+            stream_order,
             messages: Messages::new(context.clone(), device_options),
             context,
             cache_counters,
@@ -74,11 +83,20 @@ impl Communicator {
             close_result: ReentrantMutex::default(),
         });
         runtime.worker.add(communicator.clone());
+        if let Some(order) = &communicator.stream_order {
+            order.worker.add(Arc::new(OrderedCollectives(communicator.clone())));
+        }
         Ok(communicator)
     }
 
     /// Runs `call` to its end on this thread.
-    pub fn run(&self, call: &Call, timeout: Duration) -> Result<()> {
+    pub fn run(&self, call: &mut Call, timeout: Duration) -> Result<()> {
+        if self.context.purpose == Purpose::Graphs && self.has_formed() {
+            return self.start(call.clone(), timeout).map(drop);
+        }
+        if call.data.is_on_device() {
+            call.set_fence()?;
+        }
         let outcome = if self.context.runtime.is_interrupt_reentrant && !callback::is_running() {
             self.run_for_reentrant_hook(call, timeout)
         } else {
@@ -86,14 +104,31 @@ impl Communicator {
         };
         match outcome {
             Ok(()) => self.note_use(),
-            Err(_) => self.inspect().write_flight_record(),
+            Err(_) => {
+                self.context.draining.mark_told();
+                self.inspect().write_flight_record();
+            }
         }
         outcome
     }
 
-    /// Queues `call`. Its buffers must be left alone until the completion is done.
-    pub fn start(&self, call: Call, timeout: Duration) -> Result<Arc<Completion>> {
-        let completion = self.prepare(1, timeout)?;
+    /// Starts `call`. Its buffers must be left alone until the completion is done.
+    pub fn start(&self, mut call: Call, timeout: Duration) -> Result<Arc<Completion>> {
+        self.prepare()?;
+        if let Some(order) = &self.stream_order {
+            if self.context.purpose == Purpose::Graphs {
+                return self.check().and_then(|()| order.capture(&call, timeout));
+            }
+            if call.data.is_on_device()
+                && let Some(completion) = order.try_queue(&call, timeout, &self.collectives)?
+            {
+                return Ok(completion);
+            }
+        }
+        if call.data.is_on_device() {
+            call.set_fence()?;
+        }
+        let completion = Arc::new(Completion::new(1, timeout));
         self.collectives.start(call, completion.clone())?;
         Ok(completion)
     }
@@ -107,7 +142,8 @@ impl Communicator {
         will_wait: bool,
     ) -> Result<Arc<Completion>> {
         self.context.check_not_in_callback("send or receive")?;
-        let completion = self.prepare(N, timeout)?;
+        self.prepare()?;
+        let completion = Arc::new(Completion::new(N, timeout));
         self.messages.post(transfers, &completion, will_wait)?;
         Ok(completion)
     }
@@ -140,13 +176,32 @@ impl Communicator {
 
     /// Waits for the collectives that have been started so far.
     pub fn finish_started(&self) -> Result<()> {
-        self.collectives.finish_started()
+        self.context.check_open()?;
+        self.context.check_not_in_callback("wait for a call")?;
+        self.await_ordered_calls();
+        self.collectives.finish_started();
+        Ok(())
     }
 
     /// The result of a started call that is done.
     #[inline]
     pub fn result(&self, completion: &Completion) -> Result<Received> {
-        completion.result().inspect_err(|error| self.inspect().record_error(error))
+        completion.result().inspect_err(|error| self.tell(error))
+    }
+
+    /// See [`Group::check`](crate::Group::check).
+    pub fn check(&self) -> Result<()> {
+        self.context.check_process()?;
+        let fault = || Some(self.context.reporter.names.explain("check", &self.context.membership().fault()?));
+        match self.context.draining.error().or_else(fault) {
+            Some(error) => Err(error).inspect_err(|error| self.tell(error)),
+            None => self.context.check_open(),
+        }
+    }
+
+    /// Whether any collective has been started, or replayed, and has not ended.
+    pub fn has_started_calls(&self) -> bool {
+        self.collectives.has_started_calls()
     }
 
     /// Keeps the buffers of a call that nobody will wait for until it has ended.
@@ -176,12 +231,35 @@ impl Communicator {
         }
     }
 
-    /// What every call that ends in a completion of this many `parts` does first.
-    fn prepare(&self, parts: usize, timeout: Duration) -> Result<Arc<Completion>> {
+    /// Call this before the program is given the `error` of a started call.
+    #[cold]
+    fn tell(&self, error: &Error) {
+        self.context.draining.mark_told();
+        self.inspect().record_error(error);
+    }
+
+    /// Leaves the started collectives to the group's own thread, if it has one, and waits for them. A thread that ran
+    /// them itself would hold their streams up whenever its interrupt hook blocked.
+    fn await_ordered_calls(&self) {
+        let (began, mut last_poll) = (Instant::now(), None);
+        while self.stream_order.is_some() && self.collectives.has_started_calls() {
+            thread::sleep(closing::poll_interval(began.elapsed()));
+            self.context.poll_interrupt_sparingly(&mut last_poll);
+        }
+    }
+
+    /// What every call that ends in a completion does first.
+    fn prepare(&self) -> Result<()> {
         self.context.check_process()?;
         self.context.detached.drop_ended();
         self.note_use();
-        Ok(Arc::new(Completion::new(parts, timeout)))
+        Ok(())
+    }
+
+    /// Whether the barrier in which the group forms has begun.
+    #[cold]
+    fn has_formed(&self) -> bool {
+        self.context.membership().journal().begun() > 0
     }
 
     #[inline]
@@ -211,7 +289,8 @@ impl Communicator {
 
 impl Serve for Communicator {
     fn serve(&self, may_sleep: bool) -> Need {
-        let need = self.collectives.serve(may_sleep).min(self.messages.serve(may_sleep));
+        let collectives = if self.stream_order.is_none() { self.collectives.serve(may_sleep) } else { Need::Nothing };
+        let need = collectives.min(self.messages.serve(may_sleep));
         if need == Need::Now {
             self.note_use();
         }
@@ -220,6 +299,20 @@ impl Serve for Communicator {
         }
         self.inspect().record_fault();
         need.min(self.idle_timer.poll(|| self.collectives.trim() & self.messages.trim()))
+    }
+}
+
+/// The part of a group that its own thread serves.
+struct OrderedCollectives(Arc<Communicator>);
+
+impl Serve for OrderedCollectives {
+    fn serve(&self, may_sleep: bool) -> Need {
+        let Communicator { stream_order, collectives, .. } = &*self.0;
+        let need = stream_order.as_ref().map_or(Need::Nothing, |order| order.serve(may_sleep, collectives));
+        if need == Need::Now {
+            self.0.note_use();
+        }
+        need
     }
 }
 
@@ -237,7 +330,9 @@ impl Communicator {
         if self.context.is_closed.swap(true, SeqCst) {
             return result.get().filter(|_| has_waited).cloned().unwrap_or(Ok(()));
         }
-        let outcome = self.say_goodbye(timeout).inspect_err(|error| self.inspect().record_error(error));
+        let outcome = self.say_goodbye(timeout);
+        let outcome = self.context.draining.untold_error().map_or(outcome, Err);
+        let outcome = outcome.inspect_err(|error| self.inspect().record_error(error));
         self.context.runtime.worker.remove(self);
         self.context.runtime.remove(self.context.membership());
         result.get_or_init(|| outcome.clone());
@@ -260,7 +355,10 @@ impl Communicator {
 
     fn say_goodbye(&self, timeout: Duration) -> Result<()> {
         self.messages.begin_closing();
-        let Some(mut engine) = self.collectives.take_engine() else { return Ok(()) };
+        self.await_ordered_calls();
+        let engine = self.collectives.take_engine();
+        self.stream_order.iter().for_each(StreamOrder::stop);
+        let Some(mut engine) = engine else { return Ok(()) };
         let (began, mut last_poll) = (Instant::now(), None);
         let mut sleep = |limit| {
             thread::sleep(self.serve_if_in_callback(limit));

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use allhands_transport::{Fault, Membership, fork};
 
 use super::detached::Detached;
+use super::draining::Draining;
 use super::failure::FirstError;
 use super::runtime::{Purpose, Runtime};
 use crate::callback::Source;
@@ -25,10 +26,11 @@ pub(crate) struct Context {
     pub reporter: Reporter,
     pub runtime: Arc<Runtime>,
     pub settings: Settings,
-    purpose: Purpose,
+    pub(super) purpose: Purpose,
     pub(super) meter: Arc<Meter>,
     pub(super) first_error: FirstError,
     pub(super) detached: Detached,
+    pub(super) draining: Draining,
     /// Set when a close begins.
     pub(super) is_closed: AtomicBool,
     fork_generation: u64,
@@ -37,7 +39,7 @@ pub(crate) struct Context {
 impl Context {
     pub(super) fn new(runtime: &Arc<Runtime>, group: Arc<Membership>, settings: Settings, purpose: Purpose) -> Self {
         let names = Names { roster: runtime.roster.clone(), membership: group.clone(), group: settings.name.clone() };
-        let backlog = runtime.backlog.as_ref().filter(|_| purpose == Purpose::User);
+        let backlog = runtime.backlog.as_ref().filter(|_| purpose != Purpose::Internal);
         let track = backlog.map(|backlog| Track::new(backlog, names.clone()));
         let (meter, endpoint) = (Meter::new(group.clone(), settings.timing, track), runtime.endpoint.clone());
         Self {
@@ -48,6 +50,7 @@ impl Context {
             meter: Arc::new(meter),
             first_error: FirstError::default(),
             detached: Detached::default(),
+            draining: Draining::default(),
             is_closed: false.into(),
             fork_generation: fork::generation(),
         }
@@ -153,7 +156,7 @@ impl Context {
     /// Keeps the first error that a call has met, and marks it on the timeline.
     #[cold]
     pub(super) fn note_error(&self, error: &Error) {
-        if self.purpose == Purpose::User && error.is_recoverable() {
+        if self.purpose != Purpose::Internal && error.is_recoverable() {
             self.runtime.has_met_recoverable_error.store(true, SeqCst);
         }
         if self.first_error.offer(error) {

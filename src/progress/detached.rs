@@ -33,3 +33,10 @@ impl Detached {
         }
     }
 }
+
+/// A queued call that has failed may outlast its group, and its stream still writes its buffers.
+impl Drop for Detached {
+    fn drop(&mut self) {
+        self.0.get_mut().extract_if(.., |kept| !kept.until.is_done()).for_each(std::mem::forget);
+    }
+}

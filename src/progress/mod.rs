@@ -8,6 +8,7 @@
 //! | `communicator` | One group's entry points: run, start, post, wait and close. |
 //! | `collectives`, `messages` | Step the engine and the matcher, on a caller's thread or the progress thread. |
 //! | `handover` | Passes the engine between those threads. |
+//! | `ordering`, `replays`, `draining` | Collectives in streams and graphs: their own thread, and their failure. |
 //! | `closing`, `exit` | What a close waits for, and the close at the process's exit. |
 //! | `inspector` | The counters and the flight record. |
 //! | `context`, `failure`, `detached`, `idle` | What a group's collectives and messages share. |
@@ -19,12 +20,15 @@ mod collectives;
 mod communicator;
 mod context;
 mod detached;
+mod draining;
 mod exit;
 mod failure;
 mod handover;
 mod idle;
 mod inspector;
 mod messages;
+mod ordering;
+mod replays;
 mod runtime;
 #[cfg(test)]
 mod tests;

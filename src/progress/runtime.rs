@@ -40,6 +40,9 @@ pub(crate) struct Hooks {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Purpose {
     User,
+    /// A user's too, but its collectives are only captured in graphs, and run when those are replayed.
+    #[cfg_attr(not(feature = "cuda-unversioned"), allow(dead_code))]
+    Graphs,
     /// It carries the timeline. It is not on the timeline itself, and it is closed after the last user's group.
     Internal,
 }
@@ -61,7 +64,7 @@ pub(crate) struct Runtime {
     pub backlog: Option<Arc<Backlog>>,
     /// Set once a call on any of the user's groups has met a recoverable error. It outlasts that group's close.
     pub(super) has_met_recoverable_error: AtomicBool,
-    pub(super) worker: Worker,
+    pub(super) worker: Arc<Worker>,
     groups: Mutex<OpenGroups>,
 }
 
@@ -86,7 +89,7 @@ impl Runtime {
         let failed = |error| Error::system("start the endpoint", &error);
         let core_shares = Vec::from_iter(roster.cores().into_iter().map(Cores::share));
         let crowded = core_shares[rank] == 0;
-        let worker = Worker::start(crowded).map_err(failed)?;
+        let worker = Arc::new(Worker::start("allhands-work", crowded).map_err(failed)?);
         let (endpoint, world) =
             Endpoint::start(roster.clone(), rank, connector, settings.silence_timeout, waker(&worker))
                 .map_err(failed)?;
@@ -121,7 +124,7 @@ impl Runtime {
     /// The user's groups that have yet to finish closing.
     pub fn users_groups(&self) -> Vec<Reporter> {
         let groups = self.groups.lock();
-        groups.all.iter().filter(|(_, purpose)| *purpose == Purpose::User).map(|(group, _)| group.clone()).collect()
+        groups.all.iter().filter(|(_, purpose)| *purpose != Purpose::Internal).map(|(group, _)| group.clone()).collect()
     }
 
     /// Whether any of the user's groups has failed in a way that [is recoverable](Error::is_recoverable): one that is

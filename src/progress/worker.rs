@@ -52,14 +52,14 @@ struct Shared {
 
 impl Worker {
     /// Starts the thread. See [`Backoff::new`] for `crowded`.
-    pub fn start(crowded: bool) -> io::Result<Self> {
+    pub fn start(name: &str, crowded: bool) -> io::Result<Self> {
         let (selector, handle) = Selector::new()?;
         let (handle, shared) = (Arc::new(handle), Arc::<Shared>::default());
         // The wakeup may outlive the thread, since the endpoint has it too. It must not keep the selector's files open.
         let weak_handle = Arc::downgrade(&handle);
         let wakeup = Arc::new(Wakeup::new(move || weak_handle.upgrade().iter().for_each(|handle| handle.wake())));
         let (served, armed) = (shared.clone(), wakeup.clone());
-        let thread = spawn_thread("allhands-work", move || served.run(selector, &armed, crowded))?;
+        let thread = spawn_thread(name, move || served.run(selector, &armed, crowded))?;
         Ok(Self { selector: handle, wakeup, shared, thread: Mutex::new(Some(thread)) })
     }
 
@@ -71,7 +71,7 @@ impl Worker {
         self.change_groups(|groups| groups.retain(|served| !std::ptr::addr_eq(&**served, group)));
     }
 
-    /// Ends the thread, and waits for it unless this is that thread.
+    /// Ends the thread, and waits for it unless this is that thread. It then lets go of its groups.
     pub fn stop(&self) {
         self.shared.is_stopping.store(true, SeqCst);
         self.selector.wake();
@@ -80,6 +80,7 @@ impl Worker {
             // A panic there has been printed already, and must not spread to a `Drop`.
             let _ = thread.join();
         }
+        let _groups = std::mem::take(&mut *self.shared.groups.lock());
     }
 
     fn change_groups(&self, change: impl FnOnce(&mut Vec<Arc<dyn Serve>>)) {

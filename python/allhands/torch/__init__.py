@@ -7,11 +7,12 @@ from allhands.torch._default import init_process_group
 from allhands.torch._deferring import defer_ddp_all_reduce
 from allhands.torch._errors import Error
 from allhands.torch._joining import process_group
-from allhands.torch._member import group_of
+from allhands.torch._member import check, group_of
 from allhands.torch._shared import share_ddp_buckets, share_fsdp_buffers, shared_tensor
 
 __all__ = [
     "Error",
+    "check",
     "defer_ddp_all_reduce",
     "group_of",
     "init_process_group",

@@ -1,11 +1,12 @@
 """The steps that all collectives share: blocking or starting, keeping order, and making the `Work`."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from allhands._native import Calls, Group, Memory
@@ -13,6 +14,7 @@ from allhands.torch import _sparse
 from allhands.torch._completer import Call
 from allhands.torch._errors import Error
 from allhands.torch._member import Member
+from allhands.torch._queued import QueuedWork
 from allhands.torch._reductions import reduce_locally
 from allhands.torch._tensors import (
     Copies,
@@ -20,6 +22,8 @@ from allhands.torch._tensors import (
     Tensors,
     await_devices,
     checked_parts,
+    copy_back,
+    cuda_device,
     dense_copy,
     memory,
     overlap,
@@ -29,7 +33,9 @@ from allhands.torch._tensors import (
 from allhands.torch._work import FINISHED, Label, Work
 
 Step = Callable[[Calls[Any, Any]], Any]
-"""Makes one of the library's calls, on a group's blocking calls or on its starting ones."""
+"""Makes one of the library's calls, on a group's blocking calls or on its starting ones.
+
+It takes its tensors' `memory` only then, since that names the stream."""
 
 _NO_TIME = timedelta(0)
 
@@ -46,11 +52,14 @@ class Calling(Member):
         elif pending.calls:
             # The library would finish them first anyway.
             pending.settle()
-        return Label(self._group_for(opts), name, self._call_count, self._record(name, inputs))
+        record, device = self._record(name, inputs), cuda_device(inputs, outputs)
+        return Label(self._group_for(opts), name, self._call_count, record, device)
 
     def _make(self, label: Label, opts: Any, outputs: Tensors, copies: Copies, *steps: Step) -> Work:
         """Makes the library's calls, blocking or not as `opts` asks, and then the `copies` back."""
         is_started = opts.asyncOp
+        if label.device is not None and (self._streams.is_ordered or torch.cuda.is_current_stream_capturing()):
+            return self._queue(label, label.device, is_started, outputs, copies, steps)
         # A signal handler's calls must not come between the parts of a blocking call. So one with parts is started too.
         if not (is_started or copies) and len(steps) == 1:
             steps[0](label.group)
@@ -58,7 +67,33 @@ class Calling(Member):
                 Work(label, [], outputs, []).wait()
             return FINISHED
         start = self._start if label.group is self.group else label.group.start
-        calls, pending, is_ordered = [step(start) for step in steps], self._pending, self._is_ordered
+        return self._follow(label, is_started, outputs, copies, [step(start) for step in steps])
+
+    def _queue(
+        self, label: Label, device: int, is_started: bool, outputs: Tensors, copies: Copies, steps: Sequence[Step]
+    ) -> Work:
+        """As `_make`, in the order of a stream. If the library has to stage a call, it is waited for as any other."""
+        is_capturing = torch.cuda.is_current_stream_capturing()
+        start = (self._streams.for_graphs(label.group.timeout) if is_capturing else label.group).start
+        # The library keeps its calls in order on any streams, but knows nothing of the copies.
+        stream = self._streams.choose(device, is_beside=is_started and not (copies or is_capturing))
+        with torch.cuda.stream(stream):
+            calls = [step(start) for step in steps]
+        if not all(call._is_queued for call in calls):
+            return self._follow(label, is_started, outputs, copies, calls)
+        if copies:
+            copy_back(copies)
+        if label.record is not None:
+            Work(label, [], outputs, []).wait()
+        if is_started:
+            return self._hand_out(QueuedWork(label._replace(record=None), calls, outputs, stream))
+        for call in calls:
+            call._drop_buffers()
+        return FINISHED
+
+    def _follow(self, label: Label, is_started: bool, outputs: Tensors, copies: Copies, calls: Sequence[Call]) -> Work:
+        """The `Work` of the library's started `calls`, which is waited for unless the program started it too."""
+        pending, is_ordered = self._pending, self._is_ordered
         work = Work(label, calls, outputs, copies, pending=pending, is_ordered=is_ordered, will_wait=not is_started)
         if is_started:
             return self._hand_out(work)

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from datetime import timedelta
-from operator import methodcaller
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -81,7 +81,7 @@ class Collectives(Calling):
                 self._pending.await_writes(tensor)
             dense = readable([reduce_locally(tensors, op)], factor, self._pending.await_writes)
             _add_copies(copies, dense * len(tensors), tensors)
-        return self._make(label, opts, tensors, copies, lambda calls: calls.all_reduce(memory(dense), op))
+        return self._make(label, opts, tensors, copies, partial(_all_reduce, dense, op))
 
     allreduce_sparse = allreduce
 
@@ -92,7 +92,7 @@ class Collectives(Calling):
         copies: Copies = []
         dense = writable(tensors, copies, is_read=True, factor=factor, before_copy=self._pending.await_writes)
         parts = checked_parts("all_reduce", dense, dense, op)
-        steps = [methodcaller("all_reduce", memory(dense[part]), op) for part in parts]
+        steps = [partial(_all_reduce, dense[part], op) for part in parts]
         return self._make(label, opts, tensors, copies, *steps)
 
     @overloaded(BroadcastOptions, (1,), ("root",))
@@ -244,7 +244,7 @@ class Collectives(Calling):
         gathered = own.new_empty(sum(counts))
         _add_copies(copies, gathered.split(counts) * len(inputs), everything)
         return self._make(
-            label, opts, everything, copies, methodcaller("all_gather", memory([own]), memory([gathered]))
+            label, opts, everything, copies, lambda calls: calls.all_gather(memory([own]), memory([gathered]))
         )
 
     def _counts(self, name: str, tensors: Tensors) -> list[int]:
@@ -271,6 +271,10 @@ class Collectives(Calling):
         if len(rows) != self._size or sum(rows) != length or min(rows) < 0:
             raise refusal(f"all_to_all: {length} rows do not split into {list(rows)} for {self._size} ranks")
         return [int(count) * tensor.shape[1:].numel() for count in rows]
+
+
+def _all_reduce(tensors: Tensors, op: str, calls: Calls[Any, Any]) -> Any:
+    return calls.all_reduce(memory(tensors), op)
 
 
 def _add_copies(copies: Copies, results: Tensors, outputs: Tensors) -> None:

@@ -10,6 +10,7 @@ import os
 import signal
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -35,11 +36,19 @@ class Polled(Protocol):
     def is_completed(self) -> bool: ...
 
 
+class Queueing(Protocol):
+    """Has calls on CUDA streams."""
+
+    def is_busy(self) -> bool: ...
+    def abort(self, reason: str) -> None: ...
+
+
 class Completer:
     def __init__(self) -> None:
         self._completions = _native.Completions()
         self._tokens = itertools.count(_STOP + 1)
         self._watched: dict[int, tuple[_native.Group, Callable[[], None]]] = {}
+        self._queueing: weakref.WeakSet[Queueing] = weakref.WeakSet()
         self._lock = threading.RLock()
         self._threads: list[threading.Thread] = []
         self._listening = 0
@@ -53,14 +62,18 @@ class Completer:
             return finish()
         token = next(self._tokens)
         self._watched[token] = group, finish
-        if not self._threads:
-            self._ensure_listener()
-        if _is_ctrl_c_an_exception():
-            _native.watch_ctrl_c()
+        self._listen()
         if call is None:
             self._completions.put(token)
         else:
             call._notify(self._completions, token)
+
+    def abort_on_ctrl_c(self, queueing: Queueing) -> None:
+        """A thread that waits for a device cannot be interrupted while the device waits for a call."""
+        if not self._is_stopping.is_set():
+            with self._lock:
+                self._queueing.add(queueing)
+            self._listen()
 
     def start_polling(self, work: Polled) -> None:
         """Has `work` asked now and then whether it is completed. That is cheaper than `watch` if the program waits."""
@@ -100,6 +113,12 @@ class Completer:
         for work in self._polled.copy():
             work.is_completed()
 
+    def _listen(self) -> None:
+        if not self._threads:
+            self._ensure_listener()
+        if _is_ctrl_c_an_exception():
+            _native.watch_ctrl_c()
+
     def _ensure_listener(self) -> None:
         with self._lock:
             if self._listening == 0:
@@ -123,10 +142,15 @@ class Completer:
     def _interrupt(self) -> None:
         """Fails the calls that Ctrl-C found unfinished, since it cannot interrupt a future's `wait` by itself."""
         tokens = list(self._watched)
+        with self._lock:
+            busy = [queueing for queueing in self._queueing if queueing.is_busy()]
         time.sleep(_CTRL_C_GRACE_SECONDS)
         for token in tokens:
             if (entry := self._watched.get(token)) and _is_ctrl_c_an_exception():
                 entry[0].abort("it was interrupted")
+        for queueing in busy:
+            if queueing.is_busy() and _is_ctrl_c_an_exception():
+                queueing.abort("it was interrupted")
 
 
 def _start_thread(target: Callable[[], None], name: str) -> threading.Thread:

@@ -7,7 +7,7 @@ import os
 import time
 import warnings
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any, Self
 
@@ -23,6 +23,7 @@ from allhands.torch._completer import Call
 from allhands.torch._errors import Error, refusal
 from allhands.torch._own_messages import OwnMessages
 from allhands.torch._pending import Pending
+from allhands.torch._streams import Streams
 from allhands.torch._work import Work, as_timedelta, clear_tracebacks
 
 _FAILING_PATIENCE_SECONDS = 1.0
@@ -63,7 +64,8 @@ class Member:
         self._rank, self._size = group.rank, group.size
         self._is_ordered = bool(origin.options.ordered_callbacks)
         self._call_count = 0
-        self._pending = Pending()
+        self._streams = Streams(group)
+        self._pending = Pending(self._streams.join)
         self._sends: deque[Call] = deque()
         self._own_messages = OwnMessages(group.rank)
         name = origin.backend_name
@@ -84,13 +86,14 @@ class Member:
     _set_default_timeout = set_timeout
 
     def get_error(self) -> Any:
-        error = json.loads(self.group.flight_record())["error"]
+        errors = (json.loads(group.flight_record())["error"] for group in self._streams.groups())
+        error = next(filter(None, errors), None)
         kinds = c10d.ErrorType
         return kinds.SUCCESS if error is None else kinds.TIMEOUT if error["kind"] == "Timeout" else kinds.COMM_ERROR
 
     def abort(self) -> None:
         """The group stays open until this is dropped, so that `new_group` can share its endpoint on all ranks."""
-        self.group.abort("its program called abort")
+        self._streams.abort("its program called abort")
         self._own_messages.fail_all(Error(f"rank {self._rank} aborted the group", "aborted", [self._rank]))
 
     def shutdown(self) -> None:
@@ -99,15 +102,16 @@ class Member:
         self._own_messages.fail_all(Error(f"rank {self._rank} has closed this group", "closed"))
         # In a `finally`, waiting for peers that may never come would hold back the exception.
         if _exit.is_failing() and not self._do_calls_end_within(_FAILING_PATIENCE_SECONDS):
-            self.group.abort("it raised an exception with calls unfinished")
+            self._streams.abort("it raised an exception with calls unfinished")
             # Closing could only report the abort.
-            with contextlib.suppress(Error):
-                self.group.close()
+            for group in self._streams.groups():
+                with contextlib.suppress(Error):
+                    group.close()
         # An exception would leave torch's list of groups half cleared, and the program unable to initialise again.
-        try:
+        with _warning_of_errors():
+            self._streams.close_graphs(finishes_replays=not _exit.is_failing())
+        with _warning_of_errors():
             self.group.close()
-        except Error as error:
-            warnings.warn(str(error), RuntimeWarning, stacklevel=1)
 
     def perform_nocolor_split(self, device: torch.device) -> None:
         """Torch calls this on the ranks outside a new group, which have nothing to do."""
@@ -127,6 +131,7 @@ class Member:
 
     def _wait_for_pending_works(self) -> None:
         self._pending.settle()
+        self._streams.synchronize()
 
     def _split_off(self, store: dist.Store, ranks: Sequence[int], name: str, timeout: timedelta) -> Self:
         """The group of these ranks of this one, among which this rank is."""
@@ -143,7 +148,8 @@ class Member:
 
     def _do_calls_end_within(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
-        while not (all(send.is_done() for send in list(self._sends)) and self._pending.have_ended()):
+        sends, pending, streams = self._sends, self._pending, self._streams
+        while not (all(send.is_done() for send in list(sends)) and pending.have_ended()) or streams.is_busy():
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.01)
@@ -163,6 +169,15 @@ class Member:
         if not 0 <= rank < self._size:
             raise refusal(f"rank {rank} is outside a group of {self._size} ranks")
         return rank
+
+
+@contextlib.contextmanager
+def _warning_of_errors() -> Iterator[None]:
+    """Torch's own are among them, since a device that is waited for may have failed."""
+    try:
+        yield
+    except RuntimeError as error:
+        warnings.warn(str(error), RuntimeWarning, stacklevel=1)
 
 
 def subgroup(parent: Group, ranks: Sequence[int], name: str | None, seconds: float) -> Group:
@@ -189,7 +204,22 @@ def group_of(process_group: dist.ProcessGroup | None = None) -> Group:
 
     It stays torch's to close.
     """
+    return _our_member(process_group).group
+
+
+def check(process_group: dist.ProcessGroup | None = None) -> None:
+    """Waits for the devices on which `process_group` has queued or captured calls, and raises its error if it has one.
+
+    A call that fails on a stream leaves its output unspecified, so this comes before such outputs are saved or served.
+    """
+    streams = _our_member(process_group)._streams
+    streams.synchronize()
+    for group in streams.groups():
+        group.check()
+
+
+def _our_member(process_group: dist.ProcessGroup | None) -> Member:
     member = member_of(process_group or dist.distributed_c10d._get_default_group())
     if member is None:
         raise ValueError("this rank is not in the process group, or the group does not use allhands")
-    return member.group
+    return member

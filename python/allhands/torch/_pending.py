@@ -10,7 +10,7 @@ import itertools
 import operator
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from torch import Tensor
@@ -36,8 +36,10 @@ class Started(Protocol):
 class Pending:
     """The started collectives whose outputs may not be written yet, oldest first. They are numbered from 0."""
 
-    def __init__(self) -> None:
+    def __init__(self, await_queued: Callable[[Tensor], None]) -> None:
+        """The calls that are queued on streams are not among these, and `await_queued` orders a copy behind them."""
         self.calls: deque[Started] = deque()
+        self._await_queued = await_queued
         # A signal handler may come back in.
         self._lock = threading.RLock()
         self._count = 0
@@ -75,6 +77,7 @@ class Pending:
 
     def await_writes(self, tensor: Tensor) -> None:
         """Waits for the calls that write the memory of `tensor`, which is about to be copied."""
+        self._await_queued(tensor)
         if self.calls:
             with self._lock:
                 self._index_writers()

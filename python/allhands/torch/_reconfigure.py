@@ -101,7 +101,8 @@ class Reconfigurable(ProcessGroup):
     def _leave(self) -> None:
         """Closes the group. It aborts only if calls are unfinished, since that fails a slower rank's last call too."""
         if not self._do_calls_end_within(0):
-            self.group.abort("it is being reconfigured")
+            self._streams.abort("it is being reconfigured")
         self._own_messages.fail_all(Error(f"rank {self._rank} has reconfigured the group", "aborted", [self._rank]))
-        with contextlib.suppress(Error):
-            self.group.with_timeout(_CLOSING_SECONDS).close()
+        for group in self._streams.groups():
+            with contextlib.suppress(Error):
+                group.with_timeout(_CLOSING_SECONDS).close()

@@ -130,6 +130,15 @@ def memory(tensors: Tensors, blocks: int = 1) -> Memory:
     return Memory(regions, element, (device, torch._C._cuda_getCurrentRawStream(device)), owner)
 
 
+def cuda_device(inputs: Tensors, outputs: Tensors) -> int | None:
+    """The CUDA device that all of a call's tensors are on, if there is one."""
+    tensors = inputs or outputs
+    if not (tensors and tensors[0].is_cuda):
+        return None
+    device = tensors[0].get_device()
+    return device if all(tensor.get_device() == device for tensor in (*inputs, *outputs)) else None
+
+
 def span(tensor: Tensor) -> Span:
     if _has_own_dispatch(tensor):
         # Its memory could be anywhere.

@@ -43,6 +43,8 @@ class Label(NamedTuple):
     number: int
     record: Any
     """The profiler's record, if it is on."""
+    device: int | None = None
+    """The CUDA device of a collective's tensors, if they are all on one."""
 
 
 class Work(dist.Work):
@@ -123,9 +125,7 @@ class Work(dist.Work):
             raise
         if self._record_end is not None:
             self._record_end.wait()
-        if self.after_wait is not None:
-            after_wait, self.after_wait = self.after_wait, None
-            after_wait()
+        self._run_after_wait()
         if self._error is not None:
             raise copy.copy(self._error)
         return True
@@ -224,6 +224,11 @@ class Work(dist.Work):
             result_future.set_result(self._result_code())
         if self._record_trigger is not None:
             self._watch()
+
+    def _run_after_wait(self) -> None:
+        if self.after_wait is not None:
+            after_wait, self.after_wait = self.after_wait, None
+            after_wait()
 
     def _settle(self) -> None:
         """Waits until the outputs are written. An error is kept for `wait`."""

@@ -2,10 +2,12 @@
 
 mod host;
 mod interface;
+mod queued;
 mod staged;
 
 use self::host::HostRunner;
 pub(super) use self::interface::{LocalWait, Runner};
+use self::queued::QueuedRunner;
 use self::staged::StagedRunner;
 use super::call::Call;
 use crate::device;
@@ -14,22 +16,29 @@ use crate::device;
 pub(super) struct Runners {
     host: HostRunner,
     staged: Box<dyn Runner>,
+    queued: Box<dyn Runner>,
 }
 
 impl Runners {
     pub fn new(device_options: device::Options, rank: usize) -> Self {
-        Self { host: HostRunner::new(), staged: Box::new(StagedRunner::new(device_options, rank)) }
+        let staged = Box::new(StagedRunner::new(device_options, rank));
+        Self { host: HostRunner::new(), staged, queued: Box::new(QueuedRunner::new()) }
     }
 
     /// Passes the runner of `call` to `action`. Each arm has its own copy of `action`, so that the compiler can inline
     /// the host's runner into the path of a small call.
     #[inline(always)]
     pub fn with<T>(&mut self, call: &Call, action: impl FnOnce(&mut dyn Runner) -> T) -> T {
-        if call.data.is_on_device() { action(&mut *self.staged) } else { action(&mut self.host) }
+        if call.data.is_on_device() {
+            action(if call.queued.is_some() { &mut *self.queued } else { &mut *self.staged })
+        } else {
+            action(&mut self.host)
+        }
     }
 
     pub fn trim(&mut self) {
         self.host.trim();
         self.staged.trim();
+        self.queued.trim();
     }
 }

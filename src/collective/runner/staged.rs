@@ -27,8 +27,9 @@ impl Runner for StagedRunner {
         let (job, mut buffers) = (entry.job(call), entry.lock());
         self.executor.reset(job, stamp);
         let scratch = buffers.scratch_buffer(job.program.scratch_bytes())?;
-        let layout = Layout::new(job, &self.options, mesh)?;
-        buffers.pin_buffers(&layout, &self.options, mesh)?;
+        let shared = mesh.lending().windows();
+        let layout = Layout::new(job, &self.options, shared.is_some())?;
+        buffers.pin_buffers(&layout, &self.options, shared)?;
         self.memory.begin(job, &layout, [buffers.input_buffer(), buffers.output_buffer()], scratch)?;
         Ok(Some(buffers))
     }

@@ -1,21 +1,26 @@
 //! A stand-in for the CUDA driver, with four devices, of which 0 and 1 are peers, and so are 2 and 3.
 //!
 //! It is as unhelpful as the real one may be. Work on a stream runs only while that stream is queried or waited for,
-//! the processor cannot read a device's addresses, and freeing memory that a queued copy uses aborts the process.
+//! unless it ends in a signal to the host. The processor cannot read a device's addresses, and freeing memory that a
+//! queued copy uses aborts the process.
 //!
 //! The functions have the names, arguments and contracts of NVIDIA's driver API. Those named `stand_in_*` are for
 //! tests.
 
 #![allow(missing_docs, non_snake_case, clippy::missing_safety_doc)]
 
+mod graphs;
 mod machine;
+mod memory;
 
 use std::cell::{Cell, RefCell};
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_void};
 
+use self::graphs::UserObject;
 use self::machine::{DEVICES, Fault, Machine, Outcome, Status, Work, machine};
 
 const RELAXED_CAPTURE: u32 = 2;
+const DEVICE_MAP: u32 = 2;
 const HIGHEST_PRIORITY: i32 = -5;
 
 thread_local! {
@@ -27,19 +32,12 @@ thread_local! {
 macro_rules! driver {
     (|$machine:ident| $(fn $name:ident($($argument:ident: $type:ty),*) $body:block)*) => {$(
         #[unsafe(no_mangle)]
-        #[allow(unused_variables, unused_unsafe, clippy::redundant_closure_call)]
+        #[allow(unused_variables, unused_unsafe)]
         pub unsafe extern "C" fn $name($($argument: $type),*) -> u32 {
-            let mut outcome = machine().admit(stringify!($name), device().ok());
-            while outcome.is_ok() {
+            until_unblocked(|machine| machine.admit(stringify!($name), device().ok()))
                 // SAFETY: the pointers are as the driver API requires.
-                outcome = (|$machine: &mut Machine| -> Outcome { unsafe { $body } Ok(()) })(&mut machine());
-                if outcome != Err(Status::Blocked) {
-                    break;
-                }
-                std::thread::sleep(std::time::Duration::from_micros(200));
-                outcome = Ok(());
-            }
-            outcome.map_or_else(|status| status as u32, |()| 0)
+                .and_then(|()| until_unblocked(|$machine| { unsafe { $body } Ok(()) }))
+                .map_or_else(|status| status as u32, |()| 0)
         }
     )*};
 }
@@ -114,26 +112,29 @@ driver! { |machine|
         machine.finish(end)?;
     }
     fn cuStreamWaitEvent(stream: usize, event: usize, flags: u32) {
-        let point = machine.event(event)?.1;
-        machine.queue(stream, device()?, Work::Follow(point))?;
+        match machine.graphs.events.get(&event).cloned() {
+            Some(branch) => machine.join_capture(stream, device()?, branch)?,
+            None => machine.queue(stream, device()?, Work::Follow(machine.event(event)?.1))?,
+        }
     }
     fn cuStreamWaitValue32_v2(stream: usize, address: usize, value: u32, flags: u32) {
-        machine.queue(stream, device()?, Work::AwaitValue { address, value })?;
+        machine.queue(stream, device()?, Work::AwaitValue { address: machine.flag(address)?, value })?;
     }
-    fn cuStreamBeginCapture_v2(stream: usize, mode: u32) { machine.stream(stream, device()?)?.capture = Some(Ok(())); }
-    fn cuStreamIsCapturing(stream: usize, status: *mut u32) {
-        *status = machine.stream(stream, device()?)?.capture.is_some().into();
-    }
-    fn cuStreamEndCapture(stream: usize, graph: *mut usize) {
-        *graph = 0;
-        machine.stream(stream, device()?)?.capture.take().ok_or(Status::InvalidValue)??;
+    fn cuStreamWriteValue32_v2(stream: usize, address: usize, value: u32, flags: u32) {
+        machine.queue(stream, device()?, Work::WriteValue { address: machine.flag(address)?, value })?;
     }
     fn cuEventCreate(event: *mut usize, flags: u32) { *event = machine.add_event(device()?); }
     fn cuEventDestroy_v2(event: usize) { machine.events.remove(&event).ok_or(Status::InvalidHandle)?; }
     fn cuEventRecord(event: usize, stream: usize) {
-        let (owner, end) = (device()?, machine.end(stream, device()?)?);
+        let owner = device()?;
         require(machine.event(event)?.0 == owner, Status::InvalidHandle)?;
-        machine.events.insert(event, (owner, end));
+        if let Some(branch) = machine.stream(stream, owner)?.capture.clone() {
+            machine.graphs.events.insert(event, branch);
+        } else {
+            let end = machine.end(stream, owner)?;
+            machine.graphs.events.remove(&event);
+            machine.events.insert(event, (owner, end));
+        }
     }
     fn cuEventQuery(event: usize) {
         machine.mind_captures(CAPTURE_MODE.get() == RELAXED_CAPTURE)?;
@@ -142,11 +143,40 @@ driver! { |machine|
     fn cuEventSynchronize(event: usize) { machine.finish(machine.event(event)?.1)?; }
 }
 
+// Graphs.
+driver! { |machine|
+    fn cuStreamBeginCapture_v2(stream: usize, mode: u32) { machine.begin_capture(stream, device()?)?; }
+    fn cuStreamEndCapture(stream: usize, graph: *mut usize) { *graph = machine.end_capture(stream, device()?)?; }
+    fn cuStreamIsCapturing(stream: usize, status: *mut u32) {
+        *status = machine.stream(stream, device()?)?.capture.is_some().into();
+    }
+    fn cuStreamGetCaptureInfo_v2(stream: usize, status: *mut u32, id: *mut u64, graph: *mut usize, nodes: usize, count: usize) {
+        let found = machine.stream(stream, device()?)?.capture.as_ref().map(|branch| branch.graph);
+        (*status, *id, *graph) = (found.is_some().into(), found.unwrap_or(0) as u64, found.unwrap_or(0));
+    }
+    fn cuGraphInstantiateWithFlags(executable: *mut usize, graph: usize, flags: u64) {
+        *executable = machine.graphs.retain(graph).map(|()| graph)?;
+    }
+    fn cuGraphLaunch(executable: usize, stream: usize) { machine.launch(executable, stream, device()?)?; }
+    fn cuGraphDestroy(graph: usize) { machine.graphs.release(graph)?; }
+    fn cuGraphExecDestroy(executable: usize) { machine.graphs.release(executable)?; }
+    fn cuUserObjectCreate(object: *mut usize, value: usize, destroy: unsafe extern "C" fn(*mut c_void), references: u32, flags: u32) {
+        *object = machine.new_handle();
+        machine.graphs.add_object(*object, UserObject { value, destroy, references });
+    }
+    fn cuUserObjectRelease(object: usize, references: u32) { machine.graphs.release_object(object, references)?; }
+    fn cuGraphRetainUserObject(graph: usize, object: usize, references: u32, flags: u32) {
+        require((references, flags) == (1, 0), Status::InvalidValue)?;
+        machine.graphs.retain_object(graph, object)?;
+    }
+}
+
 // Memory.
 driver! { |machine|
     fn cuMemAlloc_v2(address: *mut usize, bytes: usize) { *address = machine.allocate(device()?, bytes)?; }
     fn cuMemFree_v2(address: usize) { machine.free(address)?; }
-    fn cuMemHostRegister_v2(address: usize, bytes: usize, flags: u32) { machine.pin(address, bytes)?; }
+    fn cuMemHostRegister_v2(address: usize, bytes: usize, flags: u32) { machine.pin(address, bytes, flags & DEVICE_MAP != 0)?; }
+    fn cuMemHostGetDevicePointer_v2(found: *mut usize, address: usize, flags: u32) { *found = machine.flag(address)?; }
     fn cuMemHostUnregister(address: usize) { machine.unpin(address, device()?)?; }
     fn cuMemsetD8Async(address: usize, value: u8, bytes: usize, stream: usize) {
         let to = machine.on_device(address, bytes, device()?)?;
@@ -209,6 +239,24 @@ pub unsafe extern "C" fn stand_in_fail(function: *const c_char, device: usize, g
     machine().fault = Some(Fault { function, device, grace, times });
 }
 
+/// Turns a mode on or off:
+///
+/// - "calls block": no driver function returns, as while some thread holds the driver's locks. Streams still run.
+/// - "one hardware queue": a device runs the work of all its streams in the order in which it was queued.
+/// - "the host's memory is the devices'": any address will do as a device's, for tests whose tensors are the host's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn stand_in_set_mode(mode: *const c_char, is_on: bool) {
+    // SAFETY: the caller passes a string.
+    let (mode, modes) = (unsafe { CStr::from_ptr(mode) }.to_string_lossy().into_owned(), &mut machine().modes);
+    _ = if is_on { modes.insert(mode) } else { modes.remove(&mode) };
+}
+
+/// Drops all work of `device` and fails its later calls, as an error in a kernel does. If it is no device, they work again.
+#[unsafe(no_mangle)]
+pub extern "C" fn stand_in_kill(device: usize) {
+    machine().kill(device);
+}
+
 /// How often a function has been called, or the value of one of [`Machine::count`]'s gauges.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn stand_in_count(what: *const c_char) -> usize {
@@ -226,6 +274,16 @@ pub extern "C" fn stand_in_unload() {
 #[unsafe(no_mangle)]
 pub extern "C" fn stand_in_become_stub() {
     machine().refusal = Some(Status::StubLibrary);
+}
+
+fn until_unblocked(call: impl Fn(&mut Machine) -> Outcome) -> Outcome {
+    loop {
+        let outcome = call(&mut machine());
+        if outcome != Err(Status::Blocked) {
+            return outcome;
+        }
+        std::thread::sleep(std::time::Duration::from_micros(200));
+    }
 }
 
 /// The device of this thread's current context. An exiting thread has none.

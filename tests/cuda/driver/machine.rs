@@ -1,16 +1,20 @@
 //! The state behind the stand-in's functions.
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
-use std::ops::Range;
-use std::ptr::null_mut;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{LazyLock, Mutex, MutexGuard};
+use std::sync::{LazyLock, Mutex, MutexGuard, Once};
+use std::thread;
+use std::time::Duration;
 
+use crate::graphs::{Branch, Graphs};
+use crate::memory::Allocation;
 use crate::require;
 
 pub const DEVICES: usize = 4;
 /// Handles below this all mean the current device's default stream.
 const FIRST_HANDLE: usize = 16;
+/// A call that would give more work than this to a stream that runs by itself blocks until there is room.
+const MOST_QUEUED: usize = 128;
 
 /// The driver's error codes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,39 +43,48 @@ pub type Outcome<T = ()> = Result<T, Status>;
 #[derive(Default)]
 pub struct Machine {
     /// The default streams are numbered as their devices.
-    streams: HashMap<usize, Stream>,
+    pub streams: HashMap<usize, Stream>,
+    pub graphs: Graphs,
     /// Each event's device, and where it was last recorded.
     pub events: HashMap<usize, (usize, Point)>,
     handles: usize,
     /// By the address that programs see.
-    allocations: BTreeMap<usize, Allocation>,
+    pub allocations: BTreeMap<usize, Allocation>,
     /// The size of each pinned range, by its address.
-    pinned: BTreeMap<usize, usize>,
+    pub pinned: BTreeMap<usize, usize>,
+    /// The addresses of those that devices can reach by address.
+    pub mapped: HashSet<usize>,
     pub peers: HashSet<[usize; 2]>,
-    calls: HashMap<&'static str, usize>,
+    pub calls: HashMap<&'static str, usize>,
     pub fault: Option<Fault>,
     /// What every call fails with, if anything.
     pub refusal: Option<Status>,
+    /// The device whose context has met an error, after which it runs nothing and fails every call.
+    pub dead_device: Option<usize>,
+    /// The names of the [modes](crate::stand_in_set_mode) that are on.
+    pub modes: HashSet<String>,
 }
 
 #[derive(Default)]
 pub struct Stream {
-    device: usize,
+    pub device: usize,
     pub priority: i32,
-    queue: VecDeque<Work>,
+    /// Each with a number that rises in the order in which all streams were given their work.
+    pub queue: VecDeque<(usize, Work)>,
+    /// Whether its work runs unasked, as it must if the host follows it by flags.
+    runs_by_itself: bool,
     done: usize,
     /// Whether the last query ran nothing, so that the next one will.
     is_rested: bool,
-    /// While it captures a graph: how that will end.
-    pub capture: Option<Outcome>,
+    pub capture: Option<Branch>,
     pub is_destroyed: bool,
 }
 
 /// The first `count` pieces of a stream's work.
 #[derive(Clone, Copy)]
 pub struct Point {
-    stream: usize,
-    count: usize,
+    pub stream: usize,
+    pub count: usize,
 }
 
 /// Its addresses are ones that the processor can use.
@@ -81,6 +94,8 @@ pub enum Work {
     Fill { to: usize, value: u8, bytes: usize },
     Follow(Point),
     AwaitValue { address: usize, value: u32 },
+    WriteValue { address: usize, value: u32 },
+    EndLaunch(usize),
 }
 
 pub struct Fault {
@@ -88,13 +103,6 @@ pub struct Fault {
     pub device: usize,
     pub grace: usize,
     pub times: usize,
-}
-
-struct Allocation {
-    device: usize,
-    bytes: usize,
-    /// Where the contents really are.
-    contents: usize,
 }
 
 pub fn machine() -> MutexGuard<'static, Machine> {
@@ -109,6 +117,9 @@ impl Machine {
     /// Counts a call, and fails it if it is to fail.
     pub fn admit(&mut self, function: &'static str, device: Option<usize>) -> Outcome {
         self.refusal.map_or(Ok(()), Err)?;
+        require(!self.modes.contains("calls block"), Status::Blocked)?;
+        let is_of_thread = function.starts_with("cuCtx") || function.starts_with("cuThread");
+        require(is_of_thread || device.is_none() || device != self.dead_device, Status::IllegalAddress)?;
         *self.calls.entry(function).or_default() += 1;
         match self.fault.as_mut().filter(|fault| fault.function == function && Some(fault.device) == device) {
             Some(Fault { grace: grace @ 1.., .. }) => *grace -= 1,
@@ -125,6 +136,7 @@ impl Machine {
     pub fn count(&self, what: &str) -> usize {
         match what {
             "queued copies" => self.queued().filter(|work| matches!(work, Work::Copy { .. })).count(),
+            "captured nodes" => self.graphs.nodes().count(),
             "pinned bytes" => self.pinned.values().sum(),
             "pinned ranges that a child inherits" => self.inherited_ranges(),
             _ => self.calls.get(what).copied().unwrap_or(0),
@@ -145,23 +157,28 @@ impl Machine {
         libc::WEXITSTATUS(status) as usize
     }
 
-    fn queued(&self) -> impl Iterator<Item = &Work> {
-        self.streams.values().flat_map(|stream| &stream.queue)
+    pub fn queued(&self) -> impl Iterator<Item = &Work> {
+        self.streams.values().flat_map(|stream| &stream.queue).map(|(_, work)| work)
     }
 }
 
 /// Streams and events.
 impl Machine {
-    pub fn add_stream(&mut self, device: usize, priority: i32) -> usize {
+    pub fn new_handle(&mut self) -> usize {
         self.handles += 1;
-        self.streams.insert(self.handles, Stream { device, priority, ..Stream::default() });
         self.handles
     }
 
+    pub fn add_stream(&mut self, device: usize, priority: i32) -> usize {
+        let handle = self.new_handle();
+        self.streams.insert(handle, Stream { device, priority, ..Stream::default() });
+        handle
+    }
+
     pub fn add_event(&mut self, device: usize) -> usize {
-        self.handles += 1;
-        self.events.insert(self.handles, (device, Point { stream: device, count: 0 }));
-        self.handles
+        let handle = self.new_handle();
+        self.events.insert(handle, (device, Point { stream: device, count: 0 }));
+        handle
     }
 
     pub fn stream(&mut self, handle: usize, device: usize) -> Outcome<&mut Stream> {
@@ -176,25 +193,33 @@ impl Machine {
     /// The point behind all of a stream's work. Asking for it spoils a capture.
     pub fn end(&mut self, handle: usize, device: usize) -> Outcome<Point> {
         let stream = self.stream(handle, device)?;
-        if let Some(capture) = &mut stream.capture {
-            *capture = Err(Status::CaptureInvalidated);
-            return Err(Status::CaptureUnsupported);
+        if let Some(Branch { graph, .. }) = stream.capture {
+            return Err(self.graphs.invalidate(graph));
         }
         Ok(Point { stream: key(handle, device), count: stream.done + stream.queue.len() })
     }
 
+    /// Gives `work` to a stream, or to the graph that it is capturing.
     pub fn queue(&mut self, handle: usize, device: usize, work: Work) -> Outcome {
-        self.end(handle, device)?;
-        self.stream(handle, device).map(|stream| stream.queue.push_back(work))
+        let stream = self.stream(handle, device)?;
+        require(!stream.runs_by_itself || stream.queue.len() < MOST_QUEUED, Status::Blocked)?;
+        match (&mut self.streams.get_mut(&key(handle, device)).unwrap().capture, work) {
+            (None, _) => self.push(handle, device, work),
+            // A graph cannot wait for what is outside it.
+            (Some(branch), Work::Follow(_)) => Err(self.graphs.invalidate(branch.graph)),
+            (Some(branch), _) => self.graphs.add_node(branch, work),
+        }
     }
 
-    /// A query spoils every capture, unless its thread `is_relaxed`.
-    pub fn mind_captures(&mut self, is_relaxed: bool) -> Outcome {
-        let captures = self.streams.values_mut().filter_map(|stream| stream.capture.as_mut()).filter(|_| !is_relaxed);
-        captures
-            .map(|capture| *capture = Err(Status::CaptureInvalidated))
-            .last()
-            .map_or(Ok(()), |()| Err(Status::CaptureUnsupported))
+    pub fn push(&mut self, handle: usize, device: usize, work: Work) -> Outcome {
+        static RUNNER: Once = Once::new();
+        let (number, stream) = (self.new_handle(), self.stream(handle, device)?);
+        stream.queue.push_back((number, work));
+        if let Work::WriteValue { .. } = work {
+            stream.runs_by_itself = true;
+            RUNNER.call_once(|| _ = thread::spawn(run_streams));
+        }
+        Ok(())
     }
 
     /// Whether `point` has been reached. Every other query moves its stream one step.
@@ -229,97 +254,54 @@ impl Machine {
 
     /// Runs a stream's next piece of work, or some that it waits for, and says whether there was any.
     fn step(&mut self, key: usize) -> bool {
+        let key = if self.modes.contains("one hardware queue") { self.first_in_hardware_queue(key) } else { key };
         // SAFETY: the memory was checked when the work was queued, and cannot have been freed since.
         unsafe {
-            match self.streams[&key].queue[0] {
+            match self.streams[&key].queue[0].1 {
                 Work::Copy { to, from, bytes } => (to as *mut u8).copy_from(from as *const u8, bytes),
                 Work::Fill { to, value, bytes } => (to as *mut u8).write_bytes(value, bytes),
                 Work::Follow(point) if !self.has_reached(point) => return self.step(point.stream),
                 Work::AwaitValue { address, value }
-                    if (*(address as *const AtomicU32)).load(Ordering::SeqCst) < value =>
+                    if ((*(address as *const AtomicU32)).load(Ordering::SeqCst).wrapping_sub(value) as i32) < 0 =>
                 {
                     return false;
                 }
+                Work::WriteValue { address, value } => (*(address as *const AtomicU32)).store(value, Ordering::SeqCst),
+                Work::EndLaunch(graph) => self.graphs.release(graph).unwrap(),
                 Work::Follow(_) | Work::AwaitValue { .. } => {}
             }
         }
         let stream = self.streams.get_mut(&key).unwrap();
         stream.queue.pop_front();
         stream.done += 1;
+        stream.runs_by_itself &= !stream.queue.is_empty();
         true
+    }
+
+    /// Of the streams on the same device as this one, which has work, the one with the oldest.
+    fn first_in_hardware_queue(&self, key: usize) -> usize {
+        let siblings = self.streams.iter().filter(|(_, stream)| stream.device == self.streams[&key].device);
+        siblings.filter_map(|(&key, stream)| Some((stream.queue.front()?.0, key))).min().unwrap().1
+    }
+
+    /// Drops the work of `device`, as an error in a kernel does.
+    pub fn kill(&mut self, device: usize) {
+        self.dead_device = Some(device);
+        for stream in self.streams.values_mut().filter(|stream| stream.device == device) {
+            (stream.done, stream.runs_by_itself) = (stream.done + stream.queue.drain(..).count(), false);
+        }
     }
 }
 
-/// Memory.
-impl Machine {
-    pub fn allocate(&mut self, device: usize, bytes: usize) -> Outcome<usize> {
-        let map = |protection| {
-            let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
-            // SAFETY: it is a new mapping.
-            let address = unsafe { libc::mmap(null_mut(), bytes.max(1), protection, flags, -1, 0) };
-            require(address != libc::MAP_FAILED, Status::OutOfMemory).map(|()| address as usize)
-        };
-        let (address, contents) = (map(libc::PROT_NONE)?, map(libc::PROT_READ | libc::PROT_WRITE)?);
-        self.allocations.insert(address, Allocation { device, bytes, contents });
-        Ok(address)
-    }
-
-    pub fn free(&mut self, address: usize) -> Outcome {
-        let Allocation { bytes, contents, .. } = self.allocations.remove(&address).ok_or(Status::InvalidValue)?;
-        self.assert_unused(contents..contents + bytes);
-        // SAFETY: both were mapped with this size, and no work uses them.
-        [address, contents].into_iter().for_each(|mapping| _ = unsafe { libc::munmap(mapping as _, bytes.max(1)) });
-        Ok(())
-    }
-
-    pub fn pin(&mut self, address: usize, bytes: usize) -> Outcome {
-        let below = self.pinned.range(..address + bytes).next_back();
-        require(below.is_none_or(|(start, size)| start + size <= address), Status::AlreadyRegistered)?;
-        self.pinned.insert(address, bytes);
-        Ok(())
-    }
-
-    /// Like the real driver, it waits for the whole device.
-    pub fn unpin(&mut self, address: usize, device: usize) -> Outcome {
-        self.assert_unused(address..address + self.pinned.get(&address).ok_or(Status::NotRegistered)?);
-        let is_held = |stream: &Stream| {
-            stream.device == device && stream.queue.iter().any(|work| matches!(work, Work::AwaitValue { .. }))
-        };
-        if self.streams.values().any(is_held) {
-            self.finish_device(device)?;
+fn run_streams() {
+    loop {
+        let (mut machine, mut moved) = (machine(), false);
+        let running = machine.streams.iter().filter(|(_, stream)| stream.runs_by_itself);
+        for key in Vec::from_iter(running.map(|(&key, _)| key)) {
+            moved |= !machine.streams[&key].queue.is_empty() && machine.step(key);
         }
-        self.pinned.remove(&address);
-        Ok(())
-    }
-
-    /// Where the processor finds the `bytes` at a device's `address`.
-    pub fn on_device(&self, address: usize, bytes: usize, device: usize) -> Outcome<usize> {
-        let (start, allocation) = self.allocations.range(..=address).next_back().ok_or(Status::InvalidValue)?;
-        require(allocation.device == device && address + bytes <= start + allocation.bytes, Status::InvalidValue)?;
-        Ok(allocation.contents + address - start)
-    }
-
-    /// Queues a `copy` that has the `bytes` at `host` as one end. It is done at once unless they are pinned.
-    pub fn copy_with_host(&mut self, handle: usize, device: usize, copy: Work, host: usize, bytes: usize) -> Outcome {
-        if let Some((start, size)) = self.pinned.range(..=host).next_back().filter(|&(start, size)| host < start + size)
-        {
-            require(host + bytes <= start + size, Status::InvalidValue)?;
-            return self.queue(handle, device, copy);
-        }
-        let end = self.end(handle, device)?;
-        self.finish(end)?;
-        *self.calls.entry("unpinned copies").or_default() += 1;
-        self.queue(handle, device, copy)?;
-        self.finish(Point { count: end.count + 1, ..end })
-    }
-
-    fn assert_unused(&self, memory: Range<usize>) {
-        let is_used = self.queued().any(|work| match work {
-            Work::Copy { to, from, .. } => memory.contains(to) || memory.contains(from),
-            Work::Fill { to, .. } => memory.contains(to),
-            _ => false,
-        });
-        assert!(!is_used, "memory was freed while a copy that uses it was queued");
+        drop(machine);
+        if moved { thread::yield_now() } else { thread::sleep(Duration::from_micros(100)) }
     }
 }
 

@@ -2,9 +2,12 @@
 
 mod collectives;
 mod failures;
+mod graphs;
 mod loading;
 mod local;
 mod memory;
 mod messages;
+mod queued;
+mod queued_failures;
 mod rig;
 mod streams;

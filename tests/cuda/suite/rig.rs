@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use allhands::cuda::cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr, DeviceRepr, sys};
 use allhands::testing::Harness;
@@ -29,7 +29,13 @@ pub fn child(test: &str, value: impl AsRef<std::ffi::OsStr>) -> Command {
 pub fn begin() -> MutexGuard<'static, ()> {
     static TURN: Mutex<()> = Mutex::new(());
     let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-    stand_in().inspect(|driver| driver.fail(c"", 0, 0, 0));
+    if let Some(driver) = stand_in() {
+        driver.fail(c"", 0, 0, 0);
+        driver.kill(usize::MAX);
+        [c"calls block", c"one hardware queue"].into_iter().for_each(|mode| driver.set_mode(mode, false));
+        // Groups that queue calls unpin in the background, which would upset the next test's counts.
+        eventually(|| !has_thread("allhands-unpin"));
+    }
     turn
 }
 
@@ -84,6 +90,14 @@ impl StandIn {
 
     pub fn count(self, what: &CStr) -> usize {
         self.control::<extern "C" fn(*const c_char) -> usize>(c"stand_in_count")(what.as_ptr())
+    }
+
+    pub fn set_mode(self, mode: &CStr, is_on: bool) {
+        self.control::<extern "C" fn(*const c_char, bool)>(c"stand_in_set_mode")(mode.as_ptr(), is_on);
+    }
+
+    pub fn kill(self, device: usize) {
+        self.control::<extern "C" fn(usize)>(c"stand_in_kill")(device);
     }
 
     pub fn unload(self) {
@@ -157,6 +171,25 @@ pub fn transports(ranks: usize, configure: fn(Builder) -> Builder) -> [Harness; 
 /// The least pinned memory, with which a short message has many segments.
 pub fn cramped(builder: Builder) -> Builder {
     builder.pinned_memory(1 << 20)
+}
+
+/// As [`cramped`], with started calls in stream order.
+pub fn ordered(builder: Builder) -> Builder {
+    cramped(builder).stream_ordered(true)
+}
+
+#[track_caller]
+pub fn eventually(condition: impl Fn() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while !condition() {
+        assert!(Instant::now() < deadline, "the condition has not come true");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+fn has_thread(name: &str) -> bool {
+    let mut threads = std::fs::read_dir("/proc/self/task").unwrap().flatten();
+    threads.any(|thread| std::fs::read_to_string(thread.path().join("comm")).is_ok_and(|found| found.trim() == name))
 }
 
 /// Keeps a stream from running what is queued after this was made, until it is dropped.

@@ -126,6 +126,7 @@ fn a_capturing_stream_is_refused_and_no_capture_is_spoiled() {
         assert!(!allhands::cuda::is_available(&[&inside]) && allhands::cuda::is_available(&[&outside]));
         group.all_reduce(&mut tensor, Op::Sum).unwrap();
         group.all_reduce(&mut outside, Op::Sum).unwrap();
+        rig::stand_in().inspect(|driver| assert_eq!(driver.count(c"captured nodes"), 0));
         // SAFETY: the stream is live. The empty graph is leaked.
         unsafe { result::stream::end_capture(captured.cu_stream()) }.unwrap();
         group.all_reduce(&mut inside, Op::Sum).unwrap();

@@ -1,0 +1,123 @@
+"""A rank's GPU: the machine's own, or the stand-in driver with as much of `torch.cuda` as the backend uses."""
+
+import contextlib
+import ctypes
+import mmap
+from ctypes import byref, c_size_t
+
+import torch
+
+from allhands.torch import _queued, _work
+
+_DEVICE_MAP = 2
+
+
+class Gpu:
+    """The real one."""
+
+    def __init__(self, library="libcuda.so.1"):
+        self._driver, self._pages = ctypes.CDLL(library), []
+
+    def tensor(self, values):
+        return torch.tensor(values, device="cuda")
+
+    def call(self, name, *arguments):
+        assert getattr(self._driver, name)(*(c_size_t(a) if isinstance(a, int) else a for a in arguments)) == 0, name
+
+    @contextlib.contextmanager
+    def holding(self):
+        """Keeps the current stream from running what is queued in the block."""
+        self._pages.append(page := mmap.mmap(-1, mmap.PAGESIZE))
+        address = ctypes.addressof(ctypes.c_char.from_buffer(page))
+        self.call("cuMemHostRegister_v2", address, mmap.PAGESIZE, _DEVICE_MAP)
+        self.call("cuStreamWaitValue32_v2", torch.cuda.current_stream().cuda_stream, address, 1, 0)
+        try:
+            yield
+        finally:
+            page[0] = 1
+
+    def capture(self, body):
+        """Returns what replays the graph."""
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            body()
+        return graph.replay
+
+
+class StandIn(Gpu):
+    """Tensors on the CPU pass for the device's. `copy_` and `tolist` first wait for the current stream."""
+
+    def __init__(self, library):
+        super().__init__(library)
+        self.call("cuCtxSetCurrent", 1)
+        self._driver.stand_in_set_mode(b"the host's memory is the devices'", True)
+        self._current, self._is_capturing = Stream(self), False
+        torch.cuda.Stream = lambda device=0: Stream(self)
+        torch.cuda.current_stream = lambda device=0: self._current
+        torch.cuda.stream = self._using
+        torch.cuda.is_current_stream_capturing = lambda: self._is_capturing
+        torch.cuda.synchronize = lambda device=0: self.call("cuCtxSynchronize")
+        torch._C._cuda_getCurrentRawStream = lambda device: self._current.cuda_stream
+        torch.Tensor.is_cuda, torch.Tensor.is_cpu, torch.Tensor.get_device = True, False, lambda tensor: 0
+        torch.Tensor.copy_, torch.Tensor.tolist = map(self._in_order, (torch.Tensor.copy_, torch.Tensor.tolist))
+        _queued.Future = _work.Future = lambda devices=None: torch.futures.Future()
+
+    def tensor(self, values):
+        return torch.tensor(values)
+
+    def capture(self, body):
+        graph, executable = c_size_t(), c_size_t()
+        torch.cuda.synchronize()
+        with self._using(stream := Stream(self)):
+            self.call("cuStreamBeginCapture_v2", stream.cuda_stream, 0)
+            self._is_capturing = True
+            body()
+            self._is_capturing = False
+            self.call("cuStreamEndCapture", stream.cuda_stream, byref(graph))
+        self.call("cuGraphInstantiateWithFlags", byref(executable), graph, 0)
+        return lambda: self.call("cuGraphLaunch", executable, self._current.cuda_stream)
+
+    @contextlib.contextmanager
+    def _using(self, stream):
+        previous, self._current = self._current, stream
+        try:
+            yield
+        finally:
+            self._current = previous
+
+    def _in_order(self, method):
+        def waiting(*arguments):
+            self._current.synchronize()
+            return method(*arguments)
+
+        return waiting
+
+
+class Stream:
+    device = 0
+
+    def __init__(self, gpu):
+        gpu.call("cuStreamCreate", byref(handle := c_size_t()), 0)
+        self._gpu, self.cuda_stream = gpu, handle.value
+
+    def record_event(self):
+        return Event(self._gpu, self)
+
+    def wait_event(self, event):
+        self._gpu.call("cuStreamWaitEvent", self.cuda_stream, event.handle, 0)
+
+    def wait_stream(self, other):
+        self.wait_event(other.record_event())
+
+    def synchronize(self):
+        self._gpu.call("cuStreamSynchronize", self.cuda_stream)
+
+
+class Event:
+    def __init__(self, gpu, stream):
+        self._gpu, self.handle = gpu, c_size_t()
+        gpu.call("cuEventCreate", byref(self.handle), 0)
+        gpu.call("cuEventRecord", self.handle, stream.cuda_stream)
+
+    def query(self):
+        return self._gpu._driver.cuEventQuery(self.handle) == 0

@@ -1,0 +1,198 @@
+"""Calls in the order of CUDA streams, and in graphs."""
+
+import os
+import signal
+import threading
+import time
+from datetime import timedelta
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.multiprocessing.reductions import StorageWeakRef
+
+import allhands.torch
+from gpus import Gpu, StandIn
+from ranks import FORK, PATIENCE_SECONDS, die, eventually, missing, with_torch
+
+
+@pytest.fixture(params=["stand-in", pytest.param("cuda", marks=pytest.mark.cuda)])
+def on_gpus(request):
+    """Runs `body(rank, gpu)` on two ranks, after a call that has pinned what later ones need."""
+    make_gpu = Gpu
+    if request.param == "stand-in":
+        library = os.environ.get("ALLHANDS_TEST_CUDA_STAND_IN") or missing("the stand-in driver, from python/check")
+        make_gpu = partial(StandIn, library)
+
+    def run(body, stream_ordered=True, **arguments):
+        def prepared(rank):
+            gpu = make_gpu()
+            dist.all_reduce(_tensor := gpu.tensor([0]))
+            allhands.torch.check()
+            body(rank, gpu)
+
+        with_torch(prepared, 2, pg_options=allhands.Options(stream_ordered=stream_ordered), **arguments)
+
+    return run
+
+
+def test_calls_and_their_waits_return_while_the_stream_is_busy(on_gpus):
+    def body(rank, gpu):
+        summed, gathered, own = gpu.tensor([rank + 1] * 2), gpu.tensor([0] * 4), gpu.tensor([0] * 2)
+        with gpu.holding():
+            dist.all_reduce(summed)
+            work = dist.all_gather_into_tensor(gathered, summed, async_op=True)
+            assert work.get_future().done() and work.wait() and not work.is_completed()
+            dist.reduce_scatter_tensor(own, gathered, async_op=True).wait()
+        assert own.tolist() == [6, 6]
+        eventually(work.is_completed)
+        assert work.is_success() and work.get_future_result().wait() == 0
+
+    on_gpus(body)
+
+
+def test_an_asynchronous_call_holds_up_the_stream_only_once_it_is_waited_for(on_gpus):
+    has_run_ahead = FORK.Event()
+
+    def body(rank, gpu):
+        tensor, other = gpu.tensor([rank + 1]), gpu.tensor([7])
+        assert rank == 0 or has_run_ahead.wait(PATIENCE_SECONDS)
+        time.sleep(0.2 * rank)
+        work = dist.all_reduce(tensor, async_op=True)
+        assert other.tolist() == [7]
+        if rank == 0:
+            with pytest.raises(allhands.Error, match="given to wait"):
+                work.wait(timedelta(seconds=0.01))
+            has_run_ahead.set()
+        work.wait()
+        assert tensor.tolist() == [3]
+
+    on_gpus(body)
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+def test_copies_of_strided_tensors_keep_their_place_among_the_calls(on_gpus, async_op):
+    def body(rank, gpu):
+        tensor = gpu.tensor([rank + 1] * 4)
+        time.sleep(0.2 * rank)
+        dist.all_reduce(tensor, async_op=True)
+        dist.all_reduce(tensor[::2], async_op=async_op)
+        dist.all_reduce(tensor, async_op=True).wait()
+        assert tensor.tolist() == [12, 6, 12, 6]
+
+    on_gpus(body)
+
+
+def test_a_tensor_is_kept_until_its_call_is_waited_for_and_no_longer(on_gpus):
+    def body(rank, gpu):
+        # These are storages of their own on memory that stays, since the stand-in's is not freed in a stream's order.
+        memory = gpu.tensor([1, 1])
+        tensors = [torch.from_dlpack(part) for part in memory.split(1)]
+        started, blocking = [StorageWeakRef(tensor.untyped_storage()) for tensor in tensors]
+        with gpu.holding():
+            dist.all_reduce(tensors.pop())
+            work = dist.all_reduce(tensors[0], async_op=True)
+            tensors[0].set_()
+            assert blocking.expired() and not started.expired()
+            work.wait()
+            assert started.expired()
+        assert memory.tolist() == [2, 2]
+
+    on_gpus(body)
+
+
+def test_a_call_that_must_be_staged_is_still_asynchronous(on_gpus):
+    def body(rank, gpu):
+        tensor, message = gpu.tensor([rank + 1]), gpu.tensor([5 * rank])
+        if rank == 0:
+            works = [dist.irecv(message, 1), dist.all_reduce(tensor, async_op=True)]
+            assert not works[1].get_future().done()
+            dist.send(message.new_zeros(1), 1)
+        else:
+            dist.recv(message.new_zeros(1), 0)
+            works = [dist.isend(message, 0), dist.all_reduce(tensor, async_op=True)]
+        assert all(work.wait() for work in works) and (tensor.tolist(), message.tolist()) == ([3], [5])
+
+    on_gpus(body)
+
+
+def test_a_failure_is_raised_by_check_and_by_the_next_call(on_gpus):
+    has_queued = FORK.Event()
+
+    def body(rank, gpu):
+        if rank == 1:
+            has_queued.wait(PATIENCE_SECONDS)
+            die()
+        tensor = gpu.tensor([1])
+        work = dist.all_reduce(tensor, async_op=True)
+        dist.all_reduce(tensor)
+        has_queued.set()
+        for call in allhands.torch.check, partial(dist.all_reduce, tensor), partial(work.wait, timedelta(seconds=60)):
+            with pytest.raises(allhands.Error) as caught:
+                call()
+            assert (caught.value.kind, caught.value.ranks) == ("died", (1,))
+
+    on_gpus(body, killed=[1])
+
+
+def test_ctrl_c_frees_a_thread_that_waits_for_the_device(on_gpus):
+    has_ended = FORK.Event()
+
+    def body(rank, gpu):
+        if rank == 1:
+            assert has_ended.wait(PATIENCE_SECONDS)
+            return
+        dist.all_reduce(tensor := gpu.tensor([1]))
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+            tensor.tolist()
+        with pytest.raises(allhands.Error, match="interrupted"):
+            allhands.torch.check()
+        has_ended.set()
+
+    on_gpus(body)
+
+
+@pytest.mark.parametrize("stream_ordered", [False, True])
+def test_a_graph_is_replayed_on_new_data_among_ordinary_calls_and_after_its_group_has_gone(on_gpus, stream_ordered):
+    def body(rank, gpu):
+        hidden, output, other = gpu.tensor([0]), gpu.tensor([0, 0]), gpu.tensor([1])
+
+        def step():
+            dist.all_reduce(hidden)
+            dist.all_gather_into_tensor(output, hidden, async_op=True).wait()
+
+        replay = gpu.capture(step)
+        for number in range(20):
+            hidden.copy_(gpu.tensor([number + rank]))
+            replay()
+            dist.all_reduce(other)
+            assert output.tolist() == [2 * number + 1] * 2
+        assert other.tolist() == [2**20]
+        time.sleep(0.2 * rank)
+        replay()
+        dist.destroy_process_group()
+        assert output.tolist() == [78] * 2
+        replay()
+        torch.cuda.synchronize()
+
+    on_gpus(body, stream_ordered)
+
+
+def test_an_abort_ends_a_replay(on_gpus):
+    is_replaying = FORK.Event()
+
+    def body(rank, gpu):
+        tensor = gpu.tensor([1])
+        replay = gpu.capture(partial(dist.all_reduce, tensor))
+        if rank == 0:
+            replay()
+            is_replaying.set()
+        else:
+            is_replaying.wait(PATIENCE_SECONDS)
+            dist.group.WORLD.abort()
+        with pytest.raises(allhands.Error, match="called abort"):
+            allhands.torch.check()
+
+    on_gpus(body)

@@ -1,0 +1,112 @@
+//! Puts a group's collectives on their buffers' streams, or into the graphs that those are capturing.
+
+use std::sync::Arc;
+
+use allhands_transport::Windows;
+
+use super::api::{Library, Stream, device_error};
+use super::capture::{Capture, CaptureOrder};
+use super::copies::DeviceStream;
+use super::fence::{check_stream, is_anything_staged};
+use super::flags::FlagPool;
+use super::layout::{Layout, WindowMemory};
+use super::options::Options;
+use super::queued::QueuedCall;
+use crate::executor::{Data, Job};
+use crate::{Place, Result};
+
+/// The callers' side of a group's queued calls. It calls the driver, so the thread that runs the calls never uses it.
+pub(crate) struct StreamQueue {
+    options: Options,
+    rank: usize,
+    /// The same memory as the group's staged calls use, and the shared memory that it is to be if it can.
+    memory: WindowMemory,
+    shared: Option<Windows>,
+    flags: Option<Arc<FlagPool>>,
+    capture_order: CaptureOrder,
+}
+
+impl StreamQueue {
+    pub fn new(options: Options, rank: usize, memory: WindowMemory, shared: Option<Windows>) -> Self {
+        Self { options, rank, memory, shared, flags: None, capture_order: CaptureOrder::default() }
+    }
+
+    /// Pins what `job` needs to be put on its stream, and puts nothing there yet.
+    ///
+    /// # Errors
+    /// If it cannot be queued. It can then still be staged.
+    pub fn prepare(&mut self, job: Job) -> Result<Arc<QueuedCall>> {
+        // A staged call's copies may be queued later than this call's waits, and behind them in a hardware queue. The
+        // peers may well be waiting for those copies before they make this call.
+        if is_anything_staged() {
+            return Err(device_error("a staged call or message is under way".into()));
+        }
+        let stream = stream_of(job.data)?;
+        if stream.is_capturing()? {
+            return Err(device_error("its stream is capturing a graph".into()));
+        }
+        self.reserve(job, stream, false)
+    }
+
+    /// Puts the work of `call` on its stream.
+    ///
+    /// # Errors
+    /// An error of the driver's. The call must then be made to fail, and [`abandon`](Self::abandon) must follow.
+    ///
+    /// # Safety
+    /// `call` was prepared for `job`. It and the job's buffers last until it has succeeded or is drained.
+    pub unsafe fn put(&self, call: &QueuedCall, job: Job) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { call.put_on(stream_of(job.data)?, job, self.rank) }
+    }
+
+    /// Waits for the part of `call` that was put on its stream.
+    pub fn abandon(call: &QueuedCall, job: Job) {
+        // An error here too means that the context runs nothing any more.
+        let _ = stream_of(job.data).and_then(DeviceStream::synchronize);
+        call.abandon();
+    }
+
+    /// Adds the work of `job` to the graph that its stream is capturing. The graph keeps a reference to the result, and
+    /// so do its copies and launches.
+    ///
+    /// # Safety
+    /// The job's buffers are valid whenever the graph runs.
+    pub unsafe fn capture(&mut self, job: Job) -> Result<Arc<QueuedCall>> {
+        let stream = stream_of(job.data)?;
+        let capture = Capture::of(stream)?.ok_or_else(|| device_error("its stream is not capturing a graph".into()))?;
+        if [&job.data.input, &job.data.output].into_iter().any(|view| view.lacks_address()) {
+            return Err(device_error("cudarc tracks a buffer's uses by events; call `disable_event_tracking`".into()));
+        }
+        let call = self.reserve(job, stream, true)?;
+        capture.keep(call.clone())?;
+        // SAFETY: the graph keeps the call, and the caller vouches for the buffers.
+        let outcome = self.capture_order.append(&capture, || unsafe { call.put_on(stream, job, self.rank) });
+        // Nobody will run the host's side of a part that the graph may have got.
+        outcome.inspect_err(|_| call.release()).map(|()| call)
+    }
+
+    fn reserve(&mut self, job: Job, stream: DeviceStream, is_captured: bool) -> Result<Arc<QueuedCall>> {
+        Library::ordering()?;
+        let pool = match &mut self.flags {
+            Some(pool) => pool,
+            none => none.insert(FlagPool::new(&self.options, stream.device)?),
+        };
+        let (flags, layout) = (pool.take()?, Layout::new(job, &self.options, false)?);
+        let rings = self.memory.pin(&layout, &self.options, self.shared.clone())?;
+        Ok(Arc::new(QueuedCall::new(job, stream.device, flags, (layout, rings, self.memory.clone()), is_captured)))
+    }
+}
+
+/// The one stream that both buffers belong to. An empty buffer on the host, as an absent one is, does not count.
+fn stream_of(data: &Data) -> Result<DeviceStream> {
+    let views = [&data.input, &data.output].into_iter();
+    let mut places = views.filter(|view| view.place != Place::Host || view.bytes() > 0).map(|view| view.place);
+    match (places.next(), places.next()) {
+        (Some(first @ Place::Cuda { device, stream }), second) if second.is_none_or(|second| second == first) => {
+            // SAFETY: a buffer's stream lives as long as the buffer, and belongs to its device.
+            Ok(unsafe { DeviceStream::new(check_stream(device, stream)??, Stream(stream)) })
+        }
+        _ => Err(device_error("it needs buffers that are all on one device and one stream".into())),
+    }
+}

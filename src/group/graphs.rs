@@ -1,0 +1,24 @@
+//! Collectives in CUDA graphs.
+
+use crate::progress::Purpose;
+use crate::settings::Settings;
+use crate::{Group, Result};
+
+impl Group {
+    /// Forms a group of the same ranks, whose collectives are added to the graph that their buffers' stream is
+    /// capturing. Every rank calls this. Such a call returns at once, blocking or not, and runs in each replay.
+    ///
+    /// All ranks replay their graphs in the same order, and one at a time. This group's own calls may come anywhere
+    /// between. A replay that fails, or comes after the new group has closed, runs to its end and leaves its outputs
+    /// unspecified; [`check`](Self::check) on the new group then gives the error. Close it only when the replays are done.
+    ///
+    /// The new group refuses a collective that it cannot capture: one with a custom reduction, or whose buffers are not
+    /// all on one capturing stream. It needs a driver for CUDA 11.7, and cudarc's event tracking turned off.
+    ///
+    /// # Safety
+    /// The buffers of each captured call are valid whenever its graph runs, and nothing else uses them while the call does.
+    pub unsafe fn for_graphs(&self) -> Result<Group> {
+        let settings = Settings { stream_ordered: true, ..self.context().settings.clone() };
+        self.derive(&Vec::from_iter(0..self.size()), settings, Purpose::Graphs)
+    }
+}

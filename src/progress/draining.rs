@@ -1,0 +1,88 @@
+//! Ends the queued calls that have failed, and keeps their error for a program that does not wait for them.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::mpsc::{self, SendError, Sender};
+use std::sync::{Arc, OnceLock};
+use std::thread;
+use std::time::Duration;
+
+use allhands_transport::spawn_thread;
+
+use crate::Error;
+use crate::completion::Completion;
+use crate::device::QueuedCall;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
+
+/// A failed call ends only when its stream has run its copies, which may be behind any amount of other work. That is
+/// waited for on a thread that outlives the group, so that neither the later calls nor a close are held up.
+#[derive(Default)]
+pub(super) struct Draining {
+    first_error: OnceLock<Error>,
+    /// Whether the program has been given an error of the group's since then.
+    is_told: AtomicBool,
+    thread: OnceLock<Sender<FailedCall>>,
+}
+
+struct FailedCall {
+    call: Arc<QueuedCall>,
+    completion: Arc<Completion>,
+    error: Error,
+}
+
+impl Draining {
+    /// Keeps `error`, and only then lets the stream past `call`. So whoever has seen the stream pass finds the error.
+    pub fn release(&self, call: &QueuedCall, error: &Error) {
+        let is_first = self.first_error.set(error.clone()).is_ok();
+        call.release();
+        if is_first {
+            // The log's subscriber is a user's code.
+            let _ =
+                crate::unwind::catch(|| tracing::error!(%error, "a queued call has failed; its output is not valid"));
+        }
+    }
+
+    /// Releases `call`, and ends it in `completion` once its stream has finished with it.
+    pub fn fail(&self, call: Arc<QueuedCall>, completion: Arc<Completion>, error: Error) {
+        self.release(&call, &error);
+        if call.is_captured {
+            // Its graph keeps its memory.
+            return completion.complete(Err(error));
+        }
+        let thread = self.thread.get_or_init(|| {
+            let (sender, receiver) = mpsc::channel();
+            let _ = spawn_thread("allhands-drain", move || receiver.into_iter().for_each(FailedCall::drain));
+            sender
+        });
+        // Sending fails if no thread could be started.
+        if let Err(SendError(failed)) = thread.send(FailedCall { call, completion, error }) {
+            failed.drain();
+        }
+    }
+
+    /// The error of the first queued call that failed.
+    pub fn error(&self) -> Option<Error> {
+        self.first_error.get().cloned()
+    }
+
+    /// The same, unless the program knows that the group has failed.
+    pub fn untold_error(&self) -> Option<Error> {
+        self.error().filter(|_| !self.is_told.load(SeqCst))
+    }
+
+    /// The program is about to be given the error of a collective.
+    #[cold]
+    pub fn mark_told(&self) {
+        self.is_told.fetch_or(self.first_error.get().is_some(), SeqCst);
+    }
+}
+
+impl FailedCall {
+    fn drain(self) {
+        while !self.call.is_drained() {
+            thread::sleep(POLL_INTERVAL);
+        }
+        self.completion.complete(Err(self.error));
+    }
+}

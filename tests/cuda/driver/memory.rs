@@ -1,0 +1,101 @@
+//! Devices' memory, and pinned memory.
+
+use std::ops::Range;
+use std::ptr::null_mut;
+
+use crate::machine::{Machine, Outcome, Point, Status, Stream, Work};
+use crate::require;
+
+pub struct Allocation {
+    device: usize,
+    bytes: usize,
+    /// Where the contents really are.
+    contents: usize,
+}
+
+impl Machine {
+    pub fn allocate(&mut self, device: usize, bytes: usize) -> Outcome<usize> {
+        let map = |protection| {
+            let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+            // SAFETY: it is a new mapping.
+            let address = unsafe { libc::mmap(null_mut(), bytes.max(1), protection, flags, -1, 0) };
+            require(address != libc::MAP_FAILED, Status::OutOfMemory).map(|()| address as usize)
+        };
+        let (address, contents) = (map(libc::PROT_NONE)?, map(libc::PROT_READ | libc::PROT_WRITE)?);
+        self.allocations.insert(address, Allocation { device, bytes, contents });
+        Ok(address)
+    }
+
+    pub fn free(&mut self, address: usize) -> Outcome {
+        let Allocation { bytes, contents, .. } = self.allocations.remove(&address).ok_or(Status::InvalidValue)?;
+        assert_unused(self.queued(), contents..contents + bytes);
+        // SAFETY: both were mapped with this size, and no work uses them.
+        [address, contents].into_iter().for_each(|mapping| _ = unsafe { libc::munmap(mapping as _, bytes.max(1)) });
+        Ok(())
+    }
+
+    pub fn pin(&mut self, address: usize, bytes: usize, is_mapped: bool) -> Outcome {
+        let below = self.pinned.range(..address + bytes).next_back();
+        require(below.is_none_or(|(start, size)| start + size <= address), Status::AlreadyRegistered)?;
+        self.pinned.insert(address, bytes);
+        self.mapped.extend(is_mapped.then_some(address));
+        Ok(())
+    }
+
+    /// Like the real driver, it waits for the whole device.
+    pub fn unpin(&mut self, address: usize, device: usize) -> Outcome {
+        let memory = address..address + self.pinned.get(&address).ok_or(Status::NotRegistered)?;
+        assert_unused(self.queued().chain(self.graphs.nodes()), memory);
+        let is_held = |stream: &Stream| {
+            stream.device == device && stream.queue.iter().any(|(_, work)| matches!(work, Work::AwaitValue { .. }))
+        };
+        if self.streams.values().any(is_held) {
+            self.finish_device(device)?;
+        }
+        self.pinned.remove(&address);
+        self.mapped.remove(&address);
+        Ok(())
+    }
+
+    /// Returns `address`, if it is of a word that devices can reach.
+    pub fn flag(&self, address: usize) -> Outcome<usize> {
+        let (start, bytes) = self.pinned.range(..=address).next_back().ok_or(Status::InvalidValue)?;
+        let is_reachable = self.mapped.contains(start) && address + 4 <= start + bytes && address.is_multiple_of(4);
+        require(is_reachable, Status::InvalidValue).map(|()| address)
+    }
+
+    /// Where the processor finds the `bytes` at a device's `address`.
+    pub fn on_device(&self, address: usize, bytes: usize, device: usize) -> Outcome<usize> {
+        if self.modes.contains("the host's memory is the devices'") {
+            return Ok(address);
+        }
+        let (start, allocation) = self.allocations.range(..=address).next_back().ok_or(Status::InvalidValue)?;
+        require(allocation.device == device && address + bytes <= start + allocation.bytes, Status::InvalidValue)?;
+        Ok(allocation.contents + address - start)
+    }
+
+    /// Queues a `copy` that has the `bytes` at `host` as one end. It is done at once unless they are pinned.
+    pub fn copy_with_host(&mut self, handle: usize, device: usize, copy: Work, host: usize, bytes: usize) -> Outcome {
+        if let Some((start, size)) = self.pinned.range(..=host).next_back().filter(|&(start, size)| host < start + size)
+        {
+            require(host + bytes <= start + size, Status::InvalidValue)?;
+            return self.queue(handle, device, copy);
+        }
+        let end = self.end(handle, device)?;
+        self.finish(end)?;
+        *self.calls.entry("unpinned copies").or_default() += 1;
+        self.queue(handle, device, copy)?;
+        self.finish(Point { count: end.count + 1, ..end })
+    }
+}
+
+fn assert_unused<'a>(mut work: impl Iterator<Item = &'a Work>, memory: Range<usize>) {
+    let is_used = work.any(|work| match work {
+        Work::Copy { to, from, .. } => memory.contains(to) || memory.contains(from),
+        Work::Fill { to: address, .. } | Work::AwaitValue { address, .. } | Work::WriteValue { address, .. } => {
+            memory.contains(address)
+        }
+        Work::Follow(_) | Work::EndLaunch(_) => false,
+    });
+    assert!(!is_used, "memory was freed while a stream or a graph had work that uses it");
+}

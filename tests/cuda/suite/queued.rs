@@ -1,0 +1,266 @@
+//! Started collectives in the order of their stream.
+
+use std::sync::Arc;
+
+use allhands::cuda::cudarc::driver::{CudaSlice, CudaStream};
+use allhands::testing::{self, Harness};
+use allhands::{Algorithm, BufferMut, Group, Op, Reduction, Work};
+
+use crate::rig::{self, Hold, MOMENT, download, eventually, ordered, stream, sums, upload, values};
+
+/// The rest of a started call: it gives what the call left in its output.
+type Ending = Box<dyn FnOnce() -> Vec<i32>>;
+
+/// Starts every collective with blocks of `count`, on buffers that `put` makes beforehand and `get` reads.
+fn start_every_call<B: BufferMut + Send + 'static>(
+    group: &Group,
+    count: usize,
+    put: impl Fn(Vec<i32>) -> B,
+    get: fn(B) -> Vec<i32>,
+) -> Vec<(&'static str, bool, Ending)> {
+    let (rank, size, root) = (group.rank(), group.size(), group.size() - 1);
+    let counts: Vec<_> = (0..size).map(|peer| count * (peer % 3) / 2).collect();
+    let pairs: Vec<_> = (0..size).map(|peer| count * ((peer + rank) % 3) / 2).collect();
+    let (whole, own, total, paired) = (count * size, counts[rank], counts.iter().sum(), pairs.iter().sum());
+    let mut started: Vec<(_, _, Ending)> = Vec::new();
+    macro_rules! calls {
+        (|$input:ident, $output:ident| $([$given:expr, $taken:expr] $name:ident $arguments:tt $(.$field:tt)?;)*) => {
+            let mut buffers = [$((put(values(rank, $given)), put(values(rank + size, $taken)))),*].into_iter();
+            $(
+                #[allow(unused_variables)]
+                let ($input, $output) = buffers.next().unwrap();
+                let work = group.$name $arguments.unwrap();
+                started.push((stringify!($name), work.is_queued(), Box::new(move || get(work.wait().unwrap()$(.$field)?))));
+            )*
+        };
+    }
+    calls! { |input, output|
+        [0, whole] start_all_reduce(output, Op::Sum);
+        [whole, whole] start_all_reduce_into(input, output, Op::Max).1;
+        [0, whole] start_broadcast(output, root);
+        [0, whole] start_reduce(output, Op::Sum, root);
+        [whole, whole] start_reduce_into(input, output, Op::Avg, 0).1;
+        [0, whole] start_scan(output, Op::Sum);
+        [count, whole] start_all_gather(input, output).1;
+        [own, total] start_all_gather_uneven(input, output, &counts).1;
+        [whole, count] start_reduce_scatter(input, output, Op::Sum).1;
+        [total, own] start_reduce_scatter_uneven(input, output, &counts, Op::Min).1;
+        [count, whole] start_gather(input, output, root).1;
+        [own, total] start_gather_uneven(input, output, &counts, root).1;
+        [whole, count] start_scatter(input, output, root).1;
+        [total, own] start_scatter_uneven(input, output, &counts, root).1;
+        [whole, whole] start_all_to_all(input, output).1;
+        [paired, paired] start_all_to_all_uneven(input, output, &pairs, &pairs).1;
+    }
+    started
+}
+
+/// The ranks from `first_on_host` on have their buffers on the host.
+fn compare(job: Harness, counts: &'static [usize], first_on_host: usize) {
+    job.run(move |group| {
+        let stream = stream(group.rank());
+        for &count in counts {
+            let on_host = || start_every_call(&group, count, |values| values, |values| values);
+            let expected: Vec<_> = on_host().into_iter().map(|(_, _, ending)| ending()).collect();
+            let is_on_device = group.rank() < first_on_host;
+            let found = if is_on_device {
+                start_every_call(&group, count, |values| upload(&stream, &values), |buffer| download(&buffer))
+            } else {
+                on_host()
+            };
+            for ((name, is_queued, ending), expected) in found.into_iter().zip(expected) {
+                assert_eq!(is_queued, is_on_device, "{name} with blocks of {count}");
+                assert!(ending() == expected, "{name} differs with blocks of {count}");
+            }
+        }
+    });
+}
+
+/// Starts a sum, which must be queued.
+pub fn queue_sum(group: &Group, buffer: CudaSlice<i32>) -> Work<CudaSlice<i32>> {
+    let work = group.start_all_reduce(buffer, Op::Sum).unwrap();
+    assert!(work.is_queued());
+    work
+}
+
+/// A stream, once a first call has pinned what later ones need. Pinning may wait for a stream that is held.
+pub fn warm_stream(group: &Group) -> Arc<CudaStream> {
+    let stream = stream(group.rank());
+    queue_sum(group, upload(&stream, &vec![0; 1 << 18])).wait().unwrap();
+    testing::barrier();
+    stream
+}
+
+#[test]
+fn every_collective_is_queued_and_gives_what_the_host_does() {
+    let _turn = rig::begin();
+    for job in [1, 2, 3].into_iter().flat_map(|ranks| rig::transports(ranks, ordered)) {
+        compare(job, &[0, 1, 257, 60_001], usize::MAX);
+    }
+}
+
+#[test]
+fn ranks_mix_queued_calls_and_host_buffers() {
+    let _turn = rig::begin();
+    compare(Harness::on_hosts(&[0, 0, 1, 1]).configure(ordered), &[3, 40_001], 3);
+}
+
+#[test]
+fn every_algorithm_runs_with_all_work_in_one_hardware_queue() {
+    let _turn = rig::begin();
+    rig::stand_in().inspect(|driver| driver.set_mode(c"one hardware queue", true));
+    for &algorithm in Algorithm::ALL {
+        Harness::on_hosts(&[0, 0, 1, 1]).configure(move |builder| ordered(builder).algorithm(algorithm)).run(|group| {
+            let streams = [stream(group.rank()), stream(group.rank())];
+            let buffers = streams.map(|stream| upload(&stream, &values(group.rank(), 300_001)));
+            let works = buffers.map(|buffer| queue_sum(&group, buffer));
+            assert!(works.into_iter().all(|work| download(&work.wait().unwrap()) == sums(4, 300_001)));
+        });
+    }
+}
+
+#[test]
+fn a_queued_call_meets_staged_and_blocking_ones() {
+    let _turn = rig::begin();
+    Harness::new(2).configure(|builder| builder.stream_ordered(true)).run(|group| {
+        let mut buffer = upload(&stream(group.rank()), &values(group.rank(), 3 << 20));
+        for turn in 0..2 {
+            // The ranks share a process, so the queued call must come first.
+            let is_queued = group.rank() == turn;
+            let work = is_queued.then(|| queue_sum(&group, buffer.clone()));
+            testing::barrier();
+            let found = work.map_or_else(
+                || {
+                    let mut copy = buffer.clone();
+                    group.all_reduce(&mut copy, Op::Sum).map(|()| copy).unwrap()
+                },
+                |work| work.wait().unwrap(),
+            );
+            assert!(download(&found) == sums(2, 3 << 20));
+            testing::barrier();
+        }
+        group.all_reduce(&mut buffer, Op::Sum).unwrap();
+    });
+}
+
+#[test]
+fn calls_and_their_waits_return_while_the_stream_is_busy() {
+    let _turn = rig::begin();
+    Harness::new(2).configure(ordered).run(|group| {
+        let stream = warm_stream(&group);
+        let [mut buffer, fresh, mut copy] =
+            [-1, group.rank() as i32 + 1, 0].map(|value| upload(&stream, &[value; 1000]));
+        testing::barrier();
+        let hold = Hold::new(&stream);
+        stream.memcpy_dtod(&fresh, &mut buffer).unwrap();
+        for _ in 0..3 {
+            buffer = queue_sum(&group, buffer).wait_on_stream().unwrap();
+        }
+        stream.memcpy_dtod(&buffer, &mut copy).unwrap();
+        drop(hold);
+        assert_eq!(download(&copy), [12; 1000]);
+        group.check().unwrap();
+    });
+}
+
+#[test]
+fn cudarc_orders_another_stream_behind_a_queued_call() {
+    let _turn = rig::begin();
+    Harness::new(2).configure(ordered).run(|group| {
+        let stream = warm_stream(&group);
+        let (buffer, other) = (upload(&stream, &[4]), stream.context().new_stream().unwrap());
+        testing::barrier();
+        // Only the peer is late, so that nothing but the call itself is on rank 0's stream.
+        if group.rank() == 1 {
+            std::thread::sleep(MOMENT);
+        }
+        let buffer = queue_sum(&group, buffer).wait_on_stream().unwrap();
+        let found = other.clone_dtoh(&buffer).unwrap();
+        other.synchronize().unwrap();
+        assert_eq!(found, [8]);
+    });
+}
+
+#[test]
+fn queued_calls_end_while_no_driver_call_returns() {
+    let _turn = rig::begin();
+    let Some(driver) = rig::stand_in_for("calls that block") else { return };
+    Harness::new(2).configure(ordered).run(move |group| {
+        let (stream, other) = (warm_stream(&group), stream(group.rank()));
+        let (buffer, message) = (upload(&stream, &values(group.rank(), 200_000)), upload(&other, &[1]));
+        let holds = [Hold::new(&stream), Hold::new(&other)];
+        let work = queue_sum(&group, buffer);
+        testing::barrier();
+        // The rank's progress thread keeps asking the driver about these, and so gets stuck there.
+        let peer = 1 - group.rank();
+        let (send, receive) =
+            (group.start_send(message, peer, 0).unwrap(), group.start_receive(vec![0], peer, 0).unwrap());
+        testing::barrier();
+        driver.set_mode(c"calls block", true);
+        std::thread::sleep(MOMENT);
+        drop(holds);
+        eventually(|| work.is_done());
+        testing::barrier();
+        driver.set_mode(c"calls block", false);
+        assert!(download(&work.wait().unwrap()) == sums(2, 200_000));
+        assert!(send.wait().is_ok() && receive.wait().is_ok());
+    });
+}
+
+/// Rank 1 makes its second call only after its first, which needs rank 0's copies. Those would be behind rank 0's wait.
+#[test]
+fn no_call_is_queued_ahead_of_a_staged_calls_copies() {
+    let _turn = rig::begin();
+    rig::stand_in().inspect(|driver| driver.set_mode(c"one hardware queue", true));
+    Harness::new(2).configure(ordered).run(|group| {
+        let (stream, other_group) = (warm_stream(&group), group.subgroup(&[0, 1]).unwrap());
+        let [mut first, second] = [1, 2].map(|value| upload(&stream, &[value; 100_000]));
+        let mut whole = vec![0; 200_000];
+        if group.rank() == 0 {
+            let gather = other_group.start_all_gather(first, whole).unwrap();
+            let sum = group.start_all_reduce(second, Op::Sum).unwrap();
+            assert!(!gather.is_queued() && !sum.is_queued());
+            testing::barrier();
+            (first, whole) = gather.wait().unwrap();
+            assert!(download(&sum.wait_on_stream().unwrap()) == [4; 100_000]);
+        } else {
+            testing::barrier();
+            other_group.all_gather(&first, &mut whole).unwrap();
+            group.start_all_reduce(second, Op::Sum).unwrap().wait().unwrap();
+        }
+        assert!(whole == [1; 200_000]);
+        testing::barrier();
+        queue_sum(&group, first).wait().unwrap();
+    });
+}
+
+#[test]
+fn what_cannot_be_queued_is_staged() {
+    let _turn = rig::begin();
+    Harness::new(1).configure(ordered).run(|group| {
+        let (one, other) = (stream(0), stream(0));
+        let work = group.start_all_gather(upload(&one, &[1]), upload(&other, &[0])).unwrap();
+        assert!(!work.is_queued() && download(&work.wait_on_stream().unwrap().1) == [1]);
+        let work = group.start_all_reduce(upload(&one, &[1]), Reduction::custom::<i32>(|_, _| ())).unwrap();
+        assert!(!work.is_queued() && download(&work.wait_on_stream().unwrap()) == [1]);
+    });
+    testing::run(1, |group| assert!(!group.start_all_reduce(upload(&stream(0), &[1]), Op::Sum).unwrap().is_queued()));
+}
+
+#[test]
+fn flags_are_reused_and_pinned_memory_keeps_its_bound() {
+    let _turn = rig::begin();
+    Harness::new(1).configure(ordered).run(|group| {
+        let stream = warm_stream(&group);
+        let mut buffers = vec![upload(&stream, &[1]), upload(&stream, &[2, 3])];
+        // There are flags for 4096 calls.
+        for _ in 0..5000 {
+            let work = group.start_all_reduce_coalesced(buffers, Op::Sum).unwrap();
+            assert!(work.is_queued());
+            buffers = work.wait_on_stream().unwrap();
+        }
+        assert_eq!(buffers.iter().flat_map(download).collect::<Vec<_>>(), [1, 2, 3]);
+        group.all_reduce(&mut upload(&stream, &vec![0; 1 << 20]), Op::Sum).unwrap();
+        assert!((1..=1 << 20).contains(&group.stats().cache.pinned_bytes));
+    });
+}
