@@ -300,7 +300,7 @@ impl View {
     /// Whether any memory is in both buffers, other than at an offset in `self` that is `shift` above its offset in
     /// `output`. Without a shift, no overlap is allowed. The regions of an output do not overlap each other.
     ///
-    /// A device buffer whose address could not be had is at null, and clashes with nothing. Its fence reports why.
+    /// A device buffer whose address could not be had is at null, and clashes with nothing. It is refused later.
     #[inline]
     pub(crate) fn clashes_with(&self, output: &View, shift: Option<isize>) -> bool {
         let clashes = |(run, end): (Run, usize), (other, other_end): (Run, usize)| {

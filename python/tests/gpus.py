@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import mmap
 from ctypes import byref, c_size_t
+from functools import partial
 
 import torch
 
@@ -60,7 +61,7 @@ class StandIn(Gpu):
         torch._C._cuda_getCurrentRawStream = lambda device: self._current.cuda_stream
         torch.Tensor.is_cuda, torch.Tensor.is_cpu, torch.Tensor.get_device = True, False, lambda tensor: 0
         torch.Tensor.copy_, torch.Tensor.tolist = map(self._in_order, (torch.Tensor.copy_, torch.Tensor.tolist))
-        _queued.Future = _work.Future = lambda devices=None: torch.futures.Future()
+        _queued.Future = _work.Future = Future
 
     def tensor(self, values):
         return torch.tensor(values)
@@ -79,7 +80,7 @@ class StandIn(Gpu):
 
     @contextlib.contextmanager
     def _using(self, stream):
-        previous, self._current = self._current, stream
+        previous, self._current = self._current, stream or self._current
         try:
             yield
         finally:
@@ -91,6 +92,27 @@ class StandIn(Gpu):
             return method(*arguments)
 
         return waiting
+
+
+class Future(torch.futures.Future):
+    """With devices, torch's own makes those who wait follow the stream that completed it. Here `tolist` does, on its
+    value."""
+
+    def __init__(self, devices=()):
+        super().__init__()
+        self._has_devices = bool(devices)
+
+    def set_result(self, result):
+        if self._has_devices:
+            end = torch.cuda.current_stream().record_event()
+            for tensor in result:
+                tensor.tolist = partial(_tolist_after, end, tensor.detach())
+        super().set_result(result)
+
+
+def _tolist_after(event, tensor):
+    torch.cuda.current_stream().wait_event(event)
+    return tensor.tolist()
 
 
 class Stream:

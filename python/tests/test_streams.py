@@ -19,7 +19,7 @@ from ranks import FORK, PATIENCE_SECONDS, die, eventually, missing, with_torch
 
 @pytest.fixture(params=["stand-in", pytest.param("cuda", marks=pytest.mark.cuda)])
 def on_gpus(request):
-    """Runs `body(rank, gpu)` on two ranks, after a call that has pinned what later ones need."""
+    """Runs `body(rank, gpu)` on two ranks, after a call that has made the memory and stream that later ones need."""
     make_gpu = Gpu
     if request.param == "stand-in":
         library = os.environ.get("ALLHANDS_TEST_CUDA_STAND_IN") or missing("the stand-in driver, from python/check")
@@ -28,7 +28,7 @@ def on_gpus(request):
     def run(body, stream_ordered=True, **arguments):
         def prepared(rank):
             gpu = make_gpu()
-            dist.all_reduce(_tensor := gpu.tensor([0]))
+            dist.all_reduce(_tensor := gpu.tensor([0]), async_op=True).wait()
             allhands.torch.check()
             body(rank, gpu)
 
@@ -71,6 +71,26 @@ def test_an_asynchronous_call_holds_up_the_stream_only_once_it_is_waited_for(on_
     on_gpus(body)
 
 
+def test_a_future_orders_those_who_wait_for_it(on_gpus):
+    def body(rank, gpu):
+        time.sleep(0.2 * rank)
+        (tensor,) = dist.all_reduce(gpu.tensor([rank + 1]), async_op=True).get_future().wait()
+        assert tensor.tolist() == [3]
+
+    on_gpus(body)
+
+
+def test_a_copy_waits_for_no_call_on_other_memory(on_gpus):
+    def body(rank, gpu):
+        tensor, message = gpu.tensor([1]), gpu.tensor([rank] * 4)
+        work = dist.all_reduce(tensor, async_op=True) if rank == 0 else None
+        dist.send(message[::2], 1) if rank == 0 else dist.recv(message[:2], 0)
+        (work or dist.all_reduce(tensor, async_op=True)).wait()
+        assert (tensor.tolist(), message.tolist()) == ([2], [0, 0, rank, rank])
+
+    on_gpus(body)
+
+
 @pytest.mark.parametrize("async_op", [False, True])
 def test_copies_of_strided_tensors_keep_their_place_among_the_calls(on_gpus, async_op):
     def body(rank, gpu):
@@ -87,13 +107,15 @@ def test_copies_of_strided_tensors_keep_their_place_among_the_calls(on_gpus, asy
 def test_a_tensor_is_kept_until_its_call_is_waited_for_and_no_longer(on_gpus):
     def body(rank, gpu):
         # These are storages of their own on memory that stays, since the stand-in's is not freed in a stream's order.
-        memory = gpu.tensor([1, 1])
+        memory, other = gpu.tensor([1, 1]), torch.cuda.Stream()
         tensors = [torch.from_dlpack(part) for part in memory.split(1)]
         started, blocking = [StorageWeakRef(tensor.untyped_storage()) for tensor in tensors]
         with gpu.holding():
             dist.all_reduce(tensors.pop())
             work = dist.all_reduce(tensors[0], async_op=True)
             tensors[0].set_()
+            with torch.cuda.stream(other):
+                work.wait()
             assert blocking.expired() and not started.expired()
             work.wait()
             assert started.expired()
@@ -134,6 +156,43 @@ def test_a_failure_is_raised_by_check_and_by_the_next_call(on_gpus):
             assert (caught.value.kind, caught.value.ranks) == ("died", (1,))
 
     on_gpus(body, killed=[1])
+
+
+def test_check_covers_subgroups(on_gpus):
+    def body(rank, gpu):
+        dist.all_reduce(_tensor := gpu.tensor([1] * (rank + 1)), group=dist.new_group())
+        with pytest.raises(allhands.Error, match="differs"):
+            allhands.torch.check()
+        allhands.torch.check(dist.group.WORLD)
+
+    on_gpus(body)
+
+
+def test_destroying_a_group_warns_of_a_failure_that_the_program_has_not_seen(on_gpus):
+    def body(rank, gpu):
+        with gpu.holding():
+            work = dist.all_reduce(gpu.tensor([1] * (rank + 1)), async_op=True)
+            work.wait()
+        eventually(work.is_completed)
+        with pytest.warns(RuntimeWarning, match="differs"):
+            dist.destroy_process_group()
+
+    on_gpus(body)
+
+
+def test_ctrl_c_leaves_alone_the_calls_behind_a_busy_stream(on_gpus):
+    def body(rank, gpu):
+        tensor = gpu.tensor([1])
+        with gpu.holding():
+            dist.all_reduce(tensor)
+            with pytest.raises(KeyboardInterrupt):
+                os.kill(os.getpid(), signal.SIGINT)
+                time.sleep(PATIENCE_SECONDS)
+            time.sleep(1.5)
+        allhands.torch.check()
+        assert tensor.tolist() == [2]
+
+    on_gpus(body)
 
 
 def test_ctrl_c_frees_a_thread_that_waits_for_the_device(on_gpus):
@@ -178,6 +237,17 @@ def test_a_graph_is_replayed_on_new_data_among_ordinary_calls_and_after_its_grou
         torch.cuda.synchronize()
 
     on_gpus(body, stream_ordered)
+
+
+def test_the_call_after_a_failed_replay_raises(on_gpus):
+    def body(rank, gpu):
+        tensor = gpu.tensor([1] * (rank + 1))
+        gpu.capture(partial(dist.all_reduce, tensor))()
+        torch.cuda.synchronize()
+        with pytest.raises(allhands.Error, match="differs"):
+            dist.all_reduce(tensor[:1])
+
+    on_gpus(body)
 
 
 def test_an_abort_ends_a_replay(on_gpus):

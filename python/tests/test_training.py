@@ -25,6 +25,13 @@ SIZE = 2
 STEPS = 5
 
 
+@pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.cuda) for name in ("cuda", "stream-ordered"))])
+def device(request, monkeypatch):
+    if request.param == "stream-ordered":
+        monkeypatch.setenv("ALLHANDS_STREAM_ORDERED", "1")
+    return "cpu" if request.param == "cpu" else "cuda"
+
+
 def network(device, width=16):
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(8, width), nn.Tanh(), nn.Linear(width, width), nn.Linear(width, 3)).to(device)

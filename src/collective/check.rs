@@ -52,7 +52,7 @@ impl Caller {
             }
             buffer.locate(0, buffer.bytes(), |run| runs.push(run));
         }
-        // A buffer with no address is left to its fence.
+        // A buffer with no address is refused later, with the reason.
         let mut spans: Vec<_> =
             runs.iter().filter(|run| !run.data.is_null()).map(|run| (run.data.addr(), run.bytes)).collect();
         spans.sort_unstable();

@@ -189,6 +189,7 @@ functions! {
 
 impl Status {
     pub const SUCCESS: Self = Self(0);
+    pub const OUT_OF_MEMORY: Self = Self(2);
     pub const STUB_LIBRARY: Self = Self(34);
     pub const NOT_READY: Self = Self(600);
     pub const PEER_ACCESS_ALREADY_ENABLED: Self = Self(704);
@@ -312,6 +313,7 @@ const _: () = {
     assert!(MEMORY_TYPE_DEVICE == sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as c_uint);
     assert!(MEMORY_TYPE_HOST == sys::CUmemorytype::CU_MEMORYTYPE_HOST as c_uint);
     assert!(STREAM_NON_BLOCKING == sys::CUstream_flags::CU_STREAM_NON_BLOCKING as c_uint);
+    assert!(Status::OUT_OF_MEMORY.0 == CUresult::CUDA_ERROR_OUT_OF_MEMORY as c_uint);
     assert!(Status::STUB_LIBRARY.0 == CUresult::CUDA_ERROR_STUB_LIBRARY as c_uint);
     assert!(Status::NOT_READY.0 == CUresult::CUDA_ERROR_NOT_READY as c_uint);
     assert!(Status::PEER_ACCESS_ALREADY_ENABLED.0 == CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED as c_uint);

@@ -4,7 +4,6 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 
 use super::api::{self, Library, RawGraph, RawUserObject};
-use super::context::Event;
 use super::copies::DeviceStream;
 use crate::Result;
 
@@ -12,16 +11,8 @@ use crate::Result;
 pub(super) struct Capture {
     stream: DeviceStream,
     /// No other capture in the process ever has it.
-    id: u64,
+    pub id: u64,
     graph: RawGraph,
-}
-
-/// Makes each of a group's calls in a graph depend on the one before, even on another stream. Ranks could otherwise
-/// replay them in different orders.
-#[derive(Default)]
-pub(super) struct CaptureOrder {
-    /// The end of the last call, and the capture that it was in.
-    last: Option<(Event, u64)>,
 }
 
 impl Capture {
@@ -61,21 +52,5 @@ impl Capture {
                 status
             })
         })
-    }
-}
-
-impl CaptureOrder {
-    /// Has `add_call` add a call to the stream of `capture`, behind the last one.
-    pub fn append(&mut self, capture: &Capture, add_call: impl FnOnce() -> Result<()>) -> Result<()> {
-        let Capture { stream, id, .. } = *capture;
-        if let Some((end, _)) = self.last.as_ref().filter(|&&(_, last_id)| last_id == id) {
-            stream.wait_for_event(end)?;
-        }
-        add_call()?;
-        let end = Event::new(stream.device)?;
-        // SAFETY: the stream is live, and of the event's device.
-        unsafe { end.record(stream.handle()) }?;
-        self.last = Some((end, id));
-        Ok(())
     }
 }

@@ -70,7 +70,7 @@ impl StagedMemory {
     pub fn new(options: &Options, rank: usize) -> Self {
         Self {
             stager: Stager::new(options.high_priority),
-            peers: PeerWindows::new(options.collective_bytes()),
+            peers: PeerWindows::new(options.clone()),
             waits_for_fence: false,
             layout: Layout::default(),
             host: InPlace { scratch: Run { data: null_mut(), bytes: 0 } },

@@ -98,6 +98,19 @@ impl Device {
         }
     }
 
+    /// Whether its context has met an error that ends all its work, or the driver has shut down. Every call then fails.
+    pub(super) fn is_dead(self) -> bool {
+        let mut event = RawEvent::default();
+        // SAFETY: the event is written to a local, and used only if it was made.
+        let probe = |api: &Api| unsafe {
+            match api.cuEventCreate(&mut event, api::EVENT_DISABLE_TIMING) {
+                Status::OUT_OF_MEMORY => Status::SUCCESS,
+                status => status.and_then(|| (api.cuEventQuery(event), api.cuEventDestroy_v2(event)).0),
+            }
+        };
+        self.call("probing it", probe).is_err()
+    }
+
     /// Lets this device reach the memory of `owner`, and says whether it now can.
     pub(super) fn enable_peer_access(self, owner: Self) -> bool {
         let mut is_possible = 0;

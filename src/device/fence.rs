@@ -66,6 +66,11 @@ impl Fence {
         })
     }
 
+    /// A fence that has passed, for a call that may use a device although its buffers are on the host.
+    pub fn passed_but_staging() -> Self {
+        Self { pending: None, _staging: Some(StagingToken::new()) }
+    }
+
     /// Refuses the `places` that [`after`](Self::after) would, and puts nothing on their streams.
     pub fn check(places: impl IntoIterator<Item = Place>) -> Result<()> {
         places.into_iter().try_for_each(|place| match place {

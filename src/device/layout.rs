@@ -74,7 +74,6 @@ impl WindowMemory {
             Some(memory) => memory,
             none => none.insert(choose_memory(device, options, shared)?),
         };
-        // The last clone may be a queued call's.
         memory.unpins_in_background = options.queues_calls;
         let [input, output] = layout.ring_bytes();
         let both = memory.pin(0..input + output, device)?;

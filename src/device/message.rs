@@ -35,7 +35,8 @@ struct Part {
 
 impl MessageWindows {
     pub fn new(options: &Options) -> Result<Self> {
-        let memory = PinnedMemory::private(options.message_bytes(), options.pinned_bytes.clone())?;
+        let mut memory = PinnedMemory::private(options.message_bytes(), options.pinned_bytes.clone())?;
+        memory.unpins_in_background = options.queues_calls;
         Ok(Self { stager: Stager::new(options.high_priority), memory, contents: [None; WINDOWS], next: 0 })
     }
 

@@ -31,6 +31,7 @@ mod layout;
 mod list;
 mod message;
 mod options;
+mod order;
 mod peers;
 mod pinned;
 mod queue;

@@ -4,13 +4,14 @@ use std::collections::{HashMap, VecDeque};
 
 use allhands_transport::{Mesh, Run};
 
+use super::options::Options;
 use super::pinned::{PinnedMemory, Span};
 use super::stager::{Batch, Stager};
 
 /// One rank's view of its peers' windows. No copy may be using them when it is dropped.
 pub(super) struct PeerWindows {
     /// The most that a peer's windows take.
-    limit_bytes: usize,
+    options: Options,
     /// By rank. A peer whose windows are not mapped here has `None`.
     peers: HashMap<usize, Option<Peer>>,
     /// The sender of each frame that is being uploaded, and the copies that read it, oldest first.
@@ -24,16 +25,17 @@ struct Peer {
 }
 
 impl PeerWindows {
-    pub fn new(limit_bytes: usize) -> Self {
-        Self { limit_bytes, peers: HashMap::new(), held: VecDeque::new() }
+    pub fn new(options: Options) -> Self {
+        Self { options, peers: HashMap::new(), held: VecDeque::new() }
     }
 
     /// The `payload` of a frame from `peer`, if it lies in that rank's windows and `device` can pin those.
     pub fn pin(&mut self, mesh: &mut Mesh, peer: usize, payload: Run, device: usize) -> Option<Span> {
         // The pages are the peer's, which has pinned and counted them already.
-        let map = |windows| Peer {
-            memory: PinnedMemory::shared(windows, self.limit_bytes, Default::default()),
-            has_failed: false,
+        let map = |windows| {
+            let mut memory = PinnedMemory::shared(windows, self.options.collective_bytes(), Default::default());
+            memory.unpins_in_background = self.options.queues_calls;
+            Peer { memory, has_failed: false }
         };
         let known = self.peers.entry(peer).or_insert_with(|| mesh.lending().peer_windows(peer).map(map));
         let Peer { memory, has_failed } = known.as_mut().filter(|peer| !peer.has_failed)?;

@@ -31,7 +31,8 @@ pub(super) struct PinnedMemory {
     counter: Arc<AtomicU64>,
     /// The [`fork::generation`] of the process that has the mapping.
     generation: u64,
-    /// Set if it may be dropped in the course of some call, which must not wait for the device.
+    /// Set if whoever drops it must not wait for the device: some call, or the close of a group whose queued calls may
+    /// be behind a stuck stream.
     pub unpins_in_background: bool,
     /// Set if devices are to reach it by address, and not only by copies.
     pub is_mapped_for_devices: bool,

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use allhands_transport::Windows;
 
 use super::api::{Library, Stream, device_error};
-use super::capture::{Capture, CaptureOrder};
+use super::capture::Capture;
 use super::copies::DeviceStream;
 use super::fence::{check_stream, is_anything_staged};
 use super::flags::FlagPool;
 use super::layout::{Layout, WindowMemory};
 use super::options::Options;
+use super::order::CallOrder;
 use super::queued::QueuedCall;
 use crate::executor::{Data, Job};
 use crate::{Place, Result};
@@ -23,12 +24,12 @@ pub(crate) struct StreamQueue {
     memory: WindowMemory,
     shared: Option<Windows>,
     flags: Option<Arc<FlagPool>>,
-    capture_order: CaptureOrder,
+    order: CallOrder,
 }
 
 impl StreamQueue {
     pub fn new(options: Options, rank: usize, memory: WindowMemory, shared: Option<Windows>) -> Self {
-        Self { options, rank, memory, shared, flags: None, capture_order: CaptureOrder::default() }
+        Self { options, rank, memory, shared, flags: None, order: CallOrder::default() }
     }
 
     /// Pins what `job` needs to be put on its stream, and puts nothing there yet.
@@ -39,7 +40,7 @@ impl StreamQueue {
         // A staged call's copies may be queued later than this call's waits, and behind them in a hardware queue. The
         // peers may well be waiting for those copies before they make this call.
         if is_anything_staged() {
-            return Err(device_error("a staged call or message is under way".into()));
+            return Err(device_error("a call or message that is not queued may yet use a device".into()));
         }
         let stream = stream_of(job.data)?;
         if stream.is_capturing()? {
@@ -55,15 +56,17 @@ impl StreamQueue {
     ///
     /// # Safety
     /// `call` was prepared for `job`. It and the job's buffers last until it has succeeded or is drained.
-    pub unsafe fn put(&self, call: &QueuedCall, job: Job) -> Result<()> {
+    pub unsafe fn put(&mut self, call: &QueuedCall, job: Job) -> Result<()> {
+        let stream = stream_of(job.data)?;
         // SAFETY: the caller's promise.
-        unsafe { call.put_on(stream_of(job.data)?, job, self.rank) }
+        self.order.append(stream, None, || unsafe { call.put_on(stream, job, self.rank) })
     }
 
     /// Waits for the part of `call` that was put on its stream.
     pub fn abandon(call: &QueuedCall, job: Job) {
-        // An error here too means that the context runs nothing any more.
-        let _ = stream_of(job.data).and_then(DeviceStream::synchronize);
+        while stream_of(job.data).is_ok_and(|stream| stream.synchronize().is_err() && !stream.device.is_dead()) {
+            std::thread::yield_now();
+        }
         call.abandon();
     }
 
@@ -81,7 +84,7 @@ impl StreamQueue {
         let call = self.reserve(job, stream, true)?;
         capture.keep(call.clone())?;
         // SAFETY: the graph keeps the call, and the caller vouches for the buffers.
-        let outcome = self.capture_order.append(&capture, || unsafe { call.put_on(stream, job, self.rank) });
+        let outcome = self.order.append(stream, Some(capture.id), || unsafe { call.put_on(stream, job, self.rank) });
         // Nobody will run the host's side of a part that the graph may have got.
         outcome.inspect_err(|_| call.release()).map(|()| call)
     }

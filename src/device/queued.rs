@@ -21,7 +21,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use allhands_algorithms::{Blocks, Buffer};
 use allhands_transport::{Mesh, Run};
 
-use super::context::{Device, Event};
+use super::context::Device;
 use super::copies::DeviceStream;
 use super::extents::Extents;
 use super::flags::FlagGuard;
@@ -155,12 +155,9 @@ impl QueuedCall {
         self.flags.is_ready.store(RELEASED, SeqCst);
     }
 
-    /// Whether the stream has finished with the call's memory. Unlike the other methods here, it calls the driver: an
-    /// error ends all work in a context, so that no flag is ever written again.
+    /// Whether the stream has finished with the call's memory. Unlike the other methods here, it calls the driver.
     pub fn is_drained(&self) -> bool {
-        self.is_done()
-            || self.is_abandoned.load(SeqCst)
-            || Event::new(self.device).and_then(|new| new.is_done()).is_err()
+        self.is_done() || self.is_abandoned.load(SeqCst) || self.device.is_dead()
     }
 
     fn is_done(&self) -> bool {

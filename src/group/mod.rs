@@ -148,7 +148,8 @@ impl Group {
     ///
     /// # Errors
     /// If something that this rank sent may not have been received: its last call differed from a peer's, or the peer
-    /// died or did not make the call within the timeout. Also if a queued call has failed and no call has said so.
+    /// died or did not make the call within the timeout. Also if a queued call has failed, and neither
+    /// [`check`](Self::check) nor a later call has said so.
     pub fn close(self) -> Result<()> {
         self.communicator.close(self.timeout)
     }

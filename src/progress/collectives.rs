@@ -94,7 +94,7 @@ impl Collectives {
         Ok(Some(completion))
     }
 
-    /// Queues `call`. Its buffers must be left alone until `completion` is done.
+    /// Starts `call`. Its buffers must be left alone until `completion` is done.
     pub fn start(&self, call: Call, completion: Arc<Completion>) -> Result<()> {
         self.handover.submit(Started { call, completion }, || self.context.check_open())
     }
@@ -178,8 +178,8 @@ impl Collectives {
     }
 
     /// How many started calls have not begun.
-    pub fn queued(&self) -> usize {
-        self.handover.queued()
+    pub fn not_begun(&self) -> usize {
+        self.handover.not_begun()
     }
 
     pub fn last_algorithm(&self) -> Option<Algorithm> {
@@ -245,7 +245,7 @@ impl Collectives {
             drop(task);
             self.complete(started, outcome);
         }
-        if self.handover.queued() == 0 {
+        if self.handover.not_begun() == 0 {
             self.deregister(execution);
         }
     }

@@ -23,6 +23,7 @@ use super::runtime::{IS_EXITING, Purpose, Runtime};
 use super::worker::{Need, Serve};
 use crate::collective::{Call, Caller, Counters, Engine, Planner};
 use crate::completion::{Completion, Received};
+use crate::device::Fence;
 use crate::message::Transfer;
 use crate::settings::Settings;
 use crate::{Error, Result, callback, device};
@@ -124,6 +125,10 @@ impl Communicator {
             {
                 return Ok(completion);
             }
+            if call.custom_reduction().is_some() {
+                // The function might wait for a stream, and so for a call that was queued behind this one.
+                call.fence = Fence::passed_but_staging();
+            }
         }
         if call.data.is_on_device() {
             call.set_fence()?;
@@ -186,17 +191,23 @@ impl Communicator {
     /// The result of a started call that is done.
     #[inline]
     pub fn result(&self, completion: &Completion) -> Result<Received> {
-        completion.result().inspect_err(|error| self.tell(error))
+        completion.result().inspect_err(|error| {
+            // Torch asks for a queued call's result by itself, and shows the program nothing.
+            if !completion.is_queued {
+                self.context.draining.mark_told();
+            }
+            self.inspect().record_error(error);
+        })
     }
 
     /// See [`Group::check`](crate::Group::check).
     pub fn check(&self) -> Result<()> {
         self.context.check_process()?;
         let fault = || Some(self.context.reporter.names.explain("check", &self.context.membership().fault()?));
-        match self.context.draining.error().or_else(fault) {
-            Some(error) => Err(error).inspect_err(|error| self.tell(error)),
-            None => self.context.check_open(),
-        }
+        let Some(error) = self.context.draining.error().or_else(fault) else { return self.context.check_open() };
+        self.context.draining.mark_told();
+        self.inspect().record_error(&error);
+        Err(error)
     }
 
     /// Whether any collective has been started, or replayed, and has not ended.
@@ -229,13 +240,6 @@ impl Communicator {
             // The hook may have forked.
             self.context.check_process()?;
         }
-    }
-
-    /// Call this before the program is given the `error` of a started call.
-    #[cold]
-    fn tell(&self, error: &Error) {
-        self.context.draining.mark_told();
-        self.inspect().record_error(error);
     }
 
     /// Leaves the started collectives to the group's own thread, if it has one, and waits for them. A thread that ran

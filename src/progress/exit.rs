@@ -48,6 +48,10 @@ fn close(communicator: &Communicator) {
     if context.source().is_entered() {
         return context.abort(ErrorKind::Aborted, "exited from a custom reduction, a waker or the interrupt hook");
     }
+    // A program may have seen its stream pass a queued call that the group's thread has yet to see end.
+    if context.settings.stream_ordered && collectives.has_started_calls() {
+        thread::sleep(BRIEFLY);
+    }
     let is_sending = messages.is_sending();
     if collectives.has_started_calls() || is_sending != Some(false) || collectives.stays_locked(BRIEFLY) {
         context.abort(ErrorKind::Aborted, "exited with calls unfinished");

@@ -71,7 +71,7 @@ impl<E, C> Handover<E, C> {
     }
 
     /// How many started calls have not begun.
-    pub fn queued(&self) -> usize {
+    pub fn not_begun(&self) -> usize {
         self.queue.len()
     }
 

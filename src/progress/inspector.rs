@@ -69,7 +69,7 @@ impl Inspector<'_> {
     fn record(&self, error: Option<Error>) -> Record<'_> {
         let (ended_messages, unfinished_messages) = self.messages.inspect();
         let (names, meter) = (&self.context.reporter.names, &self.context.meter);
-        let (stats, queued) = (self.stats_with(&unfinished_messages), self.collectives.queued());
+        let (stats, queued) = (self.stats_with(&unfinished_messages), self.collectives.not_begun());
         Record { names, meter, stats, error, queued, ended_messages, unfinished_messages }
     }
 

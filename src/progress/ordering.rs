@@ -16,7 +16,7 @@ use super::replays::{Captured, Replays};
 use super::worker::{Need, Worker};
 use crate::collective::{Call, Queue};
 use crate::completion::Completion;
-use crate::{Error, Result};
+use crate::{Error, Result, callback};
 
 pub(super) struct StreamOrder {
     context: Arc<Context>,
@@ -41,6 +41,7 @@ impl StreamOrder {
         timeout: Duration,
         collectives: &Collectives,
     ) -> Result<Option<Arc<Completion>>> {
+        check_not_in_callback()?;
         // A staged call shows the error, where a queued one would hide it.
         if self.context.membership().fault().is_some() || self.context.draining.error().is_some() {
             return Ok(None);
@@ -60,6 +61,7 @@ impl StreamOrder {
 
     /// Adds `call` to the graph that its stream is capturing, and returns a completion that is done.
     pub fn capture(&self, call: &Call, timeout: Duration) -> Result<Arc<Completion>> {
+        check_not_in_callback()?;
         let mut queue = self.queue.lock();
         let queue = queue.as_mut().ok_or_else(|| self.context.closed_error())?;
         // SAFETY: whoever made a group for graphs has vouched for the buffers of its calls.
@@ -88,8 +90,8 @@ impl StreamOrder {
         match replays.as_mut().map_or(Err(Need::Nothing), Replays::poll) {
             Ok(Captured { call, queued, timeout }) => {
                 let call = Call { queued: Some(queued.clone()), ..call.clone() };
-                if let Err(error) = collectives.start(call, queued_completion(*timeout)) {
-                    self.context.draining.release(queued, &error);
+                if collectives.start(call, queued_completion(*timeout)).is_err() {
+                    self.context.draining.release(queued, &self.cut_replay_error());
                 }
                 Need::Now
             }
@@ -101,10 +103,27 @@ impl StreamOrder {
     pub fn stop(&self) {
         self.worker.stop();
         let replays = self.replays.lock().take();
-        replays.into_iter().for_each(Replays::release_all);
+        for queued in replays.iter().flat_map(Replays::calls) {
+            if queued.take_replay() {
+                self.context.draining.release(queued, &self.cut_replay_error());
+            }
+            queued.release();
+        }
         // A caller that has the queue may be blocked in the driver.
         drop(self.queue.try_lock().and_then(|mut queue| queue.take()));
     }
+
+    fn cut_replay_error(&self) -> Error {
+        self.context.closed_error().within("a graph's replay failed")
+    }
+}
+
+/// A callback may be running on the worker, which must not call the driver.
+fn check_not_in_callback() -> Result<()> {
+    if !callback::is_running() {
+        return Ok(());
+    }
+    Err(Error::invalid("a custom reduction, waker or interrupt hook cannot start a call in stream order"))
 }
 
 fn queued_completion(timeout: Duration) -> Arc<Completion> {

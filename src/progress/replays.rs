@@ -46,8 +46,7 @@ impl Replays {
         Err(if self.calls.is_empty() { Need::Nothing } else { Need::Within(interval) })
     }
 
-    /// Lets every present and later replay through.
-    pub fn release_all(self) {
-        self.calls.iter().for_each(|call| call.queued.release());
+    pub fn calls(&self) -> impl Iterator<Item = &QueuedCall> {
+        self.calls.iter().map(|call| &*call.queued)
     }
 }

@@ -45,6 +45,9 @@ class Calling(Member):
         """Waits for the earlier calls that this one must not overtake."""
         self._call_count += 1
         self.group._finish_interrupted()
+        if self._streams.graphs is not None:
+            # Nothing else would tell the program that a replay has failed.
+            self._streams.graphs.check()
         pending = self._pending
         if pending.calls and opts.asyncOp:
             pending.settle_ended()
@@ -73,11 +76,13 @@ class Calling(Member):
         self, label: Label, device: int, is_started: bool, outputs: Tensors, copies: Copies, steps: Sequence[Step]
     ) -> Work:
         """As `_make`, in the order of a stream. If the library has to stage a call, it is waited for as any other."""
-        is_capturing = torch.cuda.is_current_stream_capturing()
-        start = (self._streams.for_graphs(label.group.timeout) if is_capturing else label.group).start
+        streams, is_capturing = self._streams, torch.cuda.is_current_stream_capturing()
+        start = (streams.for_graphs(label.group.timeout) if is_capturing else label.group).start
+        streams.note_use(device)
         # The library keeps its calls in order on any streams, but knows nothing of the copies.
-        stream = self._streams.choose(device, is_beside=is_started and not (copies or is_capturing))
-        with torch.cuda.stream(stream):
+        side = streams.side_stream(device) if is_started and not (copies or is_capturing) else None
+        # With None, the stream stays as it is.
+        with torch.cuda.stream(side):
             calls = [step(start) for step in steps]
         if not all(call._is_queued for call in calls):
             return self._follow(label, is_started, outputs, copies, calls)
@@ -85,11 +90,14 @@ class Calling(Member):
             copy_back(copies)
         if label.record is not None:
             Work(label, [], outputs, []).wait()
-        if is_started:
-            return self._hand_out(QueuedWork(label._replace(record=None), calls, outputs, stream))
-        for call in calls:
-            call._drop_buffers()
-        return FINISHED
+        if not is_started:
+            for call in calls:
+                call._drop_buffers()
+            return FINISHED
+        work = QueuedWork(label._replace(record=None), calls, outputs, side or torch.cuda.current_stream(device))
+        if side is not None:
+            streams.add_side_call(calls[-1], outputs, work.end)
+        return self._hand_out(work)
 
     def _follow(self, label: Label, is_started: bool, outputs: Tensors, copies: Copies, calls: Sequence[Call]) -> Work:
         """The `Work` of the library's started `calls`, which is waited for unless the program started it too."""

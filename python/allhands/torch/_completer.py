@@ -18,6 +18,7 @@ from allhands import _exit, _native
 
 _STOP = 0
 _CTRL_C_GRACE_SECONDS = 0.1
+_CTRL_C_QUEUED_GRACE_SECONDS = 1.0
 _POLL_SECONDS = 0.1
 _EXIT_CALL_PATIENCE_SECONDS = 1.0
 _EXIT_CALLBACK_PATIENCE_SECONDS = 5.0
@@ -39,7 +40,7 @@ class Polled(Protocol):
 class Queueing(Protocol):
     """Has calls on CUDA streams."""
 
-    def is_busy(self) -> bool: ...
+    def call_awaiting_peers(self) -> object: ...
     def abort(self, reason: str) -> None: ...
 
 
@@ -134,6 +135,7 @@ class Completer:
                 self._ensure_listener()
             if token is None:
                 self._interrupt()
+                self._interrupt_queued()
             else:
                 self._watched.pop(token)[1]()
             with self._lock:
@@ -142,14 +144,19 @@ class Completer:
     def _interrupt(self) -> None:
         """Fails the calls that Ctrl-C found unfinished, since it cannot interrupt a future's `wait` by itself."""
         tokens = list(self._watched)
-        with self._lock:
-            busy = [queueing for queueing in self._queueing if queueing.is_busy()]
         time.sleep(_CTRL_C_GRACE_SECONDS)
         for token in tokens:
             if (entry := self._watched.get(token)) and _is_ctrl_c_an_exception():
                 entry[0].abort("it was interrupted")
-        for queueing in busy:
-            if queueing.is_busy() and _is_ctrl_c_an_exception():
+
+    def _interrupt_queued(self) -> None:
+        """Aborts only where a call stays stuck, since the work behind it would go on with spoilt outputs."""
+        with self._lock:
+            all_queueing = list(self._queueing)
+        stuck = [(each, call) for each in all_queueing if (call := each.call_awaiting_peers()) is not None]
+        time.sleep(_CTRL_C_QUEUED_GRACE_SECONDS if stuck else 0)
+        for queueing, call in stuck:
+            if queueing.call_awaiting_peers() == call and _is_ctrl_c_an_exception():
                 queueing.abort("it was interrupted")
 
 

@@ -65,7 +65,7 @@ class Member:
         self._is_ordered = bool(origin.options.ordered_callbacks)
         self._call_count = 0
         self._streams = Streams(group)
-        self._pending = Pending(self._streams.join)
+        self._pending = Pending(self._streams.await_writes)
         self._sends: deque[Call] = deque()
         self._own_messages = OwnMessages(group.rank)
         name = origin.backend_name
@@ -108,9 +108,9 @@ class Member:
                 with contextlib.suppress(Error):
                     group.close()
         # An exception would leave torch's list of groups half cleared, and the program unable to initialise again.
-        with _warning_of_errors():
+        with warning_of_errors():
             self._streams.close_graphs(finishes_replays=not _exit.is_failing())
-        with _warning_of_errors():
+        with warning_of_errors():
             self.group.close()
 
     def perform_nocolor_split(self, device: torch.device) -> None:
@@ -172,7 +172,7 @@ class Member:
 
 
 @contextlib.contextmanager
-def _warning_of_errors() -> Iterator[None]:
+def warning_of_errors() -> Iterator[None]:
     """Torch's own are among them, since a device that is waited for may have failed."""
     try:
         yield
@@ -208,14 +208,19 @@ def group_of(process_group: dist.ProcessGroup | None = None) -> Group:
 
 
 def check(process_group: dist.ProcessGroup | None = None) -> None:
-    """Waits for the devices on which `process_group` has queued or captured calls, and raises its error if it has one.
+    """Waits for the devices on which calls were queued or captured, and raises the error of a group that has failed.
 
-    A call that fails on a stream leaves its output unspecified, so this comes before such outputs are saved or served.
+    That is done for `process_group`, or for the default group and all others that have made such calls. A call that
+    fails on a stream leaves its output unspecified, so this comes before such outputs are saved or served.
     """
-    streams = _our_member(process_group)._streams
-    streams.synchronize()
-    for group in streams.groups():
-        group.check()
+    members = [_our_member(process_group)] if process_group or member_of(dist.group.WORLD) else []
+    if process_group is None:
+        ours = filter(None, map(member_of, list(dist.distributed_c10d._world.pg_map)))
+        members += [member for member in ours if member._streams.devices]
+    for member in members:
+        member._streams.synchronize()
+        for group in member._streams.groups():
+            group.check()
 
 
 def _our_member(process_group: dist.ProcessGroup | None) -> Member:

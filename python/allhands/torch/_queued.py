@@ -19,8 +19,10 @@ class QueuedWork(Work):
     def __init__(
         self, label: Label, calls: Sequence[_native.Work[Any]], outputs: Sequence[Tensor], stream: torch.cuda.Stream
     ) -> None:
+        """The `calls` have just been put on `stream`, from the current one."""
         super().__init__(label, calls, outputs, [])
-        self._queued_calls, self._stream, self._end = calls, stream, stream.record_event()
+        self._queued_calls, self._stream, self.end = calls, stream, stream.record_event()
+        self._callers_stream = torch.cuda.current_stream(label.device)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Raises the call's error if it has failed by now. Given a `timeout`, this thread waits too."""
@@ -31,14 +33,17 @@ class QueuedWork(Work):
         return True
 
     def synchronize(self) -> None:
-        torch.cuda.current_stream(self._label.device).wait_event(self._end)
-        # Torch gives their memory only to work that this stream runs later.
-        for call in self._queued_calls:
-            call._drop_buffers()
+        current = torch.cuda.current_stream(self._label.device)
+        current.wait_event(self.end)
+        # Torch gives freed memory to later work on the stream that allocated it. Until that stream has waited, the
+        # library has to keep the tensors.
+        if current == self._callers_stream:
+            for call in self._queued_calls:
+                call._drop_buffers()
 
     def is_completed(self) -> bool:
         # Copies to outputs that are not dense follow the library's calls on the stream.
-        return super().is_completed() and (torch.cuda.is_current_stream_capturing() or self._end.query())
+        return super().is_completed() and (torch.cuda.is_current_stream_capturing() or self.end.query())
 
     def get_future(self) -> Future[list[Tensor]]:
         if _forwarding.identify(self):

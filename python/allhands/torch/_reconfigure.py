@@ -14,6 +14,7 @@ from allhands.torch._bases import ProcessGroup
 from allhands.torch._collectives import Collectives
 from allhands.torch._errors import Error, from_library, refusal
 from allhands.torch._meeting import Request, settings_for
+from allhands.torch._member import warning_of_errors
 from allhands.torch._store import Store
 from allhands.torch._work import FINISHED, Work
 
@@ -100,9 +101,11 @@ class Reconfigurable(ProcessGroup):
 
     def _leave(self) -> None:
         """Closes the group. It aborts only if calls are unfinished, since that fails a slower rank's last call too."""
-        if not self._do_calls_end_within(0):
+        # A queued call has returned long before it ends, so the program does not know that it is unfinished.
+        has_queued = bool(self._streams.devices)
+        if not self._do_calls_end_within(_CLOSING_SECONDS if has_queued else 0):
             self._streams.abort("it is being reconfigured")
         self._own_messages.fail_all(Error(f"rank {self._rank} has reconfigured the group", "aborted", [self._rank]))
         for group in self._streams.groups():
-            with contextlib.suppress(Error):
+            with warning_of_errors() if has_queued else contextlib.suppress(Error):
                 group.with_timeout(_CLOSING_SECONDS).close()

@@ -118,6 +118,24 @@ fn a_replay_that_a_peer_misses_fails_and_drains() {
 }
 
 #[test]
+fn closing_reports_the_replay_that_it_has_cut_short() {
+    let _turn = rig::begin();
+    testing::run(2, |group| {
+        let (graphs, stream) = prepare(&group);
+        let mut buffer = upload(&stream, &[1]);
+        let graph = capture(&stream, || (0..2).for_each(|_| graphs.all_reduce(&mut buffer, Op::Sum).unwrap()));
+        if group.rank() == 0 {
+            (0..2).for_each(|_| graph.launch().unwrap());
+            std::thread::sleep(rig::MOMENT);
+        }
+        testing::barrier();
+        // Rank 0 is in a call that rank 1 will never replay.
+        assert_eq!(graphs.close().is_err(), group.rank() == 0);
+        stream.synchronize().unwrap();
+    });
+}
+
+#[test]
 fn a_graph_outlives_its_group_and_then_frees_its_memory() {
     let _turn = rig::begin();
     let pinned = || rig::stand_in().map(|driver| driver.count(c"pinned bytes"));

@@ -123,7 +123,7 @@ fn every_algorithm_runs_with_all_work_in_one_hardware_queue() {
 fn a_queued_call_meets_staged_and_blocking_ones() {
     let _turn = rig::begin();
     Harness::new(2).configure(|builder| builder.stream_ordered(true)).run(|group| {
-        let mut buffer = upload(&stream(group.rank()), &values(group.rank(), 3 << 20));
+        let buffer = upload(&stream(group.rank()), &values(group.rank(), 3 << 20));
         for turn in 0..2 {
             // The ranks share a process, so the queued call must come first.
             let is_queued = group.rank() == turn;
@@ -139,7 +139,6 @@ fn a_queued_call_meets_staged_and_blocking_ones() {
             assert!(download(&found) == sums(2, 3 << 20));
             testing::barrier();
         }
-        group.all_reduce(&mut buffer, Op::Sum).unwrap();
     });
 }
 
@@ -245,6 +244,27 @@ fn what_cannot_be_queued_is_staged() {
         assert!(!work.is_queued() && download(&work.wait_on_stream().unwrap()) == [1]);
     });
     testing::run(1, |group| assert!(!group.start_all_reduce(upload(&stream(0), &[1]), Op::Sum).unwrap().is_queued()));
+}
+
+#[test]
+fn a_custom_reduction_can_neither_hold_a_queued_call_up_nor_make_one() {
+    let _turn = rig::begin();
+    Harness::new(2).configure(ordered).run(|group| {
+        let stream = warm_stream(&group);
+        let (buffer, handle) = (upload(&stream, &[1]), group.clone());
+        let inner = std::sync::Mutex::new(Some(upload(&stream, &[1])));
+        let synchronising = Reduction::custom::<i32>(move |_, _| {
+            std::thread::sleep(MOMENT);
+            stream.synchronize().unwrap();
+            if let Some(inner) = inner.lock().unwrap().take() {
+                let refused = handle.start_all_reduce(inner, Op::Sum).unwrap_err().error;
+                rig::assert_says(&refused, allhands::ErrorKind::InvalidArgument, "in stream order");
+            }
+        });
+        let first = group.start_all_reduce(vec![1], synchronising).unwrap();
+        assert_eq!(download(&group.start_all_reduce(buffer, Op::Sum).unwrap().wait_on_stream().unwrap()), [2]);
+        first.wait().unwrap();
+    });
 }
 
 #[test]

@@ -76,7 +76,10 @@ fn a_failed_call_keeps_its_buffer_until_a_stuck_stream_has_passed_it() {
     let _turn = rig::begin();
     let mut ranks = Harness::new(2).configure(ordered).run(|group| {
         let stream = warm_stream(&group);
-        let buffer = upload(&stream, &[1; 100]);
+        let (mut buffer, peer) = (upload(&stream, &[1; 100]), 1 - group.rank());
+        // Closing must not wait to unpin what messages use either.
+        group.send_recv(&buffer.clone(), peer, &mut buffer, peer, 0).unwrap();
+        testing::barrier();
         let hold = (group.rank() == 1).then(|| Hold::new(&stream));
         let work = queue_sum(&group.with_timeout(Duration::from_secs(if group.rank() == 1 { 1 } else { 60 })), buffer);
         eventually(|| group.check().is_err());
@@ -179,12 +182,17 @@ fn a_peer_that_is_killed_or_stopped_is_named() {
 }
 
 #[test]
-fn an_exit_with_calls_queued_does_not_hang() {
+fn an_exit_lets_the_stream_past_its_queued_calls() {
     let _turn = rig::begin();
     if std::env::var_os(CHILD).is_none() {
-        let output = child("queued_failures::an_exit_with_calls_queued_does_not_hang", "1").output().unwrap();
+        let output = child("queued_failures::an_exit_lets_the_stream_past_its_queued_calls", "1").output().unwrap();
         return assert_eq!(output.status.code(), Some(42), "{output:?}");
     }
+    extern "C" fn await_copies() {
+        eventually(|| rig::stand_in().is_none_or(|driver| driver.count(c"queued copies") == 0));
+    }
+    // SAFETY: it is a function of this program. Being registered first, it runs after the library's handler.
+    unsafe { libc::atexit(await_copies) };
     Harness::new(2).configure(ordered).run(|group| {
         let stream = warm_stream(&group);
         if group.rank() == 0 {
