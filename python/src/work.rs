@@ -73,7 +73,8 @@ impl Work {
         py.detach(|| self.call.lock().is_queued())
     }
 
-    /// Lets go of the memory of a call that is queued. The caller vouches that it is reused only in that stream's order.
+    /// Lets go of the memory of a call that is queued. The caller vouches that it is reused only in that stream's
+    /// order.
     fn _drop_buffers(&self, py: Python<'_>) {
         py.detach(|| {
             let mut call = self.call.lock();

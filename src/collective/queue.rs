@@ -26,7 +26,8 @@ impl Queue {
         self.streams.prepare(self.programs.find(call, || self.planner.compile(call)).job(call))
     }
 
-    /// Puts `call` on its stream. If that fails, `fail` must make the call fail, and this waits for the part that is there.
+    /// Puts `call` on its stream. If that fails, `fail` must make the call fail, and this waits for the part that is
+    /// there.
     ///
     /// # Safety
     /// `queued` is what [`prepare`](Self::prepare) last returned, for `call`. It and the call's buffers last until it

@@ -88,8 +88,8 @@ pub(super) fn place_of(stream: &CudaStream) -> Place {
 
 fn view<T: Pod>(stream: &Arc<CudaStream>, count: usize, address: impl FnOnce(&CudaStream) -> CUdeviceptr) -> View {
     let context = stream.context();
-    // Where cudarc tracks uses, taking an address queues work, which could invalidate a capture. So a buffer that cannot
-    // be used is given a null one, and its call is then refused with the reason.
+    // Where cudarc tracks uses, taking an address queues work, which could invalidate a capture. So a buffer that
+    // cannot be used is given a null one, and its call is then refused with the reason.
     let address = Device::get(context.ordinal()).and_then(|device| {
         let _entered = device.enter()?;
         // SAFETY: the stream is borrowed, and is of this device's context.

@@ -12,8 +12,8 @@
 //! None of them is used before the call's [`Fence`] has passed. A **download** goes from a device to the host, and an
 //! **upload** the other way.
 //!
-//! A collective can instead be **queued**: [`StreamQueue`] puts all its copies on the caller's own stream at once, and the
-//! host follows them by the flags of a [`QueuedCall`].
+//! A collective can instead be **queued**: [`StreamQueue`] puts all its copies on the caller's own stream at once, and
+//! the host follows them by the flags of a [`QueuedCall`].
 //!
 //! This layer is built with or without the `cuda` feature. Without it the driver is never loaded, so every fence
 //! refuses its device buffers, and what only `allhands::cuda` calls is unused.

@@ -182,9 +182,9 @@ impl<'a> QueuedMemory<'a> {
     }
 }
 
-// SAFETY: the stream leaves a segment's windows alone from when it counts the download until the host counts the segment
-// as finished. Each block has its own part of a window, which is the same for input and output. `InPlace` vouches for
-// the scratch, and an empty buffer has no runs.
+// SAFETY: the stream leaves a segment's windows alone from when it counts the download until the host counts the
+// segment as finished. Each block has its own part of a window, which is the same for input and output. `InPlace`
+// vouches for the scratch, and an empty buffer has no runs.
 unsafe impl Memory for QueuedMemory<'_> {
     fn poll(&mut self, job: Job, _: &mut Mesh, finished: usize) -> Result<usize, Halt> {
         let QueuedCall { ref flags, segments, .. } = *self.call;

@@ -19,7 +19,8 @@ impl Group {
     /// all on one capturing stream. It needs a driver for CUDA 11.7, and cudarc's event tracking turned off.
     ///
     /// # Safety
-    /// The buffers of each captured call are valid whenever its graph runs, and nothing else uses them while the call does.
+    /// The buffers of each captured call are valid whenever its graph runs, and nothing else uses them while the call
+    /// does.
     pub unsafe fn for_graphs(&self) -> Result<Group> {
         let settings = Settings { stream_ordered: true, ..self.context().settings.clone() };
         self.derive(&Vec::from_iter(0..self.size()), settings, Purpose::Graphs)

@@ -40,9 +40,10 @@ impl<B: Send + 'static, T> Work<B, T> {
 
     /// Whether the call is on its buffers' stream, so that the stream's later work sees its result with no wait here.
     ///
-    /// A collective is queued if its group is [`stream_ordered`](crate::Builder::stream_ordered), its buffers are all on
-    /// one stream, it has no custom reduction, and no call that is not queued is using a device in this process. If it
-    /// fails, the stream goes on with an unspecified output, and [`Group::check`](crate::Group::check) has the error.
+    /// A collective is queued if its group is [`stream_ordered`](crate::Builder::stream_ordered), its buffers are all
+    /// on one stream, it has no custom reduction, and no call that is not queued is using a device in this process. If
+    /// it fails, the stream goes on with an unspecified output, and [`Group::check`](crate::Group::check) has the
+    /// error.
     pub fn is_queued(&self) -> bool {
         self.completion.is_queued
     }

@@ -1,4 +1,5 @@
-//! The runner for a call whose copies are already on its stream: the executor, on the windows that those fill and empty.
+//! The runner for a call whose copies are already on its stream: the executor, on the windows that those fill and
+//! empty.
 
 use allhands_transport::{Mesh, Run, Stamp};
 

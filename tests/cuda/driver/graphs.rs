@@ -80,7 +80,8 @@ impl Graphs {
         self.graph(graph).map(|graph| graph.objects.push(object))
     }
 
-    /// The machine is locked meanwhile, so a destructor that called the driver would hang, as it might with the real one.
+    /// The machine is locked meanwhile, so a destructor that called the driver would hang, as it might with the real
+    /// one.
     pub fn release_object(&mut self, handle: usize, references: u32) -> Outcome {
         let object = self.objects.get_mut(&handle).ok_or(Status::InvalidHandle)?;
         object.references -= references;

@@ -150,7 +150,9 @@ driver! { |machine|
     fn cuStreamIsCapturing(stream: usize, status: *mut u32) {
         *status = machine.stream(stream, device()?)?.capture.is_some().into();
     }
-    fn cuStreamGetCaptureInfo_v2(stream: usize, status: *mut u32, id: *mut u64, graph: *mut usize, nodes: usize, count: usize) {
+    fn cuStreamGetCaptureInfo_v2(
+        stream: usize, status: *mut u32, id: *mut u64, graph: *mut usize, nodes: usize, count: usize
+    ) {
         let found = machine.stream(stream, device()?)?.capture.as_ref().map(|branch| branch.graph);
         (*status, *id, *graph) = (found.is_some().into(), found.unwrap_or(0) as u64, found.unwrap_or(0));
     }
@@ -160,7 +162,9 @@ driver! { |machine|
     fn cuGraphLaunch(executable: usize, stream: usize) { machine.launch(executable, stream, device()?)?; }
     fn cuGraphDestroy(graph: usize) { machine.graphs.release(graph)?; }
     fn cuGraphExecDestroy(executable: usize) { machine.graphs.release(executable)?; }
-    fn cuUserObjectCreate(object: *mut usize, value: usize, destroy: unsafe extern "C" fn(*mut c_void), references: u32, flags: u32) {
+    fn cuUserObjectCreate(
+        object: *mut usize, value: usize, destroy: unsafe extern "C" fn(*mut c_void), references: u32, flags: u32
+    ) {
         *object = machine.new_handle();
         machine.graphs.add_object(*object, UserObject { value, destroy, references });
     }
@@ -175,7 +179,9 @@ driver! { |machine|
 driver! { |machine|
     fn cuMemAlloc_v2(address: *mut usize, bytes: usize) { *address = machine.allocate(device()?, bytes)?; }
     fn cuMemFree_v2(address: usize) { machine.free(address)?; }
-    fn cuMemHostRegister_v2(address: usize, bytes: usize, flags: u32) { machine.pin(address, bytes, flags & DEVICE_MAP != 0)?; }
+    fn cuMemHostRegister_v2(address: usize, bytes: usize, flags: u32) {
+        machine.pin(address, bytes, flags & DEVICE_MAP != 0)?;
+    }
     fn cuMemHostGetDevicePointer_v2(found: *mut usize, address: usize, flags: u32) { *found = machine.flag(address)?; }
     fn cuMemHostUnregister(address: usize) { machine.unpin(address, device()?)?; }
     fn cuMemsetD8Async(address: usize, value: u8, bytes: usize, stream: usize) {
@@ -251,7 +257,8 @@ pub unsafe extern "C" fn stand_in_set_mode(mode: *const c_char, is_on: bool) {
     _ = if is_on { modes.insert(mode) } else { modes.remove(&mode) };
 }
 
-/// Drops all work of `device` and fails its later calls, as an error in a kernel does. If it is no device, they work again.
+/// Drops all work of `device` and fails its later calls, as an error in a kernel does. If it is no device, they work
+/// again.
 #[unsafe(no_mangle)]
 pub extern "C" fn stand_in_kill(device: usize) {
     machine().kill(device);

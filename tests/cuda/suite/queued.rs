@@ -30,7 +30,8 @@ fn start_every_call<B: BufferMut + Send + 'static>(
                 #[allow(unused_variables)]
                 let ($input, $output) = buffers.next().unwrap();
                 let work = group.$name $arguments.unwrap();
-                started.push((stringify!($name), work.is_queued(), Box::new(move || get(work.wait().unwrap()$(.$field)?))));
+                let is_queued = work.is_queued();
+                started.push((stringify!($name), is_queued, Box::new(move || get(work.wait().unwrap()$(.$field)?))));
             )*
         };
     }

@@ -1,25 +1,26 @@
 //! The entry points to one group, which its handles, its [`Work`](crate::Work) and the progress thread share.
 
+mod close;
+
 use std::any::Any;
 use std::cell::OnceCell;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use allhands_transport::net::Lane;
 use allhands_transport::watch::Report;
 use allhands_transport::{Fault, Membership};
-use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
+use parking_lot::ReentrantMutex;
 
-use super::closing::{self, CloseStatus, Closing};
+use super::closing;
 use super::collectives::Collectives;
 use super::context::{Context, INTERRUPT_INTERVAL};
 use super::idle::IdleTimer;
 use super::inspector::Inspector;
 use super::messages::Messages;
 use super::ordering::StreamOrder;
-use super::runtime::{IS_EXITING, Purpose, Runtime};
+use super::runtime::{Purpose, Runtime};
 use super::worker::{Need, Serve};
 use crate::collective::{Call, Caller, Counters, Engine, Planner};
 use crate::completion::{Completion, Received};
@@ -46,7 +47,6 @@ pub(crate) struct Communicator {
     close_result: ReentrantMutex<OnceCell<Result<()>>>,
 }
 
-/// Making calls and waiting for them.
 impl Communicator {
     /// Sets up a group that the endpoint has entered. From now on it must be closed.
     pub fn new(
@@ -317,72 +317,5 @@ impl Serve for OrderedCollectives {
             self.0.note_use();
         }
         need
-    }
-}
-
-/// Closing.
-impl Communicator {
-    /// Finishes the started calls, waits up to `timeout` for peers to take what was sent, and says goodbye. If another
-    /// thread is doing that, this waits for it and has the same result.
-    pub fn close(&self, timeout: Duration) -> Result<()> {
-        self.context.check_process()?;
-        self.context.check_not_in_callback("close it")?;
-        let (result, has_waited) = match self.close_result.try_lock() {
-            Some(result) => (result, false),
-            None => (self.await_other_close(), true),
-        };
-        if self.context.is_closed.swap(true, SeqCst) {
-            return result.get().filter(|_| has_waited).cloned().unwrap_or(Ok(()));
-        }
-        let outcome = self.say_goodbye(timeout);
-        let outcome = self.context.draining.untold_error().map_or(outcome, Err);
-        let outcome = outcome.inspect_err(|error| self.inspect().record_error(error));
-        self.context.runtime.worker.remove(self);
-        self.context.runtime.remove(self.context.membership());
-        result.get_or_init(|| outcome.clone());
-        drop(result);
-        if !IS_EXITING.load(SeqCst) {
-            self.context.detached.drop_ended();
-        }
-        outcome
-    }
-
-    fn await_other_close(&self) -> ReentrantMutexGuard<'_, OnceCell<Result<()>>> {
-        let mut last_poll = None;
-        loop {
-            self.context.poll_interrupt_sparingly(&mut last_poll);
-            if let Some(result) = self.close_result.try_lock_for(self.serve_if_in_callback(INTERRUPT_INTERVAL)) {
-                return result;
-            }
-        }
-    }
-
-    fn say_goodbye(&self, timeout: Duration) -> Result<()> {
-        self.messages.begin_closing();
-        self.await_ordered_calls();
-        let engine = self.collectives.take_engine();
-        self.stream_order.iter().for_each(StreamOrder::stop);
-        let Some(mut engine) = engine else { return Ok(()) };
-        let (began, mut last_poll) = (Instant::now(), None);
-        let mut sleep = |limit| {
-            thread::sleep(self.serve_if_in_callback(limit));
-            self.context.poll_interrupt_sparingly(&mut last_poll);
-        };
-        // This needs no limit: receives that have no message are cancelled, and all other transfers can time out.
-        while self.messages.is_busy() {
-            sleep(closing::poll_interval(began.elapsed()));
-        }
-        self.inspect().record_fault();
-
-        let mut matcher = self.messages.take_matcher();
-        let mut closing = Closing::new(self.context.reporter.clone(), timeout, Instant::now());
-        loop {
-            // At exit nobody is left to hear that the last call differed, so that is not waited for.
-            engine.is_unconfirmed &= !IS_EXITING.load(SeqCst);
-            match closing.poll(&mut engine, matcher.as_mut().map(|matcher| &mut matcher.mesh), Instant::now()) {
-                CloseStatus::Sleep(limit) => sleep(limit),
-                CloseStatus::Done(outcome) => return outcome,
-            }
-        }
     }
 }
