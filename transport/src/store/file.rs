@@ -149,9 +149,9 @@ mod tests {
         }
     }
 
-    /// Makes `close` fail on this thread as it does on NFS when the server's disk is full.
+    /// Makes `close` fail on this thread as it does on NFS when the server's disk is full. qemu does not allow that.
     #[cfg(target_os = "linux")]
-    fn fail_every_close() {
+    fn fail_every_close() -> io::Result<()> {
         use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
         let instruction = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
         let mut filter = [
@@ -162,10 +162,11 @@ mod tests {
         ];
         let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
         // SAFETY: the kernel copies the program, which binds this thread alone.
-        unsafe {
+        let result = unsafe {
             assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
-            assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program), 0);
-        }
+            libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program)
+        };
+        if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
     }
 
     #[test]
@@ -173,11 +174,13 @@ mod tests {
     fn a_value_whose_file_fails_to_close_is_an_error_and_is_not_published() {
         let directory = tempfile::tempdir().unwrap();
         let store = FileStore::open(directory.path()).unwrap();
-        let write = || {
-            fail_every_close();
-            [store.set("key", b"value"), store.set_if_absent("other", b"value").map(drop)]
+        let write = || [store.set("key", b"value"), store.set_if_absent("other", b"value").map(drop)];
+        let on_full_disk = || fail_every_close().map(|()| write());
+        let outcomes = match std::thread::scope(|scope| scope.spawn(on_full_disk).join().unwrap()) {
+            Ok(outcomes) => outcomes,
+            Err(error) => return crate::skip::because(&format!("a seccomp filter is refused: {error}")),
         };
-        for outcome in std::thread::scope(|scope| scope.spawn(write).join().unwrap()) {
+        for outcome in outcomes {
             assert_eq!(outcome.unwrap_err().kind(), ErrorKind::StorageFull);
         }
         assert_eq!(fs::read_dir(&directory).unwrap().count(), 0);
