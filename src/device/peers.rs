@@ -10,7 +10,6 @@ use super::stager::{Batch, Stager};
 
 /// One rank's view of its peers' windows. No copy may be using them when it is dropped.
 pub(super) struct PeerWindows {
-    /// The most that a peer's windows take.
     options: Options,
     /// By rank. A peer whose windows are not mapped here has `None`.
     peers: HashMap<usize, Option<Peer>>,

@@ -172,7 +172,8 @@ impl Stager {
 
     /// The index of the stream for this direction and device, which is made if there is none.
     fn stream(&mut self, direction: Direction, ordinal: usize) -> Result<usize> {
-        let found = self.streams.iter().position(|(way, stream)| (*way, stream.device.ordinal) == (direction, ordinal));
+        let found =
+            self.streams.iter().position(|(way, stream)| (*way, stream.device().ordinal) == (direction, ordinal));
         if found.is_none() {
             self.streams.push((direction, CopyStream::new(Device::get(ordinal)?, self.high_priority)?));
         }

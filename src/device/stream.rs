@@ -12,8 +12,7 @@ use crate::Result;
 /// It waits for no other stream, so its copies end unless the driver has put it on one hardware queue with a stream
 /// that is stuck. Nothing can cancel them then, and they are waited for without limit.
 pub(super) struct CopyStream {
-    pub device: Device,
-    stream: Stream,
+    stream: DeviceStream,
     /// How many batches have been seen to be done.
     pub batches_done: u64,
     /// The event of each later batch.
@@ -38,22 +37,27 @@ impl CopyStream {
             status
         })?;
         tracing::debug!(device = device.ordinal, priority, "made a stream for copies");
-        Ok(Self { device, stream, batches_done: 0, pending: VecDeque::new(), spare: Vec::new(), has_open_batch: false })
+        // SAFETY: the stream was just made on this device, and is destroyed only when this is dropped.
+        let stream = unsafe { DeviceStream::new(device, stream) };
+        Ok(Self { stream, batches_done: 0, pending: VecDeque::new(), spare: Vec::new(), has_open_batch: false })
     }
 
-    /// The stream, for copies that join the open batch.
+    pub fn device(&self) -> Device {
+        self.stream.device
+    }
+
+    /// The stream, for copies that join the open batch. It must not be kept.
     pub fn in_batch(&mut self) -> DeviceStream {
         self.has_open_batch = true;
-        // SAFETY: the stream is of this device, and the result is used at once.
-        unsafe { DeviceStream::new(self.device, self.stream) }
+        self.stream
     }
 
     /// Ends the batch of the copies queued so far, and returns its number. If none is open, that is the last one's.
     pub fn end_batch(&mut self) -> Result<u64> {
         if self.has_open_batch {
-            let event = self.spare.pop().map_or_else(|| Event::new(self.device), Ok)?;
+            let event = self.spare.pop().map_or_else(|| Event::new(self.device()), Ok)?;
             // SAFETY: the stream is live, and of the event's device.
-            unsafe { event.record(self.stream) }?;
+            unsafe { event.record(self.stream.handle()) }?;
             self.pending.push_back(event);
             self.has_open_batch = false;
         }
@@ -81,8 +85,7 @@ impl CopyStream {
         }
         (self.batches_done, self.has_open_batch) = (self.batches_done + self.pending.len() as u64, false);
         self.spare.extend(self.pending.drain(..));
-        // SAFETY: the stream is live.
-        self.device.call("waiting for copies", |api| unsafe { api.cuStreamSynchronize(self.stream) })
+        self.stream.synchronize()
     }
 }
 
@@ -90,6 +93,7 @@ impl Drop for CopyStream {
     fn drop(&mut self) {
         let _ = self.drain();
         // SAFETY: the stream is live.
-        let _ = self.device.call("destroying a stream", |api| unsafe { api.cuStreamDestroy_v2(self.stream) });
+        let _ =
+            self.device().call("destroying a stream", |api| unsafe { api.cuStreamDestroy_v2(self.stream.handle()) });
     }
 }
