@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::backoff::CALLER_SPIN;
 use super::collectives::Collectives;
 use super::context::Context;
 use super::replays::{Captured, Replays};
@@ -30,7 +31,8 @@ pub(super) struct StreamOrder {
 
 impl StreamOrder {
     pub fn start(context: Arc<Context>, queue: Queue) -> io::Result<Self> {
-        let worker = Arc::new(Worker::start("allhands-queue", context.runtime.crowded)?);
+        // A stream waits for this thread as a program does for a caller.
+        let worker = Arc::new(Worker::start("allhands-queue", CALLER_SPIN, context.runtime.crowded)?);
         Ok(Self { context, worker, queue: Mutex::new(Some(queue)), replays: Mutex::new(Some(Replays::new())) })
     }
 

@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::backoff::WORKER_SPIN;
 use super::context::Context;
 use super::holds::Hold;
 use super::worker::{Need, Worker};
@@ -41,7 +42,7 @@ struct Followed {
 
 impl QueuedMessages {
     pub fn start(context: Arc<Context>, options: device::Options) -> io::Result<Self> {
-        let worker = Arc::new(Worker::start("allhands-match", context.runtime.crowded)?);
+        let worker = Arc::new(Worker::start("allhands-match", WORKER_SPIN, context.runtime.crowded)?);
         Ok(Self { context, worker, queue: Mutex::new(Some(MessageQueue::new(options))), followed: Mutex::default() })
     }
 

@@ -11,6 +11,7 @@ use allhands_transport::roster::{Cores, Roster};
 use allhands_transport::{Endpoint, ForeignPool, Membership, Mesh, MeshOptions, ThreadPool};
 use parking_lot::Mutex;
 
+use super::backoff::WORKER_SPIN;
 use super::holds::Holds;
 use super::worker::Worker;
 use crate::error::Reporter;
@@ -91,7 +92,7 @@ impl Runtime {
         let failed = |error| Error::system("start the endpoint", &error);
         let core_shares = Vec::from_iter(roster.cores().into_iter().map(Cores::share));
         let crowded = core_shares[rank] == 0;
-        let worker = Arc::new(Worker::start("allhands-work", crowded).map_err(failed)?);
+        let worker = Arc::new(Worker::start("allhands-work", WORKER_SPIN, crowded).map_err(failed)?);
         let (endpoint, world) =
             Endpoint::start(roster.clone(), rank, connector, settings.silence_timeout, waker(&worker))
                 .map_err(failed)?;

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use allhands_transport::{Selector, SelectorHandle, spawn_thread};
 use parking_lot::Mutex;
 
-use super::backoff::{Backoff, WORKER_SPIN};
+use super::backoff::Backoff;
 use super::handover::Wakeup;
 use crate::error::STALL_INTERVAL;
 
@@ -51,15 +51,16 @@ struct Shared {
 }
 
 impl Worker {
-    /// Starts the thread. See [`Backoff::new`] for `crowded`.
-    pub fn start(name: &str, crowded: bool) -> io::Result<Self> {
+    /// Starts the thread, which waits for a call for as long as `spin` before it sleeps. See [`Backoff::new`] for
+    /// `crowded`.
+    pub fn start(name: &str, spin: Duration, crowded: bool) -> io::Result<Self> {
         let (selector, handle) = Selector::new()?;
         let (handle, shared) = (Arc::new(handle), Arc::<Shared>::default());
         // The wakeup may outlive the thread, since the endpoint has it too. It must not keep the selector's files open.
         let weak_handle = Arc::downgrade(&handle);
         let wakeup = Arc::new(Wakeup::new(move || weak_handle.upgrade().iter().for_each(|handle| handle.wake())));
         let (served, armed) = (shared.clone(), wakeup.clone());
-        let thread = spawn_thread(name, move || served.run(selector, &armed, crowded))?;
+        let thread = spawn_thread(name, move || served.run(selector, &armed, spin, crowded))?;
         Ok(Self { selector: handle, wakeup, shared, thread: Mutex::new(Some(thread)) })
     }
 
@@ -97,7 +98,7 @@ impl Drop for Worker {
 }
 
 impl Shared {
-    fn run(&self, mut selector: Selector, wakeup: &Wakeup, crowded: bool) {
+    fn run(&self, mut selector: Selector, wakeup: &Wakeup, spin: Duration, crowded: bool) {
         let (mut groups, mut version) = (Vec::new(), 0);
         let (mut backoff, mut may_sleep, mut last_full_pass) = (Backoff::new(crowded), true, Instant::now());
         while !self.is_stopping.load(SeqCst) {
@@ -116,7 +117,7 @@ impl Shared {
                     // One busy group must not keep the others' stalls and timeouts from being seen.
                     last_full_pass.elapsed() > STALL_INTERVAL / 2
                 }
-                Need::Within(_) if !may_sleep => !backoff.spin(WORKER_SPIN),
+                Need::Within(_) if !may_sleep => !backoff.spin(spin),
                 Need::After(_) | Need::Nothing if !may_sleep => true,
                 Need::Within(limit) => {
                     selector.sleep(Some(limit));
