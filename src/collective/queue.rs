@@ -32,8 +32,8 @@ impl Queue {
     /// there.
     ///
     /// # Safety
-    /// `queued` is what [`prepare`](Self::prepare) last returned, for `call`. It and the call's buffers last until it
-    /// has succeeded or is drained.
+    /// `queued` is what [`prepare`](Self::prepare) last returned, for `call`, which has been started. It and the call's
+    /// buffers last until it has succeeded or is drained.
     pub unsafe fn put(&mut self, call: &Call, queued: &QueuedCall, fail: impl FnOnce(&Error)) {
         let job = self.programs.latest().job(call);
         // SAFETY: the caller's promise.

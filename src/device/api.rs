@@ -232,6 +232,7 @@ functions! {
 
     fn cuMemAlloc_v2(address: *mut DeviceAddress, bytes: usize);
     fn cuMemFree_v2(address: DeviceAddress);
+    fn cuMemsetD8Async(address: DeviceAddress, value: u8, bytes: usize, stream: Stream);
     fn cuIpcGetMemHandle(handle: *mut IpcHandle, address: DeviceAddress);
     fn cuIpcOpenMemHandle_v2(address: *mut DeviceAddress, handle: IpcHandle, flags: c_uint);
     fn cuIpcCloseMemHandle(address: DeviceAddress);

@@ -102,6 +102,16 @@ impl DeviceStream {
         })
     }
 
+    /// Queues a write of zeros to the `bytes` at `address`.
+    ///
+    /// # Safety
+    /// They are on this device, and stay valid and are left alone until the write is done.
+    pub unsafe fn clear(self, address: DeviceAddress, bytes: usize) -> Result<()> {
+        let api = Library::kernels()?;
+        // SAFETY: the stream is live, and the caller vouches for the memory.
+        self.device.call("clearing memory", |_| unsafe { api.cuMemsetD8Async(address, 0, bytes, self.handle) })
+    }
+
     /// Holds back its later work until `flag` is at least `value`.
     ///
     /// # Safety

@@ -7,18 +7,17 @@ use allhands_algorithms::Buffer;
 use super::api::DeviceAddress;
 use super::context::Event;
 use super::copies::DeviceStream;
-use super::exchange::Pass;
 use super::extents::Extents;
 use super::flags::Flags;
-use super::kernels::Relay;
+use super::kernels::{Kernels, Relay, Step};
 use super::own_block::OwnBlock;
 use super::queued::{BEGUN, Form, QueuedCall, REACHED};
 use crate::Result;
 use crate::buffer::View;
 use crate::executor::Job;
 
-/// A stream that waits hands the device to another process, and getting it back takes some 150 µs. So before each step
-/// a kernel holds on to the device for as long as the host takes to open a step that needs no peer.
+/// A stream that waits hands the device to another process, and getting it back takes some 150 µs. So before a wait a
+/// kernel holds on to the device for as long as the host takes to answer, if it needs no peer that is late.
 const LINGER_NS: u64 = 20_000;
 
 /// A call on its way to a stream. Every method needs what [`put`](Self::put) does.
@@ -27,6 +26,9 @@ pub(super) struct Enqueue<'a> {
     pub job: Job<'a>,
     pub rank: usize,
     pub stream: DeviceStream,
+    /// Whether the windows may be in use until the call begins. Otherwise only earlier calls on streams use them, and
+    /// have finished with them when the stream gets here.
+    pub awaits_begin: bool,
     /// A second stream and an event of the same device, with which downloads run beside uploads.
     pub side: Option<(DeviceStream, &'a Event)>,
 }
@@ -57,26 +59,50 @@ impl Enqueue<'_> {
             gate: at(std::mem::offset_of!(Flags, gate)),
         };
         // SAFETY: the caller vouches for the buffers and for the call's memory. From when the call has begun the
-        // windows and the lists are its own, and the host uses them only as the flags allow.
+        // lists are its own, and so are the windows by then at the latest, and the host uses them only as the flags allow.
         unsafe {
             match &self.call.form {
                 &Form::Copies { batch } => self.put_copies(flags, batch),
-                &Form::Relay { kernels, deadline_ns } => kernels.relay(self.stream, &self.relay(base, deadline_ns)),
+                &Form::Relay { kernels, deadline_ns } => self.put_relay(flags, kernels, deadline_ns),
                 Form::Steps { count, rounds, fold, memory, .. } => {
                     let lists = memory.ready().expect("a call gets steps only once the memory is ready").lists;
                     (0..*count).try_for_each(|step| {
-                        let opened = BEGUN + step as u32;
+                        let (opened, ended) = (BEGUN + step as u32, REACHED + 1 + step as u32);
                         if step < rounds.steps() {
                             lists.kernels.linger(self.stream, flags.host, opened, LINGER_NS)?;
                         }
                         self.stream.wait_for_flag(flags.host, opened)?;
-                        for pass in Pass::of_step(step, *count) {
-                            lists.launch(self.stream, pass, Some((flags.gate, opened)), *fold)?;
-                        }
-                        self.stream.write_flag(flags.stream, REACHED + 1 + step as u32)
+                        let (gate, signal) = ((flags.gate, opened), Some((flags.stream, ended)));
+                        lists.kernels.run_step(self.stream, &Step { gate, signal, ..lists.arguments(*fold) })
                     })
                 }
             }
+        }
+    }
+
+    /// Holds the stream back until the windows are the call's.
+    unsafe fn await_windows(&self, flags: FlagAddresses) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.call.is_captured {
+                self.stream.wait_for_flag(flags.is_ready, 1)?;
+                self.stream.write_flag(flags.stream, REACHED)?;
+            }
+            if self.awaits_begin { self.stream.wait_for_flag(flags.host, BEGUN) } else { Ok(()) }
+        }
+    }
+
+    unsafe fn put_relay(&self, flags: FlagAddresses, kernels: &Kernels, deadline_ns: Option<u64>) -> Result<()> {
+        let whole = self.relay(flags.host);
+        // SAFETY: the caller's promise.
+        unsafe {
+            if let Some(limit_ns) = deadline_ns {
+                return kernels.relay(self.stream, &Relay { limit_ns, ..whole });
+            }
+            self.await_windows(flags)?;
+            kernels.relay(self.stream, &Relay { stages: Relay::DOWNLOADS, ..whole })?;
+            self.stream.wait_for_flag(flags.host, BEGUN + 1)?;
+            kernels.relay(self.stream, &Relay { stages: Relay::UPLOADS, ..whole })
         }
     }
 
@@ -89,11 +115,7 @@ impl Enqueue<'_> {
         let (mut downloaded, mut uploaded) = (0, 0);
         // SAFETY: the caller's promise.
         unsafe {
-            if self.call.is_captured {
-                uploader.wait_for_flag(flags.is_ready, 1)?;
-                uploader.write_flag(flags.stream, REACHED)?;
-            }
-            uploader.wait_for_flag(flags.host, BEGUN)?;
+            self.await_windows(flags)?;
             while uploaded < segments {
                 let has_room = |downloaded| downloaded < segments && next_batch(downloaded).end <= uploaded + depth;
                 if has_room(downloaded) {
@@ -151,8 +173,8 @@ impl Enqueue<'_> {
         later.wait_for_event(event)
     }
 
-    /// The kernel's arguments for a call of one segment, whose buffers are one extent each at most.
-    fn relay(&self, flags: DeviceAddress, deadline_ns: u64) -> Relay {
+    /// The kernel's arguments for the whole of a call of one segment, whose buffers are one extent each at most.
+    fn relay(&self, flags: DeviceAddress) -> Relay {
         let mut extents = Extents::new(self.rank);
         let mut ends =
             |buffer, view: &View| match (extents.of(self.job, buffer, 0, |_| true), self.call.windows.ring(buffer)) {
@@ -164,7 +186,9 @@ impl Enqueue<'_> {
             };
         let (input, input_window, input_bytes) = ends(Buffer::Input, &self.job.data.input);
         let (output, output_window, output_bytes) = ends(Buffer::Output, &self.job.data.output);
-        let is_captured = self.call.is_captured;
-        Relay { input, input_window, input_bytes, output_window, output, output_bytes, flags, is_captured, deadline_ns }
+        let waits = u32::from(self.call.is_captured) * Relay::AWAITS_REPLAY
+            | u32::from(self.awaits_begin) * Relay::AWAITS_BEGIN;
+        let (stages, limit_ns) = (waits | Relay::DOWNLOADS | Relay::UPLOADS, LINGER_NS);
+        Relay { input, input_window, input_bytes, output_window, output, output_bytes, flags, stages, limit_ns }
     }
 }

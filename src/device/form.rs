@@ -56,7 +56,7 @@ impl Forms {
         timeout: Duration,
     ) -> Result<(Form, Layout)> {
         // Loading waits for the device's streams, so it is done before the first call can hold one up.
-        let kernels = (self.may_spin() || self.options.list_bytes() > 0).then(|| Kernels::get(device).ok()).flatten();
+        let kernels = (self.may_relay() || self.options.list_bytes() > 0).then(|| Kernels::get(device).ok()).flatten();
         if job.program.has_vote
             && let Some(rounds) = Rounds::new(job.data, &self.exchange)
         {
@@ -68,7 +68,8 @@ impl Forms {
             Some(kernels) => {
                 let deadline =
                     timeout.max(self.options.timeout).saturating_mul(2).saturating_add(DEADLINE_BEYOND_TIMEOUT);
-                Form::Relay { kernels, deadline_ns: deadline.as_nanos().try_into().unwrap_or(u64::MAX) }
+                let deadline_ns = self.may_spin().then(|| deadline.as_nanos().try_into().unwrap_or(u64::MAX));
+                Form::Relay { kernels, deadline_ns }
             }
             None => Form::Copies { batch: batch(job, &layout) },
         };
@@ -96,6 +97,12 @@ impl Forms {
         self.neighbours.in_process == self.neighbours.on_machine
     }
 
+    /// Any kernel waits for its process's turn on a shared device, which a copy engine does not. So other processes must
+    /// be likely to have devices of their own.
+    fn may_relay(&self) -> bool {
+        self.may_spin() || device_count().is_ok_and(|devices| self.neighbours.on_machine <= devices)
+    }
+
     fn is_for_relay(&self, job: Job) -> bool {
         let mut extents = Extents::new(self.exchange.rank);
         let mut is_one_small_run = |buffer, view: &View| {
@@ -104,7 +111,7 @@ impl Forms {
                     && view.as_run().is_some_and(|run| !run.data.is_null())
                     && extents.of(job, buffer, 0, |_| true).len() == 1
         };
-        self.may_spin()
+        self.may_relay()
             && job.program.geometry.segments == 1
             && is_one_small_run(Buffer::Input, &job.data.input)
             && is_one_small_run(Buffer::Output, &job.data.output)

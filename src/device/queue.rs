@@ -75,12 +75,15 @@ impl StreamQueue {
     /// An error of the driver's. The call must then be made to fail, and [`abandon`](Self::abandon) must follow.
     ///
     /// # Safety
-    /// `call` was prepared for `job`. It and the job's buffers last until it has succeeded or is drained.
+    /// `call` was prepared for `job`, and has its place among the group's calls. It and the job's buffers last until it
+    /// has succeeded or is drained.
     pub unsafe fn put(&mut self, call: &QueuedCall, job: Job) -> Result<()> {
         let stream = stream_of(job.data)?;
         let side = side_of(&self.sides, stream).filter(|_| is_two_way(call));
+        // Another thread's staged call may have come ahead of this one since it was prepared.
+        let enqueue = Enqueue { call, job, rank: self.rank, stream, awaits_begin: is_anything_staged(), side };
         // SAFETY: the caller's promise.
-        self.order.append(stream, None, || unsafe { Enqueue { call, job, rank: self.rank, stream, side }.put() })
+        self.order.append(stream, None, || unsafe { enqueue.put() })
     }
 
     /// Waits for the part of `call` that was put on its stream.
@@ -105,7 +108,7 @@ impl StreamQueue {
         let call = self.reserve(job, stream, (None, timeout), true)?;
         capture.keep(call.clone())?;
         // It has no side stream, since the driver may run a graph's branches in an order that the flags do not allow.
-        let enqueue = Enqueue { call: &call, job, rank: self.rank, stream, side: None };
+        let enqueue = Enqueue { call: &call, job, rank: self.rank, stream, awaits_begin: true, side: None };
         // SAFETY: the graph keeps the call, and the caller vouches for the buffers.
         let outcome = self.order.append(stream, Some(capture.id), || unsafe { enqueue.put() });
         // Nobody will run the host's side of a part that the graph may have got.

@@ -5,7 +5,7 @@
 //!
 //! | the stream | the host |
 //! |---|---|
-//! | waits until the call has begun | begins it, when the group's earlier calls have ended |
+//! | follows the group's earlier queued calls, which had the windows | begins the call, when all earlier ones have ended |
 //! | downloads segments until all windows are taken, counting them | admits those that are counted to the executor |
 //! | waits for the oldest segments, uploads them, and downloads others into their windows | counts the segments that the executor has finished and that no peer is reading |
 //! | says that it is done | ends the call |
@@ -58,8 +58,9 @@ pub(crate) struct QueuedCall {
 pub(super) enum Form {
     /// Copies, with a flag after each `batch` of segments.
     Copies { batch: usize },
-    /// One kernel that does the same for a small call, and spins where the stream would wait. It traps at the deadline.
-    Relay { kernels: &'static Kernels, deadline_ns: u64 },
+    /// The same by kernels, for a small call. With a deadline, one kernel spins where the stream would wait, and traps
+    /// at the deadline. Without, one downloads and spins only for a moment, the stream waits, and another uploads.
+    Relay { kernels: &'static Kernels, deadline_ns: Option<u64> },
     /// Kernels that the host directs, in `count` steps, which is enough for either outcome of the vote. If that is won
     /// they [exchange](super::exchange) through device memory. Otherwise those after the first copy each `batch` of
     /// segments to the windows and back.
@@ -157,7 +158,7 @@ impl QueuedCall {
         if let Form::Steps { rounds, .. } = self.form { Some(rounds) } else { None }
     }
 
-    /// Has the kernels of `step`, counted from 0, run their lists. After the last that is needed, the others do
+    /// Has the kernel of `step`, counted from 0, run its lists. After the last that is needed, the others do
     /// nothing.
     pub(super) fn open_step(&self, step: usize, is_last: bool) {
         let passable = if is_last { self.end() - 1 } else { step };

@@ -8,7 +8,7 @@ use allhands_algorithms::{Blocks, Buffer};
 use allhands_transport::{Mesh, Run};
 
 use super::api::DeviceAddress;
-use super::exchange::{Address, Lists, Pass};
+use super::exchange::{Address, ListWriter, Lists};
 use super::extents::{Extent, Extents};
 use super::queued::{BEGUN, Form, QueuedCall};
 use crate::executor::{Halt, InPlace, Job, Memory};
@@ -90,26 +90,24 @@ impl<'a> QueuedMemory<'a> {
         let downloaded = segments.min((step - 1) * batch);
         self.progress.downloaded = downloaded;
         if finished == downloaded {
-            self.write_list(job, lists, Pass::Collect, self.progress.freed..finished);
-            self.write_list(job, lists, Pass::Publish, finished..segments.min(finished + batch));
+            // SAFETY: the stream has run every step that it has been let into.
+            let [uploads, downloads] = unsafe { lists.rewrite() };
+            self.write_list(job, uploads, Buffer::Output, self.progress.freed..finished);
+            self.write_list(job, downloads, Buffer::Input, finished..segments.min(finished + batch));
             self.call.open_step(step, finished == segments);
             self.progress.freed = finished;
         }
     }
 
-    fn write_list(&mut self, job: Job, lists: &Lists, pass: Pass, segments: Range<usize>) {
-        let (buffer, view) = match pass {
-            Pass::Collect => (Buffer::Output, &job.data.output),
-            Pass::Publish => (Buffer::Input, &job.data.input),
-        };
-        // SAFETY: the stream has run every step that it has been let into.
-        let mut list = unsafe { lists.rewrite(pass) };
+    /// Has `list` download those `segments` of the input, or upload those of the output.
+    fn write_list(&mut self, job: Job, mut list: ListWriter, buffer: Buffer, segments: Range<usize>) {
+        let view = if buffer == Buffer::Input { &job.data.input } else { &job.data.output };
         let Some(ring) = self.call.windows.ring(buffer) else { return };
         let extents = self.progress.extents.of_ring(job, buffer, (segments, &self.call.windows.layout), |_| true);
         for &Extent { buffer_offset, window_offset, bytes } in extents {
             let (own, window) =
                 (Address::In(view, buffer_offset), Address::At(ring.address() + window_offset as DeviceAddress));
-            let (to, from) = if pass == Pass::Collect { (own, window) } else { (window, own) };
+            let (to, from) = if buffer == Buffer::Input { (window, own) } else { (own, window) };
             list.add(to, &[from], bytes);
         }
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use allhands_transport::{Mesh, Stamp};
 
-use super::exchange::{ExchangeMemory, Notices, Pass, Rounds, Setup};
+use super::exchange::{ExchangeMemory, Notices, Rounds, Setup};
 use super::fence::Fence;
 use super::options::Options;
 use super::queued::QueuedCall;
@@ -142,7 +142,7 @@ impl Steps {
         Ok(())
     }
 
-    /// Lets the stream run the step's kernels, which are on it already.
+    /// Lets the stream run the step's kernel, which is on it already.
     fn open_step(&mut self, call: StepsCall, rounds: Rounds, queued: &QueuedCall) {
         self.write_lists(call, rounds);
         queued.open_step(self.step, self.step + 1 == rounds.steps());
@@ -155,11 +155,9 @@ impl Steps {
             Some(stream) => stream,
             none => none.insert(CopyStream::new(lists.device, self.high_priority)?),
         };
-        for pass in Pass::of_step(self.step, rounds.steps()) {
-            // SAFETY: the call's fence has passed, and it ends only when the stream has. The lists stay as they are
-            // until then, and so do the peers' halves, since this rank has not sent its next notice.
-            unsafe { lists.launch(stream.in_batch(), pass, None, call.fold) }?;
-        }
+        // SAFETY: the call's fence has passed, and it ends only when the stream has. The lists stay as they are until
+        // then, and so do the peers' halves, since this rank has not sent its next notice.
+        unsafe { lists.launch(stream.in_batch(), call.fold) }?;
         stream.end_batch().map(drop)
     }
 

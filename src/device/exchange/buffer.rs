@@ -8,13 +8,13 @@ use parking_lot::Mutex;
 use crate::Result;
 use crate::device::api::{self, DeviceAddress, IpcHandle, Library, Uuid, device_error};
 use crate::device::context::Device;
-use crate::device::kernels::MoveList;
+use crate::device::kernels::WORKSPACE_BYTES;
 
 /// Processes that share a device wait some 100 µs for their turn at each step, so a call should need few.
 pub(super) const HALF_BYTES: usize = 64 << 20;
-/// After the two halves come the list that the rank's kernels are running, and the buffer's token.
-pub(super) const LIST_OFFSET: DeviceAddress = 2 * HALF_BYTES as DeviceAddress;
-pub(super) const TOKEN_OFFSET: DeviceAddress = LIST_OFFSET + MoveList::BYTES as DeviceAddress;
+/// After the two halves come the workspace of the rank's kernels, and the buffer's token.
+pub(super) const WORKSPACE_OFFSET: DeviceAddress = 2 * HALF_BYTES as DeviceAddress;
+pub(super) const TOKEN_OFFSET: DeviceAddress = WORKSPACE_OFFSET + WORKSPACE_BYTES as DeviceAddress;
 pub(super) const BUFFER_BYTES: usize = TOKEN_OFFSET as usize + size_of::<u64>();
 
 /// The buffers of this process's ranks. The driver does not let a process open its own handles.
@@ -44,7 +44,7 @@ pub(super) enum OpenBuffer {
 }
 
 impl ExchangeBuffer {
-    /// Its token has yet to be written to it.
+    /// Its workspace has yet to be cleared, and its token to be written.
     pub fn allocate(device: Device, uuid: Uuid) -> Result<Arc<Self>> {
         let (api, mut address) = (Library::kernels()?, 0);
         // SAFETY: the result is written to a local.

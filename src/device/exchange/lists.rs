@@ -1,14 +1,14 @@
-//! The two lists of moves that a step's kernels run, in a group's pinned memory.
+//! The two lists of moves that a step's kernel runs, in a group's pinned memory.
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::buffer::{ExchangeBuffer, LIST_OFFSET};
+use super::buffer::{ExchangeBuffer, WORKSPACE_OFFSET};
 use crate::buffer::View;
 use crate::device::api::{DeviceAddress, device_error};
 use crate::device::context::Device;
 use crate::device::copies::DeviceStream;
-use crate::device::kernels::{Kernels, MoveList};
+use crate::device::kernels::{Kernels, MoveList, Step};
 use crate::device::options::Options;
 use crate::device::pinned::{PinnedMemory, Span};
 use crate::{DType, Op, Result};
@@ -18,22 +18,6 @@ const OPEN: u32 = 1;
 const GATE_OFFSET: usize = 2 * MoveList::BYTES;
 const WORDS_OFFSET: usize = GATE_OFFSET + size_of::<u64>();
 
-/// One of the two kernels of a step, in the order in which they run.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(in crate::device) enum Pass {
-    /// Writes the call's output, from the peers' buffers or, after a lost vote, from windows.
-    Collect,
-    /// Copies its input, or output that it has collected, to this rank's buffer or to windows.
-    Publish,
-}
-
-impl Pass {
-    /// Those of `step` among so many `steps`. The first has nothing to collect, and the last nothing to publish.
-    pub fn of_step(step: usize, steps: usize) -> impl Iterator<Item = Self> {
-        [(step > 0).then_some(Self::Collect), (step + 1 < steps).then_some(Self::Publish)].into_iter().flatten()
-    }
-}
-
 /// One end of a move.
 #[derive(Clone, Copy)]
 pub(in crate::device) enum Address<'a> {
@@ -42,13 +26,12 @@ pub(in crate::device) enum Address<'a> {
     At(DeviceAddress),
 }
 
-/// The lists, and the kernels that run them. A group has one call at a time, and that has one step at a time.
+/// The lists, and the kernel that runs them. A group has one call at a time, and that has one step at a time.
 pub(in crate::device) struct Lists {
     pub device: Device,
     pub kernels: &'static Kernels,
     span: Span,
-    /// Where the kernels keep their copy of a list.
-    copy: DeviceAddress,
+    workspace: DeviceAddress,
     _memory: Mutex<PinnedMemory>,
 }
 
@@ -62,7 +45,7 @@ impl Lists {
 
     /// `buffer` must be kept for as long as they are used.
     pub(super) fn new(buffer: &ExchangeBuffer, options: &Options) -> Result<Self> {
-        let (device, copy) = (buffer.device, buffer.address + LIST_OFFSET);
+        let (device, workspace) = (buffer.device, buffer.address + WORKSPACE_OFFSET);
         let kernels = Kernels::get(device)?;
         if !kernels.share_host_addresses {
             return Err(device_error("the device has other addresses for pinned memory than the host".into()));
@@ -72,41 +55,39 @@ impl Lists {
         let span = memory.pin(0..memory.capacity(), device.ordinal)?;
         // SAFETY: the word is aligned, and nothing else has the memory yet.
         unsafe { span.part(GATE_OFFSET, size_of::<u32>()).run().data.cast::<u32>().write(OPEN) };
-        Ok(Self { device, kernels, span, copy, _memory: Mutex::new(memory) })
+        Ok(Self { device, kernels, span, workspace, _memory: Mutex::new(memory) })
     }
 
-    /// Empties the list of `pass`.
+    /// Empties both lists, and returns them in the order in which they run. The first **collects** the call's output,
+    /// from the peers' buffers or, after a lost vote, from windows. The second **publishes** its input, or output that
+    /// has been collected, in this rank's buffer or in windows.
     ///
     /// # Safety
-    /// No kernel is running the list, or will before the writer is dropped. There is no other writer of it.
-    pub unsafe fn rewrite(&self, pass: Pass) -> ListWriter {
+    /// No kernel is running the lists, or will before the writers are dropped. There are no other writers of them.
+    pub unsafe fn rewrite(&self) -> [ListWriter; 2] {
+        let list = |index| self.span.part(index * MoveList::BYTES, MoveList::BYTES).run();
         // SAFETY: the caller's promise.
-        ListWriter(unsafe { MoveList::new(self.list(pass).run()) })
+        [0, 1].map(|index| ListWriter(unsafe { MoveList::new(list(index)) }))
     }
 
-    /// Queues the kernel of `pass`. With a `gate`, it runs its list only if that word has that value when it starts.
+    /// Queues the kernel that runs both lists.
     ///
     /// # Safety
-    /// As for [`Kernels::run_moves`].
-    pub unsafe fn launch(
-        &self,
-        stream: DeviceStream,
-        pass: Pass,
-        gate: Option<(DeviceAddress, u32)>,
-        fold: Option<(DType, Op)>,
-    ) -> Result<()> {
-        let gate = gate.unwrap_or((self.span.address() + GATE_OFFSET as DeviceAddress, OPEN));
+    /// As for [`Kernels::run_step`].
+    pub unsafe fn launch(&self, stream: DeviceStream, fold: Option<(DType, Op)>) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.kernels.run_moves(stream, [self.list(pass).address(), self.copy], gate, fold) }
+        unsafe { self.kernels.run_step(stream, &self.arguments(fold)) }
+    }
+
+    /// The kernel's arguments, with a gate that is always open and no signal.
+    pub fn arguments(&self, fold: Option<(DType, Op)>) -> Step {
+        let (lists, workspace) = (self.span.address(), self.workspace);
+        Step { lists, workspace, gate: (lists + GATE_OFFSET as DeviceAddress, OPEN), signal: None, fold }
     }
 
     /// A spare word of pinned memory for each of [`MoveList::MOST_SOURCES`] ranks.
     pub fn word(&self, rank: usize) -> Span {
         self.span.part(WORDS_OFFSET + rank * size_of::<u64>(), size_of::<u64>())
-    }
-
-    fn list(&self, pass: Pass) -> Span {
-        self.span.part(pass as usize * MoveList::BYTES, MoveList::BYTES)
     }
 }
 

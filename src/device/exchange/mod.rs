@@ -1,7 +1,7 @@
 //! Collectives that never leave device memory, for ranks that share a device or have peer access.
 //!
 //! Each rank has an **exchange buffer** that the others have opened. A call goes in **steps**. In each, a rank's
-//! kernels read what its peers published in the last step and publish its next data, and then all ranks swap
+//! kernel reads what its peers published in the last step and publishes its next data, and then all ranks swap
 //! **notices** through their links. Steps use the buffer's two halves in turn, so a half is written again only after
 //! every peer has said that it has read it.
 //!
@@ -19,7 +19,7 @@ mod notice;
 mod rounds;
 mod setup;
 
-pub(super) use self::lists::{Address, Lists, Pass};
+pub(super) use self::lists::{Address, ListWriter, Lists};
 pub(crate) use self::memory::{ExchangeCounters, ExchangeMemory};
 pub(super) use self::notice::Notices;
 pub(super) use self::rounds::Rounds;

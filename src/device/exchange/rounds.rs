@@ -8,7 +8,7 @@ use allhands_algorithms::{Buffer, Collective};
 use smallvec::SmallVec;
 
 use super::buffer::HALF_BYTES;
-use super::lists::{Address, ListWriter, Lists, Pass};
+use super::lists::{Address, ListWriter, Lists};
 use super::memory::{ExchangeMemory, Ready};
 use super::notice::Notices;
 use crate::device::api::DeviceAddress;
@@ -88,11 +88,10 @@ impl Rounds {
     /// `half`.
     ///
     /// # Safety
-    /// As for [`Lists::rewrite`], of both lists.
+    /// As for [`Lists::rewrite`].
     pub unsafe fn write_lists(&self, data: &Data, ready: Ready, step: usize, notices: &Notices, half: usize) {
         // SAFETY: the caller's promise.
-        let [mut collects, mut publishes] =
-            [Pass::Collect, Pass::Publish].map(|pass| unsafe { ready.lists.rewrite(pass) });
+        let [mut collects, mut publishes] = unsafe { ready.lists.rewrite() };
         if step > 0 {
             let published = |rank: usize| ready.half(rank, notices.all[rank].half as usize);
             self.collect(data, ready, step - 1, published, &mut collects);

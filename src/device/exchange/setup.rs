@@ -7,14 +7,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::thread::JoinHandle;
 
-use super::buffer::{BUFFER_BYTES, BufferName, ExchangeBuffer, OpenBuffer, TOKEN_OFFSET};
-use super::lists::{Address, Lists, Pass};
+use super::buffer::{BUFFER_BYTES, BufferName, ExchangeBuffer, OpenBuffer, TOKEN_OFFSET, WORKSPACE_OFFSET};
+use super::lists::{Address, Lists};
 use super::memory::{ExchangeMemory, Opened, Own};
 use super::notice::{Notices, State};
 use crate::Result;
 use crate::device::api::{DeviceAddress, Library, device_error};
 use crate::device::background;
 use crate::device::context::Device;
+use crate::device::kernels::WORKSPACE_BYTES;
 use crate::device::stream::CopyStream;
 
 /// The thread that is setting up, if any is.
@@ -89,10 +90,12 @@ fn allocate(memory: &ExchangeMemory, ordinal: usize, names: &[BufferName]) -> Re
     }
     let buffer = ExchangeBuffer::allocate(device, names[memory.rank].device)?;
     let lists = Lists::new(&buffer, &memory.options)?;
-    // SAFETY: no call uses the lists yet, the word is aligned, and the buffer has room for its token.
+    let mut stream = CopyStream::new(device, false)?;
+    // SAFETY: no call uses the lists yet, the word is aligned, and the buffer has room for the workspace and its token.
     unsafe {
+        stream.in_batch().clear(buffer.address + WORKSPACE_OFFSET, WORKSPACE_BYTES)?;
         lists.word(0).run().data.cast::<u64>().write(buffer.name.token);
-        copy_words(&lists, [(buffer.address + TOKEN_OFFSET, lists.word(0).address())])?;
+        copy_words(&lists, stream, [(buffer.address + TOKEN_OFFSET, lists.word(0).address())])?;
     }
     let _ = memory.own.set(Own { lists, buffer });
     Ok(())
@@ -106,7 +109,7 @@ fn open(memory: &ExchangeMemory, names: &[BufferName]) -> Result<()> {
     let tokens =
         (0..).zip(&buffers).map(|(rank, buffer)| (lists.word(rank).address(), buffer.address() + TOKEN_OFFSET));
     // SAFETY: no call uses the lists yet, and each buffer is open and holds a token.
-    unsafe { copy_words(lists, tokens) }?;
+    unsafe { copy_words(lists, CopyStream::new(lists.device, false)?, tokens) }?;
     // SAFETY: the word is aligned, and the kernel has ended.
     let token = |rank| unsafe { lists.word(rank).run().data.cast::<u64>().read_volatile() };
     if let Some(rank) = (0..names.len()).find(|&rank| token(rank) != names[rank].token) {
@@ -120,14 +123,17 @@ fn open(memory: &ExchangeMemory, names: &[BufferName]) -> Result<()> {
 /// Has the kernel copy a word to the first address of each pair from the second, and waits for it.
 ///
 /// # Safety
-/// Nothing else uses `lists`, and their device can reach the words.
-unsafe fn copy_words(lists: &Lists, pairs: impl IntoIterator<Item = (DeviceAddress, DeviceAddress)>) -> Result<()> {
-    let mut stream = CopyStream::new(lists.device, false)?;
+/// Nothing else uses `lists`, `stream` is of their device, and that can reach the words.
+unsafe fn copy_words(
+    lists: &Lists,
+    mut stream: CopyStream,
+    pairs: impl IntoIterator<Item = (DeviceAddress, DeviceAddress)>,
+) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe {
-        let mut list = lists.rewrite(Pass::Collect);
+        let [mut list, _] = lists.rewrite();
         pairs.into_iter().for_each(|(to, from)| list.add(Address::At(to), &[Address::At(from)], size_of::<u64>()));
-        lists.launch(stream.in_batch(), Pass::Collect, None, None)?;
+        lists.launch(stream.in_batch(), None)?;
     }
     stream.drain()
 }

@@ -42,6 +42,28 @@ INLINE u16 round_to_f16(float value) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
     return bits;
 }
+
+INLINE u64 now_ns() {
+    u64 time;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+    return time;
+}
+
+// Whether `flag` reaches `value` within `limit_ns`. It compares as the driver's waits do, by the sign of the
+// difference.
+INLINE bool is_reached(const volatile u32 &flag, u32 value, u64 limit_ns) {
+    u64 start_ns = now_ns();
+    while (int(flag - value) < 0) {
+        // The timer may be set back.
+        long long waited_ns = now_ns() - start_ns;
+        if (waited_ns > 0 && u64(waited_ns) > limit_ns) return false;
+    }
+    return true;
+}
+
+INLINE void wait_for(const volatile u32 &flag, u32 value, u64 deadline_ns) {
+    if (!is_reached(flag, value, deadline_ns)) __trap();
+}
 #endif
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -294,6 +316,8 @@ INLINE bool fold(Words<typename Type::Word, WORDS> &result, Reduction reduction,
 
 // The count, and up to 4095 words of moves.
 constexpr u32 LIST_WORDS = 4096;
+// In a step.
+constexpr u32 LISTS = 2;
 // The loads that a thread has in flight in a copy. In a fold it has half as many from each of two sources.
 constexpr u32 LOADS = 4;
 constexpr u32 ROW_BYTES = WARP_THREADS * VECTOR_BYTES;
@@ -481,33 +505,86 @@ INLINE void run_share(const u64 *moves, u32 words, Reduction reduction, u32 thre
 }
 
 #ifdef __CUDACC__
-// Copies a `list` from the host to `copy` on the device, or leaves an empty one there unless `*gate` is `open_value`.
+// Far more than any list takes, however many processes share the device.
+constexpr u64 TASK_DEADLINE_NS = 600'000'000'000;
+
+// What the blocks of `run_step` share, in device memory. The counts are zero between launches.
+struct Workspace {
+    u32 taken, finished;
+    u64 lists[LISTS][LIST_WORDS];
+};
+
+// Copies the host's `lists`, or leaves empty ones unless `*gate` is `open_value`. `counts` is the block's own memory.
 //
-// It has one block. Reads of one word of the host's take a round trip each, in turn, so all blocks of `run_moves`
-// together would need hundreds of microseconds.
-extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1)
-    fetch_list(const volatile u64 *list, const volatile u32 *gate, u32 open_value, u64 *copy) {
-    __shared__ u32 count;
-    // A short list comes in the same round trip as its count and the gate.
-    u64 first = threadIdx.x < WARP_THREADS ? list[threadIdx.x] : 0;
-    if (threadIdx.x == 0) first = count = *gate == open_value ? u32(first) % LIST_WORDS : 0;
-    if (threadIdx.x < WARP_THREADS) copy[threadIdx.x] = first;
+// Reads of one word of the host's take a round trip each, in turn, so all blocks together would need hundreds of
+// microseconds.
+INLINE void fetch_lists(const volatile u64 *lists, const volatile u32 *gate, u32 open_value, Workspace *workspace,
+                        u64 *counts) {
+    // Short lists come in the same round trip as their counts and the gate.
+    if (threadIdx.x < LISTS * WARP_THREADS) {
+        u32 list = threadIdx.x / WARP_THREADS, word = threadIdx.x % WARP_THREADS;
+        u64 value = lists[list * LIST_WORDS + word];
+        if (word == 0) value = counts[list] = *gate == open_value ? value % LIST_WORDS : 0;
+        workspace->lists[list][word] = value;
+    }
     __syncthreads();
 #pragma unroll 1
-    for (u32 word = WARP_THREADS + threadIdx.x; word <= count; word += blockDim.x) copy[word] = list[word];
+    for (u32 list = 0; list < LISTS; list++) {
+#pragma unroll 1
+        for (u32 word = WARP_THREADS + threadIdx.x; word <= counts[list]; word += blockDim.x) {
+            workspace->lists[list][word] = lists[list * LIST_WORDS + word];
+        }
+    }
 }
 
-// Runs the moves of a `list` that `fetch_list` has copied. `reduction` is a `DType` times 256 plus an `Op`. Any grid
-// will do, of blocks of whole warps.
-extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1) run_moves(const u64 *list, u32 reduction) {
-    __shared__ u64 words[LIST_WORDS];
+// Does the share numbered `share` of a fetched `list`, which it copies to the block's own `words`.
+INLINE void run_list(const volatile u64 *list, u32 share, Reduction reduction, u64 *words) {
     u32 count = u32(list[0]);
 #pragma unroll 1
-    for (u32 word = threadIdx.x; word <= count; word += blockDim.x) words[word] = list[word];
+    for (u32 word = threadIdx.x; word < count; word += blockDim.x) words[word] = list[1 + word];
     __syncthreads();
-    // Neighbouring tiles go to different blocks, so that a short list still uses them all.
-    u32 warp = threadIdx.x / WARP_THREADS * gridDim.x + blockIdx.x, warps = blockDim.x / WARP_THREADS * gridDim.x;
-    run_share(words + 1, count, Reduction(reduction), threadIdx.x % WARP_THREADS, warp, warps);
+    // Neighbouring tiles go to different shares, so that a short list still uses all blocks.
+    u32 warp = threadIdx.x / WARP_THREADS * gridDim.x + share, warps = blockDim.x / WARP_THREADS * gridDim.x;
+    run_share(words, count, reduction, threadIdx.x % WARP_THREADS, warp, warps);
+}
+
+// Runs the host's two `lists` of moves, one after the other, if `*gate` is `open_value`. In either case it then writes
+// `value` to `flag`, unless that is null. `reduction` is a `DType` times 256 plus an `Op`. Any grid will do, of blocks
+// of two whole warps or more.
+//
+// Blocks take **tasks** in turn: the fetch, and then as many shares of each list as there are blocks. A task waits only
+// for earlier ones, which running blocks have taken, so the grid need not fit on the device at once.
+extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1)
+    run_step(const volatile u64 *lists, const volatile u32 *gate, u32 open_value, Workspace *workspace, u32 reduction,
+             volatile u32 *flag, u32 value) {
+    __shared__ u64 words[LIST_WORDS];
+    __shared__ u32 task;
+    u32 tasks = 1 + LISTS * gridDim.x;
+#pragma unroll 1
+    for (;;) {
+        if (threadIdx.x == 0) {
+            u32 next = task = atomicAdd(&workspace->taken, 1);
+            u32 needed = next == 0 || next >= tasks ? 0 : next - (next - 1) % gridDim.x;
+            if (needed > 0) wait_for(workspace->finished, needed, TASK_DEADLINE_NS);
+            __threadfence();
+        }
+        __syncthreads();
+        if (task >= tasks) break;
+        if (task == 0) fetch_lists(lists, gate, open_value, workspace, words);
+        else run_list(workspace->lists[(task - 1) / gridDim.x], (task - 1) % gridDim.x, Reduction(reduction), words);
+        __syncthreads();
+        if (threadIdx.x == 0) {
+            __threadfence();
+            atomicAdd(&workspace->finished, 1);
+            __threadfence();
+        }
+    }
+    // Each block takes one number beyond the tasks when it has finished its own, so the last finds all work done.
+    if (threadIdx.x == 0 && task == tasks + gridDim.x - 1) {
+        workspace->taken = workspace->finished = 0;
+        __threadfence_system();
+        if (flag) *flag = value;
+    }
 }
 #endif
 
@@ -597,58 +674,41 @@ struct Flags {
 };
 constexpr u32 BEGUN = 1, REACHED = 1;
 
-INLINE u64 now_ns() {
-    u64 time;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
-    return time;
-}
-
-// Whether `flag` reaches `value` within `limit_ns`. It compares as the driver's waits do, by the sign of the
-// difference.
-INLINE bool is_reached(const volatile u32 &flag, u32 value, u64 limit_ns) {
-    u64 start_ns = now_ns();
-    while (int(flag - value) < 0) {
-        // The timer may be set back.
-        long long waited_ns = now_ns() - start_ns;
-        if (waited_ns > 0 && u64(waited_ns) > limit_ns) return false;
-    }
-    return true;
-}
-
-INLINE void wait_for(const volatile u32 &flag, u32 value, u64 deadline_ns) {
-    if (!is_reached(flag, value, deadline_ns)) __trap();
-}
-
 // Keeps the device for its process a moment longer, in case the wait that follows it is about to pass.
 extern "C" __global__ void linger(const volatile u32 *flag, u32 value, u64 limit_ns) {
     is_reached(*flag, value, limit_ns);
 }
 
-// The stream's side of a queued call of one segment, in one block of any size.
+// What a launch of `relay` does, as in mod.rs.
+constexpr u32 AWAITS_REPLAY = 1, AWAITS_BEGIN = 2, DOWNLOADS = 4, UPLOADS = 8;
+
+// Those `stages` of the stream's side of a queued call of one segment, in one block of any size. After a download it
+// waits up to `limit_ns` for the result. It traps if a wait that a later stage needs takes longer.
 //
 // No fence follows a wait, since each would cost a round trip. The block goes on only once the flag's value has
 // arrived, and what it then reads of the host's memory comes from no cache.
 extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1)
     relay(u64 input, u64 input_window, u32 input_bytes, u64 output_window, u64 output, u32 output_bytes,
-          volatile Flags *flags, u32 is_captured, u64 deadline_ns) {
+          volatile Flags *flags, u32 stages, u64 limit_ns) {
     WindowCopy down(input, input_window, input_bytes), up(output, output_window, output_bytes);
-    Vector first = down.preload(threadIdx.x);
-    if (threadIdx.x == 0) {
-        if (is_captured) {
-            wait_for(flags->is_ready, 1, deadline_ns);
+    if (stages & DOWNLOADS) {
+        Vector first = down.preload(threadIdx.x);
+        if (threadIdx.x == 0 && stages & AWAITS_REPLAY) {
+            wait_for(flags->is_ready, 1, limit_ns);
             flags->stream = REACHED;
         }
-        wait_for(flags->host, BEGUN, deadline_ns);
+        if (threadIdx.x == 0 && stages & AWAITS_BEGIN) wait_for(flags->host, BEGUN, limit_ns);
+        __syncthreads();
+        down.download(first, threadIdx.x, blockDim.x);
+        __syncthreads();
+        if (threadIdx.x == 0) {
+            __threadfence_system();
+            flags->stream = REACHED + 1;
+            if (!is_reached(flags->host, BEGUN + 1, limit_ns) && stages & UPLOADS) __trap();
+        }
+        __syncthreads();
     }
-    __syncthreads();
-    down.download(first, threadIdx.x, blockDim.x);
-    __syncthreads();
-    if (threadIdx.x == 0) {
-        __threadfence_system();
-        flags->stream = REACHED + 1;
-        wait_for(flags->host, BEGUN + 1, deadline_ns);
-    }
-    __syncthreads();
+    if (!(stages & UPLOADS)) return;
     up.upload(threadIdx.x, blockDim.x);
     // The host reads nothing that was written since the last flag, so a fence within the device will do.
     __syncthreads();

@@ -20,18 +20,29 @@ const PTX: &str = concat!(include_str!("kernels.ptx"), "\0");
 const WARP_THREADS: usize = 32;
 /// What a thread moves in one access.
 const VECTOR_BYTES: usize = 16;
+/// What the blocks of a step share: two counts, and a copy of its lists.
+pub(super) const WORKSPACE_BYTES: usize = 2 * size_of::<u32>() + 2 * MoveList::BYTES;
 
 /// The kernels, loaded on one device for the life of the process.
 pub(super) struct Kernels {
     device: Device,
     api: &'static KernelApi,
-    fetch_list: Function,
-    run_moves: Function,
+    run_step: Function,
     relay: Function,
     linger: Function,
     multiprocessors: usize,
     /// Whether they find pinned memory at the address that it has on the host.
     pub share_host_addresses: bool,
+}
+
+/// The arguments of [`Kernels::run_step`]. The gate and the signal are each a word of pinned memory and a value.
+pub(super) struct Step {
+    pub lists: DeviceAddress,
+    pub workspace: DeviceAddress,
+    pub gate: (DeviceAddress, u32),
+    pub signal: Option<(DeviceAddress, u32)>,
+    /// What moves of several sources do with them.
+    pub fold: Option<(DType, Op)>,
 }
 
 /// The arguments of [`Kernels::relay`]. The windows and the flags are pinned memory, as the device addresses it.
@@ -45,10 +56,19 @@ pub(super) struct Relay {
     pub output_bytes: u32,
     /// The call's [`Flags`](super::flags::Flags).
     pub flags: DeviceAddress,
-    /// Whether the call is in a graph.
-    pub is_captured: bool,
-    /// How long each wait may last. The kernel then traps, which ends all work of the device's context.
-    pub deadline_ns: u64,
+    /// A union of the constants below.
+    pub stages: u32,
+    /// How long each wait may last. If a later stage needs it, the kernel then traps, which ends all work of the
+    /// device's context.
+    pub limit_ns: u64,
+}
+
+impl Relay {
+    pub const AWAITS_REPLAY: u32 = 1;
+    pub const AWAITS_BEGIN: u32 = 2;
+    /// It includes the wait for the result.
+    pub const DOWNLOADS: u32 = 4;
+    pub const UPLOADS: u32 = 8;
 }
 
 #[derive(Clone, Copy, Default)]
@@ -69,46 +89,39 @@ impl Kernels {
         loaded.get_or_init(load).as_ref().map_err(Error::clone)
     }
 
-    /// Queues kernels that run the [`MoveList`] at `list`, if the word at the `gate` has its value by then, and
-    /// otherwise do nothing. They first `copy` it to the device. Moves of several sources `fold` them.
+    /// Queues a kernel that runs the two [`MoveList`]s at `lists`, one after the other, if the word at the gate has its
+    /// value by then. In either case it then writes the signal's value to its word.
     ///
     /// # Safety
-    /// `stream` is of this device, which until the kernels have ended can reach `list` and the gate, and has room for a
-    /// list at `copy` that nothing else uses. If the gate is open when they start, then until they end the list is left
-    /// alone, and the device can reach its moves' memory, of which nothing else writes any or reads the destinations.
-    /// If a move has several sources, `fold` is a type and an op that suits it, and the move holds whole elements.
-    pub unsafe fn run_moves(
-        &self,
-        stream: DeviceStream,
-        [list, copy]: [DeviceAddress; 2],
-        (gate, open_value): (DeviceAddress, u32),
-        fold: Option<(DType, Op)>,
-    ) -> Result<()> {
-        let (dtype, op) = fold.unwrap_or((DType::U8, Op::Sum));
+    /// `stream` is of this device, which until the kernel has ended can reach the lists and those words, and has
+    /// [`WORKSPACE_BYTES`] at `workspace`. That began as zeros, and only these kernels use it, one at a time. If the
+    /// gate is open when the kernel starts, then until it ends the lists are left alone, and the device can reach their
+    /// moves' memory, of which nothing else writes any or reads the destinations. If a move has several sources, `fold`
+    /// is a type and an op that suits it, and the move holds whole elements.
+    pub unsafe fn run_step(&self, stream: DeviceStream, arguments: &Step) -> Result<()> {
+        let Step { lists, workspace, gate: (gate, open_value), signal, fold } = arguments;
+        let ((dtype, op), (flag, value)) = (fold.unwrap_or((DType::U8, Op::Sum)), signal.unwrap_or_default());
         let reduction = (dtype as u32) << 8 | op as u32;
-        let Self { fetch_list, run_moves, multiprocessors, .. } = *self;
-        let to_fetch = [pointer(&list), pointer(&gate), pointer(&open_value), pointer(&copy)];
-        // SAFETY: these are the kernels' parameters, and the caller vouches for the memory.
-        unsafe {
-            self.launch(stream, fetch_list, 1, fetch_list.most_threads, &to_fetch)?;
-            self.launch(
-                stream,
-                run_moves,
-                multiprocessors,
-                run_moves.most_threads,
-                &[pointer(&copy), pointer(&reduction)],
-            )
-        }
+        let parameters = [
+            pointer(lists),
+            pointer(gate),
+            pointer(open_value),
+            pointer(workspace),
+            pointer(&reduction),
+            pointer(&flag),
+            pointer(&value),
+        ];
+        // SAFETY: these are the kernel's parameters, and the caller vouches for the memory.
+        unsafe { self.launch(stream, self.run_step, self.multiprocessors, self.run_step.most_threads, &parameters) }
     }
 
-    /// Queues a kernel that is the whole of the stream's side of a [`QueuedCall`](super::QueuedCall) of one segment.
+    /// Queues a kernel that runs stages of the stream's side of a [`QueuedCall`](super::QueuedCall) of one segment.
     ///
     /// # Safety
     /// `stream` is of this device, which can reach the buffers, the windows and the flags until the kernel has ended.
     /// The host uses the windows only as the flags allow.
     pub unsafe fn relay(&self, stream: DeviceStream, arguments: &Relay) -> Result<()> {
         let Relay { input, input_window, input_bytes, output_window, output, output_bytes, flags, .. } = arguments;
-        let is_captured = u32::from(arguments.is_captured);
         // One more, since a window need not begin at a vector.
         let vectors = *input_bytes.max(output_bytes) as usize / VECTOR_BYTES + 1;
         let threads = vectors.next_multiple_of(WARP_THREADS).min(self.relay.most_threads);
@@ -120,8 +133,8 @@ impl Kernels {
             pointer(output),
             pointer(output_bytes),
             pointer(flags),
-            pointer(&is_captured),
-            pointer(&arguments.deadline_ns),
+            pointer(&arguments.stages),
+            pointer(&arguments.limit_ns),
         ];
         // SAFETY: these are the kernel's parameters, and the caller vouches for the memory.
         unsafe { self.launch(stream, self.relay, 1, threads, &parameters) }
@@ -162,8 +175,7 @@ impl Kernels {
         Ok(Self {
             device,
             api,
-            fetch_list: find(c"fetch_list")?,
-            run_moves: find(c"run_moves")?,
+            run_step: find(c"run_step")?,
             relay: find(c"relay")?,
             linger: find(c"linger")?,
             multiprocessors: multiprocessors.max(1) as usize,

@@ -1,4 +1,4 @@
-//! The lists of copies and folds that the kernel `run_moves` reads from pinned memory.
+//! The lists of copies and folds that the kernel `run_step` reads from pinned memory.
 
 use allhands_transport::Run;
 

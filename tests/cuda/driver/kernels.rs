@@ -9,8 +9,10 @@ use crate::require;
 /// Few, since threads run one after another.
 pub const MULTIPROCESSORS: i32 = 2;
 pub const MOST_THREADS: u32 = 96;
-const NAMES: [&str; 4] = ["fetch_list", "run_moves", "relay", "linger"];
-const LIST_WORDS: usize = 4096;
+const NAMES: [&str; 3] = ["run_step", "relay", "linger"];
+
+/// Each is a count of words, and room for those.
+type Lists = [[u64; 4096]; 2];
 
 unsafe extern "C" {
     fn run_moves_on_host(moves: *const u64, words: u32, reduction: u32, threads: u32);
@@ -20,23 +22,16 @@ unsafe extern "C" {
 pub struct Module {
     device: usize,
     /// The handles of the functions in [`NAMES`].
-    functions: [usize; 4],
+    functions: [usize; 3],
 }
 
-/// A launch of `fetch_list`.
+/// A launch of `run_step`, but for its signal. The addresses in its lists are a device's, and are checked when it runs.
 #[derive(Clone, Copy)]
-pub struct FetchList {
-    pub list: usize,
+pub struct RunStep {
+    pub lists: usize,
     pub gate: usize,
     open_value: u32,
-    copy: usize,
-    device: usize,
-}
-
-/// A launch of `run_moves`. The addresses in its list are a device's, and are checked when it runs.
-#[derive(Clone, Copy)]
-pub struct RunMoves {
-    pub list: usize,
+    workspace: usize,
     reduction: u32,
     device: usize,
     threads: u32,
@@ -91,15 +86,13 @@ impl Machine {
             self.in_kernel(wide(0), 4, device);
             return Ok(());
         }
-        if name == "fetch_list" {
-            require(blocks == 1 && threads >= 32, Status::InvalidValue)?;
-            let launch = FetchList { list: wide(0), gate: wide(1), open_value: narrow(2), copy: wide(3), device };
-            return self.queue(stream, device, Work::FetchList(launch));
-        }
-        if name == "run_moves" {
-            require(threads.is_multiple_of(32), Status::InvalidValue)?;
-            let launch = RunMoves { list: wide(0), reduction: narrow(1), device, threads: blocks * threads };
-            return self.queue(stream, device, Work::RunMoves(launch));
+        if name == "run_step" {
+            require(threads >= 64 && threads.is_multiple_of(32), Status::InvalidValue)?;
+            let (lists, gate, open_value, workspace, reduction) = (wide(0), wide(1), narrow(2), wide(3), narrow(4));
+            let launch = RunStep { lists, gate, open_value, workspace, reduction, device, threads: blocks * threads };
+            let signal = (wide(5) != 0)
+                .then(|| Work::WriteValue { address: self.in_kernel(wide(5), 4, device), value: narrow(6) });
+            return self.queue_all(stream, device, [Work::RunStep(launch)].into_iter().chain(signal));
         }
         require(blocks == 1, Status::InvalidValue)?;
         let copy = |buffer, window, bytes: u32, is_upload| {
@@ -108,7 +101,7 @@ impl Machine {
         };
         let (download, upload) = (copy(wide(0), wide(1), narrow(2), false), copy(wide(4), wide(3), narrow(5), true));
         let flags = self.in_kernel(wide(6), 12, device);
-        self.queue_all(stream, device, relay(flags, narrow(7) != 0, download, upload))
+        self.queue_all(stream, device, relay(flags, narrow(7), download, upload))
     }
 
     /// Where the processor finds the `bytes` that a kernel uses at `address`.
@@ -122,32 +115,27 @@ impl Machine {
     }
 }
 
-impl FetchList {
+impl RunStep {
     pub fn run(self, machine: &Machine) {
         let find = |address: usize, bytes: usize| machine.in_kernel(address, bytes, self.device);
-        let (list, copy) =
-            (find(self.list, 8 * LIST_WORDS) as *const usize, find(self.copy, 8 * LIST_WORDS) as *mut usize);
-        // SAFETY: `find` checks each range, and the host leaves the list alone while the gate is open.
-        unsafe {
+        // SAFETY: `find` checks each range, and the host leaves the lists alone while the gate is open.
+        let lists = unsafe {
+            if *(find(self.workspace, 8 + size_of::<Lists>()) as *const u64) != 0 {
+                abort("a step's workspace has not been cleared");
+            }
             if (*(find(self.gate, 4) as *const AtomicU32)).load(Ordering::SeqCst) != self.open_value {
-                return copy.write(0);
+                return;
             }
-            if *list >= LIST_WORDS {
-                abort(&format!("a list of moves has {} words", *list));
-            }
-            copy.copy_from(list, 1 + *list);
+            &*(find(self.lists, size_of::<Lists>()) as *const Lists)
+        };
+        for [count, words @ ..] in lists {
+            let words = words.get(..*count as usize).unwrap_or_else(|| abort(&format!("a list has {count} words")));
+            self.run_list(machine, words.into());
         }
     }
-}
 
-impl RunMoves {
-    pub fn run(self, machine: &Machine) {
+    fn run_list(self, machine: &Machine, mut words: Vec<u64>) {
         let find = |address: usize, bytes: usize| machine.in_kernel(address, bytes, self.device);
-        // SAFETY: `find` checks each range.
-        let mut words = unsafe {
-            let count = *(find(self.list, 8) as *const usize);
-            std::slice::from_raw_parts(find(self.list + 8, 8 * count) as *const u64, count).to_vec()
-        };
         let mut rest = &mut words[..];
         while !rest.is_empty() {
             let (destination, bytes, count, after) = match rest {
@@ -185,12 +173,22 @@ impl RelayCopy {
 }
 
 /// The steps of `relay`, whose own waits would hold up the whole machine. These have no deadline.
-fn relay(flags: usize, is_captured: bool, download: Option<Work>, upload: Option<Work>) -> Vec<Work> {
+fn relay(flags: usize, stages: u32, download: Option<Work>, upload: Option<Work>) -> Vec<Work> {
     let [host, stream, is_ready] = [0, 4, 8].map(|offset| flags + offset);
+    let [awaits_replay, awaits_begin, downloads, uploads] = [1, 2, 4, 8].map(|stage| stages & stage != 0);
     let wait = |address, value| Some(Work::AwaitValue { address, value });
     let write = |value| Some(Work::WriteValue { address: stream, value });
-    let steps = [wait(is_ready, 1), write(1), wait(host, 1), download, write(2), wait(host, 2), upload, write(3)];
-    steps.into_iter().skip(if is_captured { 0 } else { 2 }).flatten().collect()
+    let steps = [
+        (awaits_replay, wait(is_ready, 1)),
+        (awaits_replay, write(1)),
+        (awaits_begin, wait(host, 1)),
+        (downloads, download),
+        (downloads, write(2)),
+        (downloads && uploads, wait(host, 2)),
+        (uploads, upload),
+        (uploads, write(3)),
+    ];
+    steps.into_iter().filter_map(|(is_run, work)| work.filter(|_| is_run)).collect()
 }
 
 /// A panic on the thread that runs streams would end only that thread.

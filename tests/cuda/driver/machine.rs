@@ -7,7 +7,7 @@ use std::thread;
 use std::time::Duration;
 
 use crate::graphs::{Branch, Graphs};
-use crate::kernels::{FetchList, Module, RelayCopy, RunMoves};
+use crate::kernels::{Module, RelayCopy, RunStep};
 use crate::memory::Allocation;
 use crate::require;
 
@@ -100,8 +100,7 @@ pub enum Work {
     Follow(Point),
     AwaitValue { address: usize, value: u32 },
     WriteValue { address: usize, value: u32 },
-    FetchList(FetchList),
-    RunMoves(RunMoves),
+    RunStep(RunStep),
     RelayCopy(RelayCopy),
     EndLaunch(usize),
 }
@@ -240,7 +239,7 @@ impl Machine {
         static RUNNER: Once = Once::new();
         let (number, stream) = (self.new_handle(), self.stream(handle, device)?);
         stream.queue.push_back((number, work));
-        if let Work::WriteValue { .. } | Work::RunMoves(_) = work {
+        if let Work::WriteValue { .. } | Work::RunStep(_) = work {
             stream.runs_by_itself = true;
             RUNNER.call_once(|| _ = thread::Builder::new().name("streams".into()).spawn(run_streams).unwrap());
         }
@@ -292,8 +291,7 @@ impl Machine {
                     return false;
                 }
                 Work::WriteValue { address, value } => (*(address as *const AtomicU32)).store(value, Ordering::SeqCst),
-                Work::FetchList(launch) => launch.run(self),
-                Work::RunMoves(launch) => launch.run(self),
+                Work::RunStep(launch) => launch.run(self),
                 Work::RelayCopy(copy) => copy.run(),
                 Work::EndLaunch(graph) => self.graphs.release(graph).unwrap(),
                 Work::Follow(_) | Work::AwaitValue { .. } => {}

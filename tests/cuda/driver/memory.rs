@@ -4,7 +4,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::ptr::null_mut;
 
-use crate::kernels::{FetchList, RelayCopy};
+use crate::kernels::{RelayCopy, RunStep};
 use crate::machine::{Machine, Outcome, Point, Status, Stream, Work};
 use crate::require;
 
@@ -28,6 +28,10 @@ impl Machine {
             require(address != libc::MAP_FAILED, Status::OutOfMemory).map(|()| address as usize)
         };
         let (address, contents) = (map(libc::PROT_NONE)?, map(libc::PROT_READ | libc::PROT_WRITE)?);
+        // New memory holds anything. Only its end is filled, since the rest may be large and never used.
+        let filled = bytes.min(128 << 10);
+        // SAFETY: that is within the mapping.
+        unsafe { (contents as *mut u8).add(bytes - filled).write_bytes(0xa5, filled) };
         self.allocations.insert(address, Allocation { device, bytes, contents, file: None, is_imported: false });
         Ok(address)
     }
@@ -131,14 +135,14 @@ impl Machine {
 fn assert_unused<'a>(mut work: impl Iterator<Item = &'a Work>, memory: Range<usize>) {
     let is_used = work.any(|work| match work {
         Work::Copy { to: one, from: other, .. }
-        | Work::FetchList(FetchList { list: one, gate: other, .. })
+        | Work::RunStep(RunStep { lists: one, gate: other, .. })
         | Work::RelayCopy(RelayCopy { buffer: one, window: other, .. }) => {
             memory.contains(one) || memory.contains(other)
         }
         Work::Fill { to: address, .. } | Work::AwaitValue { address, .. } | Work::WriteValue { address, .. } => {
             memory.contains(address)
         }
-        Work::Follow(_) | Work::EndLaunch(_) | Work::RunMoves(_) => false,
+        Work::Follow(_) | Work::EndLaunch(_) => false,
     });
     assert!(!is_used, "memory was freed while a stream or a graph had work that uses it");
 }

@@ -15,6 +15,7 @@ use crate::rig::{self, download, eventually, upload};
 const PTX: &str = concat!(include_str!("../../../src/device/kernels/kernels.ptx"), "\0");
 const WINDOW_BYTES: usize = (256 << 10) + 32;
 const OPEN: u32 = 7;
+const SIGNALLED: u32 = 9;
 /// What memory holds where no kernel should write.
 const FILLER: u8 = 0xa5;
 
@@ -23,14 +24,13 @@ struct Bench {
     stream: Arc<CudaStream>,
     module: sys::CUmodule,
     pinned: Box<Pinned>,
-    /// The device's copy of the list.
-    _copy: CudaSlice<u64>,
-    copy_address: usize,
+    _workspace: CudaSlice<u64>,
+    workspace_address: usize,
 }
 
 #[repr(C, align(4096))]
 struct Pinned {
-    list: [AtomicU64; 4096],
+    lists: [[AtomicU64; 4096]; 2],
     windows: [[AtomicU8; WINDOW_BYTES]; 2],
     /// The host's, the stream's, and whether a replay may begin.
     flags: [AtomicU32; 3],
@@ -45,7 +45,7 @@ struct Random(u64);
 impl Bench {
     fn new(rank: usize) -> Self {
         let (stream, mut module) = (rig::stream(rank), null_mut());
-        let _copy = upload(&stream, &[0; 4096]);
+        let _workspace = upload(&stream, &[0; 1 + 2 * 4096]);
         stream.context().bind_to_thread().unwrap();
         // SAFETY: zeros are valid atomics, the memory is unpinned before it is freed, and the PTX ends in a null.
         unsafe {
@@ -53,31 +53,37 @@ impl Bench {
             let flags = sys::CU_MEMHOSTREGISTER_DEVICEMAP;
             sys::cuMemHostRegister_v2(memory.cast(), size_of::<Pinned>(), flags).result().unwrap();
             sys::cuModuleLoadData(&mut module, PTX.as_ptr().cast()).result().unwrap();
-            Self { copy_address: rig::address(&_copy), _copy, stream, module, pinned: Box::from_raw(memory.cast()) }
+            Self {
+                workspace_address: rig::address(&_workspace),
+                _workspace,
+                stream,
+                module,
+                pinned: Box::from_raw(memory.cast()),
+            }
         }
     }
 
     /// Runs `moves` in a grid of `blocks`, and waits for them.
     fn run(&self, moves: &[Move], fold: (DType, Op), blocks: u32) {
-        self.write_list(moves);
+        self.write_list(0, moves);
         self.pinned.gate.store(OPEN, SeqCst);
         self.launch_moves(fold, blocks);
         self.stream.synchronize().unwrap();
     }
 
-    fn write_list(&self, moves: &[Move]) {
+    fn write_list(&self, list: usize, moves: &[Move]) {
         let encode = |(to, bytes, sources): &Move| [&[*to, *bytes, sources.len()], &sources[..]].concat();
         let words = Vec::from_iter(moves.iter().flat_map(encode));
         for (index, word) in [words.len()].iter().chain(&words).enumerate() {
-            self.pinned.list[index].store(*word as u64, SeqCst);
+            self.pinned.lists[list][index].store(*word as u64, SeqCst);
         }
     }
 
     fn launch_moves(&self, (dtype, op): (DType, Op), blocks: u32) {
-        let (list, gate) = (address(&self.pinned.list), address(&self.pinned.gate));
-        let copy = self.copy_address;
-        self.launch(c"fetch_list", 1, &[list, gate, OPEN as usize, copy]);
-        self.launch(c"run_moves", blocks, &[copy, (dtype as usize) << 8 | op as usize]);
+        let Pinned { lists, gate, flags: [_, signal, _], .. } = &*self.pinned;
+        let (gate, reduction) = ([address(gate), OPEN as usize], (dtype as usize) << 8 | op as usize);
+        let rest = [self.workspace_address, reduction, address(signal), SIGNALLED as usize];
+        self.launch(c"run_step", blocks, &[&[address(lists)][..], &gate, &rest].concat());
     }
 
     /// The blocks are as large as they may be. A 32-bit parameter is the first half of its word.
@@ -254,7 +260,7 @@ fn a_full_list_of_copies_and_short_folds_runs_in_any_grid() {
             to += bytes;
         }
         bench.run(&moves, (DType::U16, Op::BitXor), blocks);
-        assert_eq!(bench.pinned.list[0].load(SeqCst), 4095);
+        assert_eq!(bench.pinned.lists[0][0].load(SeqCst), 4095);
         assert_same(&download(&output), &expected, &format!("{blocks} blocks"));
     }
 }
@@ -274,6 +280,29 @@ fn moves_reach_pinned_memory_that_changes_between_launches() {
     }
 }
 
+/// The second list reads what other blocks wrote in the first, and overwrites what they read. The largest grid does not
+/// fit on a device at once.
+#[test]
+fn a_step_runs_its_lists_in_order_and_signals_when_the_host_can_read_all() {
+    let _turn = rig::begin();
+    let (bench, mut random) = (Bench::new(0), Random(4));
+    let Pinned { windows: [window, _], flags: [_, signal, _], gate, .. } = &*bench.pinned;
+    let (bytes, half) = (256 << 10, 128 << 10);
+    let buffer = upload(&bench.stream, &vec![FILLER; bytes]);
+    let (own, pinned) = (rig::address(&buffer), address(window));
+    bench.write_list(0, &[(own, bytes, vec![pinned])]);
+    bench.write_list(1, &[(pinned, half, vec![own + half]), (pinned + half, half, vec![own])]);
+    gate.store(OPEN, SeqCst);
+    for blocks in [1, 2, 7, 100, 1000].repeat(4) {
+        let mut expected = random.bytes(bytes);
+        write(window, &expected);
+        expected.rotate_left(half);
+        bench.launch_moves((DType::U8, Op::Sum), blocks);
+        eventually(|| signal.swap(0, SeqCst) == SIGNALLED);
+        assert_same(&read(&window[..bytes]), &expected, &format!("{blocks} blocks"));
+    }
+}
+
 #[test]
 fn the_gate_and_the_list_count_as_they_are_when_the_kernel_runs() {
     let _turn = rig::begin();
@@ -284,10 +313,11 @@ fn the_gate_and_the_list_count_as_they_are_when_the_kernel_runs() {
     for (gate, source, expected) in [(OPEN + 1, 8, [1, 2, 3]), (0, base + 1, [1, 2, 3]), (OPEN, base + 2, [3, 2, 3])] {
         let hold = rig::Hold::new(&bench.stream);
         bench.launch_moves(fold, 2);
-        bench.write_list(&[(base, 1, vec![source])]);
+        bench.write_list(0, &[(base, 1, vec![source])]);
         bench.pinned.gate.store(gate, SeqCst);
         drop(hold);
         assert_eq!(download(&buffer), expected);
+        assert_eq!(bench.pinned.flags[1].swap(0, SeqCst), SIGNALLED);
     }
 }
 
@@ -300,7 +330,9 @@ fn a_relay_follows_the_hosts_flags_at_any_alignment() {
     let skews = [[0; 4], [4, 0, 0, 8], [1, 6, 15, 2]];
     let cases = lengths.into_iter().flat_map(|lengths| skews.map(|skews| (lengths, skews)));
     for (index, ([input_bytes, output_bytes], [input_at, down_at, up_at, output_at])) in cases.enumerate() {
-        let (sent, answer, is_captured) = (random.bytes(input_bytes + 16), random.bytes(output_bytes), index % 2);
+        let (sent, answer) = (random.bytes(input_bytes + 16), random.bytes(output_bytes));
+        let stages = [4 | 8, 2 | 4 | 8, 1 | 2 | 4 | 8, 4][index % 4];
+        let [awaits_replay, awaits_begin, is_whole] = [1, 2, 8].map(|stage| stages & stage != 0);
         let (input, output) = (upload(&bench.stream, &sent), upload(&bench.stream, &vec![FILLER; output_bytes + 32]));
         let padded = |bytes: &[u8], at: usize| [&[FILLER; 32][..at], bytes, &[FILLER; 32][at..]].concat();
         let down = &down[..input_bytes + 32];
@@ -308,22 +340,31 @@ fn a_relay_follows_the_hosts_flags_at_any_alignment() {
         [host, stream, is_ready].iter().for_each(|flag| flag.store(0, SeqCst));
         let download_part = [rig::address(&input) + input_at, address(&down[down_at]), input_bytes];
         let upload_part = [address(&up[up_at]), rig::address(&output) + output_at, output_bytes];
-        bench.launch(c"relay", 1, &[download_part, upload_part, [address(host), is_captured, 60_000_000_000]].concat());
+        let launch = |stages, limit_ns| {
+            bench.launch(c"relay", 1, &[download_part, upload_part, [address(host), stages, limit_ns]].concat());
+        };
+        launch(stages, if is_whole { 60_000_000_000 } else { 1000 });
         let rests_at = |value| {
             eventually(|| stream.load(SeqCst) == value);
             std::thread::sleep(std::time::Duration::from_millis(2));
             assert_eq!(stream.load(SeqCst), value);
         };
-        rests_at(0);
-        is_ready.store(1, SeqCst);
-        rests_at(is_captured as u32);
-        assert_eq!(down[down_at].load(SeqCst), FILLER);
-        host.store(1, SeqCst);
+        if awaits_begin {
+            rests_at(0);
+            is_ready.store(1, SeqCst);
+            rests_at(awaits_replay.into());
+            assert_eq!(down[down_at].load(SeqCst), FILLER);
+            host.store(1, SeqCst);
+        }
         rests_at(2);
         assert_same(&read(down), &padded(&sent[input_at..][..input_bytes], down_at), "the download");
         write(&up[up_at..], &answer);
-        // The second is what a call that fails writes.
-        host.store([2, i32::MAX as u32][index / 2 % 2], SeqCst);
+        if is_whole {
+            // The second is what a call that fails writes.
+            host.store([2, i32::MAX as u32][index / 4 % 2], SeqCst);
+        } else {
+            launch(8, 0);
+        }
         rests_at(3);
         assert_same(&download(&output), &padded(&answer, output_at), "the upload");
     }
@@ -341,7 +382,7 @@ fn a_graph_replays_moves_with_a_new_list() {
     let flags = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
     let graph = bench.stream.end_capture(flags).unwrap().unwrap();
     for (source, expected) in [(4, [3, 2, 3]), (8, [6, 2, 3])] {
-        bench.write_list(&[(base, 4, vec![base, base + source])]);
+        bench.write_list(0, &[(base, 4, vec![base, base + source])]);
         graph.launch().unwrap();
         assert_eq!(download(&buffer), expected);
     }
