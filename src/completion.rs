@@ -30,6 +30,8 @@ pub(crate) struct Completion {
     pub timeout: Duration,
     /// Whether the call is on its buffers' stream, or in a graph.
     pub is_queued: bool,
+    /// Whether it is queued as kernels, which wait for those of other processes on the same device.
+    pub takes_turns: bool,
     /// What a queued receive gets if it succeeds, which is known from the start.
     pub expected: Received,
     /// When a caller began a long wait for these sends or receives.
@@ -67,6 +69,7 @@ impl Completion {
             changed: Condvar::new(),
             timeout,
             is_queued: false,
+            takes_turns: false,
             expected: nothing,
             awaited_since: OnceLock::new(),
         }

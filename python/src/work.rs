@@ -27,6 +27,12 @@ pub struct Work {
     outcome: OnceLock<Outcome>,
     /// The output, if the call made it.
     made: Option<Py<PyAny>>,
+    /// Whether the call is on its arrays' CUDA stream, or in a graph.
+    #[pyo3(get, name = "_is_queued")]
+    is_queued: bool,
+    /// Whether it is there as kernels, which wait for those of other processes on the same device.
+    #[pyo3(get, name = "_takes_turns")]
+    takes_turns: bool,
 }
 
 /// What a receive got.
@@ -67,22 +73,16 @@ impl Work {
         self.outcome.get().is_some() || self.call.try_lock().is_some_and(|call| call.is_done())
     }
 
-    /// Whether the call is on its arrays' CUDA stream, or in a graph.
-    #[getter]
-    fn _is_queued(&self, py: Python<'_>) -> bool {
-        py.detach(|| self.call.lock().is_queued())
-    }
-
     /// Lets go of the memory of a call that is queued. The caller vouches that it is reused only in that stream's
     /// order.
     fn _drop_buffers(&self, py: Python<'_>) {
-        py.detach(|| {
-            let mut call = self.call.lock();
-            if call.is_queued() {
+        if self.is_queued {
+            py.detach(|| {
+                let mut call = self.call.lock();
                 // SAFETY: it is queued, and the caller vouches for the rest, as it does for a `Memory`.
                 *call = unsafe { call.without_buffers() };
-            }
-        });
+            });
+        }
     }
 
     /// Has `completions` give `token` when the call has ended. Only the last request counts.
@@ -103,7 +103,9 @@ impl Work {
         work: allhands::Work<B, T>,
         describe: impl Fn(T) -> Option<Received> + Send + 'static,
     ) -> Self {
-        Self { handle, call: Mutex::new(Box::new((work, describe))), outcome: OnceLock::new(), made: None }
+        let (is_queued, takes_turns) = (work.is_queued(), work.takes_turns());
+        let call = Mutex::new(Box::new((work, describe)) as _);
+        Self { handle, call, outcome: OnceLock::new(), made: None, is_queued, takes_turns }
     }
 
     pub fn returning(self, made: Option<Py<PyAny>>) -> Self {
@@ -152,7 +154,6 @@ impl Received {
 /// One of the library's `Work`s, whatever its buffers.
 trait Pending: Send {
     fn is_done(&self) -> bool;
-    fn is_queued(&self) -> bool;
     /// # Safety
     /// As for the library's method.
     unsafe fn without_buffers(&mut self) -> Box<dyn Pending>;
@@ -164,10 +165,6 @@ trait Pending: Send {
 impl<B: Send + 'static, T, F: Fn(T) -> Option<Received> + Send> Pending for (allhands::Work<B, T>, F) {
     fn is_done(&self) -> bool {
         self.0.is_done()
-    }
-
-    fn is_queued(&self) -> bool {
-        self.0.is_queued()
     }
 
     unsafe fn without_buffers(&mut self) -> Box<dyn Pending> {

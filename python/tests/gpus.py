@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from allhands.torch import _queued, _tensors, _work
+from allhands.torch import _queued, _streams, _tensors, _work
 
 _DEVICE_MAP = 2
 
@@ -66,6 +66,7 @@ class StandIn(Gpu):
         torch.Tensor.is_cuda, torch.Tensor.is_cpu, torch.Tensor.get_device = True, False, lambda tensor: 0
         torch.Tensor.copy_, torch.Tensor.tolist = map(self._in_order, (torch.Tensor.copy_, torch.Tensor.tolist))
         _queued.Future = _work.Future = Future
+        _streams._byte_copy = lambda device: lambda: None
         self._kept = []
         _tensors._empty_like = lambda tensor, make=_tensors._empty_like: self._keep(make(tensor))
 

@@ -113,6 +113,11 @@ impl QueuedCall {
         self.is_abandoned.store(true, SeqCst);
     }
 
+    /// Whether its kernels wait for those of other processes on the same device.
+    pub fn takes_turns(&self) -> bool {
+        matches!(&self.form, Form::Steps { memory, .. } if memory.takes_turns())
+    }
+
     /// Says, once for each replay, that a graph has reached this call.
     pub fn take_replay(&self) -> bool {
         self.flags.stream.load(SeqCst) == REACHED && self.flags.is_ready.compare_exchange(1, 0, SeqCst, SeqCst).is_ok()

@@ -54,6 +54,12 @@ impl<B: Send + 'static, T> Work<B, T> {
         self.completion.is_queued
     }
 
+    /// Whether it is queued as kernels that wait for those of other processes on its device, for the Python package.
+    #[doc(hidden)]
+    pub fn takes_turns(&self) -> bool {
+        self.completion.takes_turns
+    }
+
     /// Waits for the call to end. While it waits, this thread does the work itself.
     ///
     /// # Panics

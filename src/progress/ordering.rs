@@ -17,6 +17,7 @@ use super::replays::{Captured, Replays};
 use super::worker::{Need, Worker};
 use crate::collective::{Call, Queue};
 use crate::completion::Completion;
+use crate::device::QueuedCall;
 use crate::{Error, Result, callback};
 
 pub(super) struct StreamOrder {
@@ -52,7 +53,7 @@ impl StreamOrder {
         let queue = queue.as_mut().ok_or_else(|| self.context.closed_error())?;
         let staged = |reason: &Error| tracing::debug!(call = %call.signature, %reason, "staged, not queued");
         let Ok(queued) = queue.prepare(call, timeout).inspect_err(staged) else { return Ok(None) };
-        let completion = queued_completion(timeout);
+        let completion = queued_completion(&queued, timeout);
         // The host's side comes first, since a stream with a lot of work takes more only as that is done.
         collectives.start(Call { queued: Some(queued.clone()), ..call.clone() }, completion.clone())?;
         let fail = |error: &Error| _ = self.context.reporter.raise(error.kind(), &format!("met {error}"));
@@ -69,6 +70,7 @@ impl StreamOrder {
         // SAFETY: whoever made a group for graphs has vouched for the buffers of its calls.
         let queued = unsafe { queue.capture(call, timeout) }
             .map_err(|error| error.within(format_args!("{} cannot be captured", call.signature.name())))?;
+        let completion = queued_completion(&queued, timeout);
         match &mut *self.replays.lock() {
             Some(replays) => replays.add(Captured { call: call.clone(), queued, timeout }),
             None => {
@@ -77,7 +79,6 @@ impl StreamOrder {
             }
         }
         self.worker.wakeup.wake();
-        let completion = queued_completion(timeout);
         completion.complete(Ok(None));
         Ok(completion)
     }
@@ -92,7 +93,7 @@ impl StreamOrder {
         match replays.as_mut().map_or(Err(Need::Nothing), Replays::poll) {
             Ok(Captured { call, queued, timeout }) => {
                 let call = Call { queued: Some(queued.clone()), ..call.clone() };
-                if collectives.start(call, queued_completion(*timeout)).is_err() {
+                if collectives.start(call, queued_completion(queued, *timeout)).is_err() {
                     self.context.draining.release(&**queued, &self.cut_replay_error());
                 }
                 Need::Now
@@ -128,8 +129,8 @@ fn check_not_in_callback() -> Result<()> {
     Err(Error::invalid("a custom reduction, waker or interrupt hook cannot start a call in stream order"))
 }
 
-fn queued_completion(timeout: Duration) -> Arc<Completion> {
+fn queued_completion(call: &QueuedCall, timeout: Duration) -> Arc<Completion> {
     let mut completion = Completion::new(1, timeout);
-    completion.is_queued = true;
+    (completion.is_queued, completion.takes_turns) = (true, call.takes_turns());
     Arc::new(completion)
 }

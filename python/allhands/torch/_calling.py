@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from allhands import _native
 from allhands._native import Calls, Group, Memory
 from allhands.torch import _sparse
 from allhands.torch._completer import Call
@@ -95,10 +96,9 @@ class Calling(Member):
             for call in calls:
                 call._drop_buffers()
             return FINISHED
-        work = QueuedWork(label, calls, outputs, side or current_stream(device))
-        if side is not None:
-            streams.add_side_call(calls[-1], outputs, work.end)
-        return self._hand_out(work)
+        if side is None:
+            return self._hand_out(QueuedWork(label, calls, outputs, current_stream(device)))
+        return self._follow_on_side(label, calls, outputs, side)
 
     def _all_reduce_on_device(self, tensor: Tensor, op: str, is_started: bool) -> Work | None:
         """What `_begin` and `_make` come to for a plain allreduce of a CUDA tensor, which has been counted.
@@ -121,8 +121,15 @@ class Calling(Member):
         label = Label(group, "all_reduce", self._call_count, None, device)
         if side is None or not call._is_queued:
             return self._follow(label, is_started, tensors, [], [call])
-        work = QueuedWork(label, [call], tensors, side)
-        streams.add_side_call(call, tensors, work.end)
+        return self._follow_on_side(label, [call], tensors, side)
+
+    def _follow_on_side(
+        self, label: Label, calls: Sequence[_native.Work[Any]], outputs: Tensors, side: torch.cuda.Stream
+    ) -> Work:
+        """The `Work` of `calls` that have just been queued on the `side` stream."""
+        streams = self._streams
+        work = QueuedWork(label, calls, outputs, streams.behind_copy(side) if calls[-1]._takes_turns else side)
+        streams.add_side_call(calls[-1], outputs, work.end)
         return self._hand_out(work)
 
     def _start_on_stream(self, group: Group, device: int, is_capturing: bool) -> Calls[Any, Any]:

@@ -21,7 +21,7 @@ class QueuedWork(Work):
     def __init__(
         self, label: Label, calls: Sequence[_native.Work[Any]], outputs: Sequence[Tensor], stream: torch.cuda.Stream
     ) -> None:
-        """The `calls` have just been put on `stream`, from the current one."""
+        """The `calls` have just been queued from the current stream, and `stream` is behind them."""
         super().__init__(label, calls, outputs, [])
         self._queued_calls, self._stream, self.end = calls, stream, stream.record_event()
         self._device: int = stream.device_index

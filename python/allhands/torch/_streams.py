@@ -35,6 +35,7 @@ class Streams:
         self.devices: set[int] = set()
         """Those that have had calls queued or captured."""
         self._side_streams: dict[int, torch.cuda.Stream] = {}
+        self._copiers: dict[int, tuple[torch.cuda.Stream, Callable[[], object]]] = {}
         self._spare_events: defaultdict[int, list[torch.cuda.Event]] = defaultdict(list)
         self._side_calls: deque[_SideCall] = deque()
         self._side_call_count = 0
@@ -73,6 +74,20 @@ class Streams:
         side.wait_event(event)
         spare_events.append(event)
         return side
+
+    def behind_copy(self, side: torch.cuda.Stream) -> torch.cuda.Stream:
+        """A stream that follows the work so far on `side`, and then copies one byte to the host.
+
+        A process whose stream waits for an event behind a kernel keeps its turn on the device, and so idles it for 2 ms
+        if that kernel needs another process's. Behind a copy, it gives its turn up.
+        """
+        device = side.device_index
+        if device not in self._copiers:
+            self._copiers[device] = torch.cuda.Stream(device), _byte_copy(device)
+        stream, copy = self._copiers[device]
+        stream.wait_stream(side)
+        run_on(stream, device, copy)
+        return stream
 
     def add_side_call(self, call: _native.Work[Any], outputs: Tensors, end: torch.cuda.Event) -> None:
         side_call = _SideCall(call, [span(output) for output in outputs], end)
@@ -139,6 +154,13 @@ def run_on(stream: torch.cuda.Stream, device: int, function: Callable[[], _T]) -
         return function()
     finally:
         torch.cuda.set_stream(previous)
+
+
+def _byte_copy(device: int) -> Callable[[], object]:
+    """What queues such a copy on the current stream. Unlike tensors, storages work in and out of inference mode."""
+    source = torch.empty(1, dtype=torch.uint8, device=torch.device("cuda", device))
+    target = torch.empty(1, dtype=torch.uint8, device="cpu", pin_memory=True)
+    return functools.partial(target.untyped_storage().copy_, source.untyped_storage(), non_blocking=True)
 
 
 @functools.lru_cache(maxsize=256)

@@ -44,6 +44,8 @@ pub(super) struct Own {
 pub(super) struct Opened {
     pub buffers: Vec<OpenBuffer>,
     pub is_one_device: bool,
+    /// Whether a peer in another process has this rank's device.
+    pub takes_turns: bool,
 }
 
 /// The memory of a rank that can publish and collect.
@@ -73,6 +75,11 @@ impl ExchangeMemory {
     /// Once this has given anything, it always does.
     pub(in crate::device) fn ready(&self) -> Option<Ready<'_>> {
         Some(Ready { lists: &self.own.get()?.lists, rank: self.rank, opened: self.opened.get()? })
+    }
+
+    /// Whether it is known that a peer in another process has this rank's device.
+    pub(in crate::device) fn takes_turns(&self) -> bool {
+        self.opened.get().is_some_and(|opened| opened.takes_turns)
     }
 
     /// Whether some rank has found that the group can never use its devices' memory.

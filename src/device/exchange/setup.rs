@@ -115,8 +115,10 @@ fn open(memory: &ExchangeMemory, names: &[BufferName]) -> Result<()> {
     if let Some(rank) = (0..names.len()).find(|&rank| token(rank) != names[rank].token) {
         return Err(device_error(format!("what was read from the device of rank {rank} is not what it wrote")));
     }
-    let is_one_device = names.iter().all(|name| name.device == buffer.name.device);
-    let _ = memory.opened.set(Opened { buffers, is_one_device });
+    let is_here = |name: &BufferName| name.device == buffer.name.device;
+    let takes_turns =
+        names.iter().zip(&buffers).any(|(name, it)| is_here(name) && matches!(it, OpenBuffer::Imported(..)));
+    let _ = memory.opened.set(Opened { buffers, is_one_device: names.iter().all(is_here), takes_turns });
     Ok(())
 }
 
