@@ -62,7 +62,7 @@ impl Enqueue<'_> {
         // lists are its own, and so are the windows by then at the latest, and the host uses them only as the flags allow.
         unsafe {
             match &self.call.form {
-                &Form::Copies { batch } => self.put_copies(flags, batch),
+                &Form::Copies { batch, lead } => self.put_copies(flags, batch, lead),
                 &Form::Relay { kernels, deadline_ns } => self.put_relay(flags, kernels, deadline_ns),
                 Form::Steps { count, rounds, fold, memory, .. } => {
                     let lists = memory.ready().expect("a call gets steps only once the memory is ready").lists;
@@ -87,6 +87,9 @@ impl Enqueue<'_> {
             if self.call.is_captured {
                 self.stream.wait_for_flag(flags.is_ready, 1)?;
                 self.stream.write_flag(flags.stream, REACHED)?;
+                if let Form::Relay { kernels, .. } = self.call.form {
+                    kernels.linger(self.stream, flags.host, BEGUN, LINGER_NS)?;
+                }
             }
             if self.awaits_begin { self.stream.wait_for_flag(flags.host, BEGUN) } else { Ok(()) }
         }
@@ -107,7 +110,7 @@ impl Enqueue<'_> {
     }
 
     /// The order is one that works even if the driver runs both streams in one hardware queue.
-    unsafe fn put_copies(&self, flags: FlagAddresses, batch: usize) -> Result<()> {
+    unsafe fn put_copies(&self, flags: FlagAddresses, batch: usize, lead: usize) -> Result<()> {
         let (segments, depth) = (self.call.windows.segments, self.call.windows.layout.depth);
         let (own_block, mut extents) = (OwnBlock::kept_on_device(self.job.data, self.rank), Extents::new(self.rank));
         let (uploader, downloader) = (self.stream, self.side.map_or(self.stream, |(side, _)| side));
@@ -122,6 +125,9 @@ impl Enqueue<'_> {
                     self.order(uploader, downloader)?;
                 }
                 while has_room(downloaded) {
+                    if downloaded >= lead {
+                        downloader.wait_for_flag(flags.gate, (downloaded + 1 - lead) as u32)?;
+                    }
                     self.copy(downloader, Buffer::Input, next_batch(downloaded), own_block, &mut extents)?;
                     downloaded = next_batch(downloaded).end;
                     downloader.write_flag(flags.stream, REACHED + downloaded as u32)?;

@@ -19,9 +19,10 @@ pub(super) struct Flags {
     pub host: AtomicU32,
     /// How far the stream has got.
     pub stream: AtomicU32,
-    /// Whether a call in a graph may be replayed, because the host has cleared the other two.
+    /// Whether a call in a graph may be replayed, because the host has cleared the others.
     pub is_ready: AtomicU32,
-    /// The step whose kernels may run their lists. Those of any other do nothing.
+    /// In steps, the one whose kernel may run its lists, while any other does nothing. Otherwise, how many segments the
+    /// executor has finished.
     pub gate: AtomicU32,
 }
 

@@ -54,9 +54,11 @@ impl Forms {
         device: Device,
         fold: Option<(DType, Op)>,
         timeout: Duration,
+        is_captured: bool,
     ) -> Result<(Form, Layout)> {
+        let may_relay = self.may_relay(is_captured);
         // Loading waits for the device's streams, so it is done before the first call can hold one up.
-        let kernels = (self.may_relay() || self.options.list_bytes() > 0).then(|| Kernels::get(device).ok()).flatten();
+        let kernels = (may_relay || self.options.list_bytes() > 0).then(|| Kernels::get(device).ok()).flatten();
         if job.program.has_vote
             && let Some(rounds) = Rounds::new(job.data, &self.exchange)
         {
@@ -64,14 +66,17 @@ impl Forms {
         }
         let may_lend = self.has_shared_windows && job.program.geometry.slice_bytes() >= LENT_FROM_BYTES;
         let layout = Layout::new(job, &self.options, may_lend, MOST_DEPTH)?;
-        let form = match kernels.filter(|kernels| kernels.share_host_addresses && self.is_for_relay(job)) {
+        let form = match kernels.filter(|kernels| may_relay && kernels.share_host_addresses && self.is_for_relay(job)) {
             Some(kernels) => {
                 let deadline =
                     timeout.max(self.options.timeout).saturating_mul(2).saturating_add(DEADLINE_BEYOND_TIMEOUT);
                 let deadline_ns = self.may_spin().then(|| deadline.as_nanos().try_into().unwrap_or(u64::MAX));
                 Form::Relay { kernels, deadline_ns }
             }
-            None => Form::Copies { batch: batch(job, &layout) },
+            None => {
+                let batch = batch(job, &layout);
+                Form::Copies { batch, lead: lead(job, &layout, batch) }
+            }
         };
         Ok((form, layout))
     }
@@ -98,9 +103,9 @@ impl Forms {
     }
 
     /// Any kernel waits for its process's turn on a shared device, which a copy engine does not. So other processes must
-    /// be likely to have devices of their own.
-    fn may_relay(&self) -> bool {
-        self.may_spin() || device_count().is_ok_and(|devices| self.neighbours.on_machine <= devices)
+    /// be likely to have devices of their own, or the call be among kernels anyway, as one in a graph is.
+    fn may_relay(&self, is_captured: bool) -> bool {
+        is_captured || self.may_spin() || device_count().is_ok_and(|devices| self.neighbours.on_machine <= devices)
     }
 
     fn is_for_relay(&self, job: Job) -> bool {
@@ -111,8 +116,7 @@ impl Forms {
                     && view.as_run().is_some_and(|run| !run.data.is_null())
                     && extents.of(job, buffer, 0, |_| true).len() == 1
         };
-        self.may_relay()
-            && job.program.geometry.segments == 1
+        job.program.geometry.segments == 1
             && is_one_small_run(Buffer::Input, &job.data.input)
             && is_one_small_run(Buffer::Output, &job.data.output)
     }
@@ -125,4 +129,11 @@ fn batch(job: Job, layout: &Layout) -> usize {
     let (segments, in_flight) = (job.program.geometry.segments, job.program.in_flight);
     let most = if layout.depth == segments { segments } else { (layout.depth + 2).saturating_sub(2 * in_flight) / 2 };
     (MOST_BATCH_BYTES / layout.window_bytes.max(1)).min(segments / FEWEST_BATCHES).min(most).max(1)
+}
+
+/// A copy engine runs all that one process has ready before it turns to the next, so a rank that filled its ring would
+/// hold back its peers' first segments. This lets each have two batches for every segment in flight, which made an
+/// allreduce of 16 MiB 8 to 18% faster on 2 to 8 ranks of one H200.
+fn lead(job: Job, layout: &Layout, batch: usize) -> usize {
+    Some(2 * job.program.in_flight * batch).filter(|&lead| lead < layout.depth).unwrap_or(usize::MAX)
 }

@@ -127,7 +127,8 @@ impl StreamQueue {
             Some(pool) => pool,
             none => none.insert(FlagPool::new(&self.forms.options, stream.device)?),
         };
-        let (flags, (form, layout)) = (pool.take()?, self.forms.choose(job, stream.device, fold, timeout)?);
+        let (flags, (form, layout)) =
+            (pool.take()?, self.forms.choose(job, stream.device, fold, timeout, is_captured)?);
         let rings = self.memory.pin(&layout, &self.forms.options, self.shared.clone())?;
         let windows =
             QueuedWindows { layout, rings, segments: job.program.geometry.segments, _memory: self.memory.clone() };
@@ -138,7 +139,8 @@ impl StreamQueue {
 /// Whether `call` has downloads that could run beside its uploads.
 fn is_two_way(call: &QueuedCall) -> bool {
     let QueuedWindows { layout, segments, .. } = call.windows;
-    matches!(call.form, Form::Copies { batch } if segments > 2 * batch) && layout.devices.iter().all(Option::is_some)
+    matches!(call.form, Form::Copies { batch, .. } if segments > 2 * batch)
+        && layout.devices.iter().all(Option::is_some)
 }
 
 fn side_of(sides: &[(CopyStream, Event)], stream: DeviceStream) -> Option<(DeviceStream, &Event)> {

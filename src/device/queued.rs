@@ -6,7 +6,7 @@
 //! | the stream | the host |
 //! |---|---|
 //! | follows the group's earlier queued calls, which had the windows | begins the call, when all earlier ones have ended |
-//! | downloads segments until all windows are taken, counting them | admits those that are counted to the executor |
+//! | downloads some segments ahead, counting them | admits those that are counted to the executor |
 //! | waits for the oldest segments, uploads them, and downloads others into their windows | counts the segments that the executor has finished and that no peer is reading |
 //! | says that it is done | ends the call |
 //!
@@ -36,7 +36,8 @@ pub(super) const BEGUN: u32 = 1;
 /// The stream's flag once a replay has reached the call. It then rises by one for each segment that is downloaded and
 /// once more at the end, or for each step.
 pub(super) const REACHED: u32 = 1;
-/// Passes every wait. The driver compares by the sign of a 32-bit difference, so a larger value would pass fewer.
+/// Passes every wait, and opens no step. The driver compares by the sign of a 32-bit difference, so a larger value would
+/// pass fewer.
 const RELEASED: u32 = i32::MAX as u32;
 
 /// The pinned memory of one queued call. Whoever queues the call keeps this until the stream has finished with it.
@@ -56,8 +57,9 @@ pub(crate) struct QueuedCall {
 
 /// What is on the stream for a call.
 pub(super) enum Form {
-    /// Copies, with a flag after each `batch` of segments.
-    Copies { batch: usize },
+    /// Copies, with a flag after each `batch` of segments. A download begins less than `lead` segments ahead of those
+    /// that the executor has finished.
+    Copies { batch: usize, lead: usize },
     /// The same by kernels, for a small call. With a deadline, one kernel spins where the stream would wait, and traps
     /// at the deadline. Without, one downloads and spins only for a moment, the stream waits, and another uploads.
     Relay { kernels: &'static Kernels, deadline_ns: Option<u64> },
@@ -127,12 +129,13 @@ impl QueuedCall {
     pub fn reset(&self) {
         self.flags.host.store(0, SeqCst);
         self.flags.stream.store(0, SeqCst);
+        self.flags.gate.store(0, SeqCst);
         self.flags.is_ready.store(1, SeqCst);
     }
 
     /// Lets the stream past this call, in every later replay too. The executor must have stopped running it.
     pub fn release(&self) {
-        self.flags.gate.store(0, SeqCst);
+        self.flags.gate.store(RELEASED, SeqCst);
         self.flags.host.store(RELEASED, SeqCst);
         self.flags.is_ready.store(RELEASED, SeqCst);
     }

@@ -73,8 +73,11 @@ impl<'a> QueuedMemory<'a> {
             loans.pop_front();
             *freed += 1;
         }
-        if self.call.flags.host.load(SeqCst) != BEGUN + *freed as u32 {
-            self.call.flags.host.store(BEGUN + *freed as u32, SeqCst);
+        for (flag, value) in [(&self.call.flags.host, BEGUN + *freed as u32), (&self.call.flags.gate, finished as u32)]
+        {
+            if flag.load(SeqCst) != value {
+                flag.store(value, SeqCst);
+            }
         }
         *downloaded = self.call.windows.segments.min(self.call.progress());
     }
