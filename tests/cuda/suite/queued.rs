@@ -234,6 +234,43 @@ fn no_call_is_queued_ahead_of_a_staged_calls_copies() {
     });
 }
 
+/// The queued call is held in the first loading of kernels, which takes a new process. Meanwhile the blocking call gets
+/// ahead of it, and fills the window that both have.
+#[test]
+fn a_queued_call_leaves_the_windows_to_a_staged_call_that_overtakes_it() {
+    let _turn = rig::begin();
+    let Some(_) = rig::stand_in_for("holding up one thread alone") else { return };
+    let Ok(count) = std::env::var(rig::CHILD).map(|count| count.parse().unwrap()) else {
+        for count in ["100", "20000"] {
+            let test = "queued::a_queued_call_leaves_the_windows_to_a_staged_call_that_overtakes_it";
+            let output = rig::child(test, count).output().unwrap();
+            assert!(output.status.success(), "{output:?}");
+        }
+        return;
+    };
+    Harness::new(2).configure(ordered).run(move |group| {
+        if group.rank() == 1 {
+            testing::barrier();
+            return (0..2).for_each(|_| group.all_reduce(&mut vec![10; count], Op::Sum).unwrap());
+        }
+        let (stream, other_stream) = (stream(0), stream(0));
+        let [mut staged, queued] = [1, 2].map(|value| upload(&stream, &vec![value; count]));
+        let hold = Hold::new(&other_stream);
+        std::thread::scope(|scope| {
+            let queueing = scope.spawn(|| queue_sum(&group, queued));
+            std::thread::sleep(MOMENT);
+            scope.spawn(|| group.all_reduce(&mut staged, Op::Sum).unwrap());
+            std::thread::sleep(MOMENT);
+            drop(hold);
+            let work = queueing.join().unwrap();
+            std::thread::sleep(MOMENT);
+            testing::barrier();
+            assert!(download(&work.wait().unwrap()) == vec![12; count]);
+        });
+        assert!(download(&staged) == vec![11; count]);
+    });
+}
+
 #[test]
 fn what_cannot_be_queued_is_staged() {
     let _turn = rig::begin();
