@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from allhands.torch import _queued, _streams, _tensors, _work
+from allhands.torch import _queued, _side_streams, _tensors, _work
 
 _DEVICE_MAP = 2
 
@@ -56,6 +56,7 @@ class StandIn(Gpu):
         self._driver.stand_in_set_mode(b"the host's memory is the devices'", True)
         self._current, self._is_capturing = Stream(self), False
         torch.cuda.Stream = lambda device=0, priority=0: Stream(self, priority)
+        torch.cuda.Event = partial(Event, self)
         torch.cuda.current_stream = lambda device=0: self._current
         torch.cuda.current_device = lambda: 0
         torch.cuda.stream, torch.cuda.set_stream = self._using, partial(setattr, self, "_current")
@@ -66,7 +67,7 @@ class StandIn(Gpu):
         torch.Tensor.is_cuda, torch.Tensor.is_cpu, torch.Tensor.get_device = True, False, lambda tensor: 0
         torch.Tensor.copy_, torch.Tensor.tolist = map(self._in_order, (torch.Tensor.copy_, torch.Tensor.tolist))
         _queued.Future = _work.Future = Future
-        _streams._byte_copy = lambda device: lambda: None
+        _side_streams._byte_copy = lambda device: lambda: None
         self._kept = []
         _tensors._empty_like = lambda tensor, make=_tensors._empty_like: self._keep(make(tensor))
 
@@ -161,6 +162,12 @@ class Event:
     def __init__(self, gpu):
         self._gpu, self.handle = gpu, c_size_t()
         gpu.call("cuEventCreate", byref(self.handle), 0)
+
+    def record(self, stream):
+        stream.record_event(self)
+
+    def wait(self, stream):
+        stream.wait_event(self)
 
     def query(self):
         return self._gpu._driver.cuEventQuery(self.handle) == 0

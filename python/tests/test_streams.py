@@ -69,7 +69,7 @@ def test_the_side_stream_has_a_high_priority_if_asked(on_gpus):
     def body(rank, gpu):
         for is_high in False, True:
             group = dist.new_group(pg_options=allhands.Options(high_priority_streams=is_high))
-            assert (member_of(group)._streams.side_stream(0).priority < 0) == is_high
+            assert (member_of(group)._streams.sides.fork(0).priority < 0) == is_high
 
     on_gpus(body)
 
@@ -114,6 +114,22 @@ def test_a_call_through_the_memory_of_a_shared_device_is_asynchronous_too(on_gpu
         first.wait()
         assert set(tensors[1].tolist()) == set(second.get_future().wait()[0].tolist()) == {3}
         assert allhands.torch.group_of().stats().cache["device_calls"] >= 2
+
+    on_gpus(body)
+
+
+def test_a_late_wait_is_not_for_the_call_that_has_its_event_by_then(on_gpus):
+    has_run_ahead = FORK.Event()
+
+    def body(rank, gpu):
+        tensors = [gpu.tensor([rank + 1]) for _ in range(5)]
+        first = dist.all_reduce(tensors[0], async_op=True)
+        eventually(first.is_completed)
+        assert rank == 0 or has_run_ahead.wait(PATIENCE_SECONDS)
+        later = [dist.all_reduce(tensor, async_op=True) for tensor in tensors[1:]]
+        assert first.wait() and first.is_completed() and tensors[0].tolist() == [3]
+        has_run_ahead.set()
+        assert later[-1].wait() and tensors[-1].tolist() == [3]
 
     on_gpus(body)
 

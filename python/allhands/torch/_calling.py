@@ -9,15 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from allhands import _native
 from allhands._native import Calls, Group, Memory
 from allhands.torch import _sparse
 from allhands.torch._completer import Call
+from allhands.torch._current_stream import run_on
 from allhands.torch._errors import Error
 from allhands.torch._member import Member
 from allhands.torch._queued import QueuedWork
 from allhands.torch._reductions import reduce_locally
-from allhands.torch._streams import current_stream, run_on
 from allhands.torch._tensors import (
     Copies,
     Factor,
@@ -80,7 +79,7 @@ class Calling(Member):
         streams, is_capturing = self._streams, torch.cuda.is_current_stream_capturing()
         start = self._start_on_stream(label.group, device, is_capturing)
         # The library keeps its calls in order on any streams, but knows nothing of the copies.
-        side = streams.side_stream(device) if is_started and not (copies or is_capturing) else None
+        side = streams.sides.fork(device) if is_started and not (copies or is_capturing) else None
         if side is None:
             calls = [step(start) for step in steps]
         else:
@@ -96,9 +95,8 @@ class Calling(Member):
             for call in calls:
                 call._drop_buffers()
             return FINISHED
-        if side is None:
-            return self._hand_out(QueuedWork(label, calls, outputs, current_stream(device)))
-        return self._follow_on_side(label, calls, outputs, side)
+        side_call = None if side is None else streams.sides.add(device, calls[-1], outputs)
+        return self._hand_out(QueuedWork(label, calls, outputs, device, side_call))
 
     def _all_reduce_on_device(self, tensor: Tensor, op: str, is_started: bool) -> Work | None:
         """What `_begin` and `_make` come to for a plain allreduce of a CUDA tensor, which has been counted.
@@ -113,7 +111,7 @@ class Calling(Member):
             group.all_reduce(memory([tensor]), op)
             return FINISHED
         device, tensors = tensor.get_device(), [tensor]
-        side = streams.side_stream(device) if is_started else None
+        side = streams.sides.fork(device) if is_started else None
         call = self._start_on_stream(group, device, is_capturing).all_reduce(memory(tensors, stream=side), op)
         if call._is_queued and side is None:
             call._drop_buffers()
@@ -121,16 +119,7 @@ class Calling(Member):
         label = Label(group, "all_reduce", self._call_count, None, device)
         if side is None or not call._is_queued:
             return self._follow(label, is_started, tensors, [], [call])
-        return self._follow_on_side(label, [call], tensors, side)
-
-    def _follow_on_side(
-        self, label: Label, calls: Sequence[_native.Work[Any]], outputs: Tensors, side: torch.cuda.Stream
-    ) -> Work:
-        """The `Work` of `calls` that have just been queued on the `side` stream."""
-        streams = self._streams
-        work = QueuedWork(label, calls, outputs, streams.behind_copy(side) if calls[-1]._takes_turns else side)
-        streams.add_side_call(calls[-1], outputs, work.end)
-        return self._hand_out(work)
+        return self._hand_out(QueuedWork(label, [call], tensors, device, streams.sides.add(device, call, tensors)))
 
     def _start_on_stream(self, group: Group, device: int, is_capturing: bool) -> Calls[Any, Any]:
         """The calls that put themselves on a stream of `device`, with the timeout of `group`."""

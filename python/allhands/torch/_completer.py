@@ -63,7 +63,7 @@ class Completer:
             return finish()
         token = next(self._tokens)
         self._watched[token] = group, finish
-        self._listen()
+        self.listen()
         if call is None:
             self._completions.put(token)
         else:
@@ -71,10 +71,17 @@ class Completer:
 
     def abort_on_ctrl_c(self, queueing: Queueing) -> None:
         """A thread that waits for a device cannot be interrupted while the device waits for a call."""
-        if not self._is_stopping.is_set():
-            with self._lock:
-                self._queueing.add(queueing)
-            self._listen()
+        with self._lock:
+            self._queueing.add(queueing)
+
+    def listen(self) -> None:
+        """Makes sure that a thread hears of ended calls and of Ctrl-C, whose handler the program may have replaced."""
+        if self._is_stopping.is_set():
+            return
+        if not self._threads:
+            self._ensure_listener()
+        if _is_ctrl_c_an_exception():
+            _native.watch_ctrl_c()
 
     def start_polling(self, work: Polled) -> None:
         """Has `work` asked now and then whether it is completed. That is cheaper than `watch` if the program waits."""
@@ -113,12 +120,6 @@ class Completer:
     def _ask_all(self) -> None:
         for work in self._polled.copy():
             work.is_completed()
-
-    def _listen(self) -> None:
-        if not self._threads:
-            self._ensure_listener()
-        if _is_ctrl_c_an_exception():
-            _native.watch_ctrl_c()
 
     def _ensure_listener(self) -> None:
         with self._lock:

@@ -66,7 +66,7 @@ class Member:
         self._is_ordered = bool(origin.options.ordered_callbacks)
         self._call_count = 0
         self._streams = Streams(group)
-        self._pending = Pending(self._streams.await_writes)
+        self._pending = Pending(self._streams.sides.await_writes)
         self._sends: deque[Call] = deque()
         self._receives = Receives(group)
         self._own_messages = OwnMessages(group.rank)

@@ -8,7 +8,6 @@ from allhands.torch._completer import Call
 from allhands.torch._member import Member
 from allhands.torch._queued import QueuedWork
 from allhands.torch._receiving import QueuedReceive
-from allhands.torch._streams import current_stream
 from allhands.torch._tensors import Copies, Tensors, dense_copy, memory, only, readable, writable
 from allhands.torch._work import Label, Work
 
@@ -30,8 +29,7 @@ class Messages(Member):
             # It never waits for its peer, so it needs no side stream.
             if label.record is not None:
                 Work(label, [], tensors, []).wait()
-            stream = current_stream(label.device)
-            return self._hand_out(QueuedWork(label._replace(record=None), [call], tensors, stream))
+            return self._hand_out(QueuedWork(label._replace(record=None), [call], tensors, label.device))
         return self._hand_out(Work(label, [call], tensors, []))
 
     def recv(self, tensors: Tensors, srcRank: int, tag: int = 0) -> Work:

@@ -11,7 +11,8 @@ from torch.futures import Future
 
 from allhands import _native
 from allhands.torch import _forwarding
-from allhands.torch._streams import current_stream, run_on
+from allhands.torch._current_stream import current_stream, run_on
+from allhands.torch._side_streams import SideCall
 from allhands.torch._work import Label, Work
 
 
@@ -19,13 +20,18 @@ class QueuedWork(Work):
     """As with NCCL, waiting for it makes the current stream wait, and its future is complete from the start."""
 
     def __init__(
-        self, label: Label, calls: Sequence[_native.Work[Any]], outputs: Sequence[Tensor], stream: torch.cuda.Stream
+        self,
+        label: Label,
+        calls: Sequence[_native.Work[Any]],
+        outputs: Sequence[Tensor],
+        device: int,
+        side_call: SideCall | None = None,
     ) -> None:
-        """The `calls` have just been queued from the current stream, and `stream` is behind them."""
+        """The `calls` have just been put on the current stream of `device`, or else the last is `side_call`."""
         super().__init__(label, calls, outputs, [])
-        self._queued_calls, self._stream, self.end = calls, stream, stream.record_event()
-        self._device: int = stream.device_index
-        self._callers_stream = current_stream(self._device)
+        self._queued_calls, self._device, self._callers_stream = calls, device, current_stream(device)
+        self._stream = self._callers_stream if side_call is None else side_call.stream
+        self._end = side_call or self._stream.record_event()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Raises the call's error if it has failed by now. Given a `timeout`, this thread waits too."""
@@ -37,16 +43,16 @@ class QueuedWork(Work):
 
     def synchronize(self) -> None:
         current = current_stream(self._device)
-        current.wait_event(self.end)
+        self._end.wait(current)
         # Torch gives freed memory to later work on the stream that allocated it. Until that stream has waited, the
         # library has to keep the tensors.
-        if current == self._callers_stream:
+        if current is self._callers_stream or current == self._callers_stream:
             for call in self._queued_calls:
                 call._drop_buffers()
 
     def is_completed(self) -> bool:
         # Copies to outputs that are not dense follow the library's calls on the stream.
-        return super().is_completed() and (torch.cuda.is_current_stream_capturing() or self.end.query())
+        return super().is_completed() and (torch.cuda.is_current_stream_capturing() or self._end.query())
 
     def get_future(self) -> Future[list[Tensor]]:
         if _forwarding.identify(self):
