@@ -30,10 +30,6 @@ impl DeviceStream {
         self.handle
     }
 
-    pub fn is(self, other: Self) -> bool {
-        (self.device.ordinal, self.handle.0) == (other.device.ordinal, other.handle.0)
-    }
-
     /// Whether work on it would go into a graph, or invalidate one.
     pub fn is_capturing(self) -> Result<bool> {
         // SAFETY: the stream is live, and of this device.

@@ -17,7 +17,7 @@ use crate::buffer::View;
 use crate::executor::Job;
 
 /// A stream that waits hands the device to another process, and getting it back takes some 150 µs. So before a wait a
-/// kernel holds on to the device for as long as the host takes to answer, if it needs no peer that is late.
+/// kernel holds on to the device for as long as the host takes to answer when no peer is late.
 const LINGER_NS: u64 = 20_000;
 
 /// A call on its way to a stream. Every method needs what [`put`](Self::put) does.
@@ -80,8 +80,8 @@ impl Enqueue<'_> {
         }
     }
 
-    /// Holds the stream back until the windows are the call's.
-    unsafe fn await_windows(&self, flags: FlagAddresses) -> Result<()> {
+    /// Announces a replay, and waits for the call to begin, where those apply.
+    unsafe fn put_opening(&self, flags: FlagAddresses) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
             if self.call.is_captured {
@@ -96,16 +96,20 @@ impl Enqueue<'_> {
     }
 
     unsafe fn put_relay(&self, flags: FlagAddresses, kernels: &Kernels, deadline_ns: Option<u64>) -> Result<()> {
-        let whole = self.relay(flags.host);
+        // SAFETY: the caller's promise.
+        let launch =
+            |stages, limit_ns| unsafe { kernels.relay(self.stream, &self.relay(flags.host, stages, limit_ns)) };
+        if let Some(deadline_ns) = deadline_ns {
+            let replay = if self.call.is_captured { Relay::AWAITS_REPLAY } else { 0 };
+            let begin = if self.awaits_begin { Relay::AWAITS_BEGIN } else { 0 };
+            return launch(replay | begin | Relay::DOWNLOADS | Relay::UPLOADS, deadline_ns);
+        }
         // SAFETY: the caller's promise.
         unsafe {
-            if let Some(limit_ns) = deadline_ns {
-                return kernels.relay(self.stream, &Relay { limit_ns, ..whole });
-            }
-            self.await_windows(flags)?;
-            kernels.relay(self.stream, &Relay { stages: Relay::DOWNLOADS, ..whole })?;
+            self.put_opening(flags)?;
+            launch(Relay::DOWNLOADS, LINGER_NS)?;
             self.stream.wait_for_flag(flags.host, BEGUN + 1)?;
-            kernels.relay(self.stream, &Relay { stages: Relay::UPLOADS, ..whole })
+            launch(Relay::UPLOADS, 0)
         }
     }
 
@@ -118,7 +122,7 @@ impl Enqueue<'_> {
         let (mut downloaded, mut uploaded) = (0, 0);
         // SAFETY: the caller's promise.
         unsafe {
-            self.await_windows(flags)?;
+            self.put_opening(flags)?;
             while uploaded < segments {
                 let has_room = |downloaded| downloaded < segments && next_batch(downloaded).end <= uploaded + depth;
                 if has_room(downloaded) {
@@ -179,8 +183,8 @@ impl Enqueue<'_> {
         later.wait_for_event(event)
     }
 
-    /// The kernel's arguments for the whole of a call of one segment, whose buffers are one extent each at most.
-    fn relay(&self, flags: DeviceAddress) -> Relay {
+    /// The kernel's arguments for a call of one segment, whose buffers are one extent each at most.
+    fn relay(&self, flags: DeviceAddress, stages: u32, limit_ns: u64) -> Relay {
         let mut extents = Extents::new(self.rank);
         let mut ends =
             |buffer, view: &View| match (extents.of(self.job, buffer, 0, |_| true), self.call.windows.ring(buffer)) {
@@ -192,9 +196,6 @@ impl Enqueue<'_> {
             };
         let (input, input_window, input_bytes) = ends(Buffer::Input, &self.job.data.input);
         let (output, output_window, output_bytes) = ends(Buffer::Output, &self.job.data.output);
-        let waits = u32::from(self.call.is_captured) * Relay::AWAITS_REPLAY
-            | u32::from(self.awaits_begin) * Relay::AWAITS_BEGIN;
-        let (stages, limit_ns) = (waits | Relay::DOWNLOADS | Relay::UPLOADS, LINGER_NS);
         Relay { input, input_window, input_bytes, output_window, output, output_bytes, flags, stages, limit_ns }
     }
 }

@@ -131,9 +131,10 @@ fn batch(job: Job, layout: &Layout) -> usize {
     (MOST_BATCH_BYTES / layout.window_bytes.max(1)).min(segments / FEWEST_BATCHES).min(most).max(1)
 }
 
-/// A copy engine runs all that one process has ready before it turns to the next, so a rank that filled its ring would
-/// hold back its peers' first segments. This lets each have two batches for every segment in flight, which made an
-/// allreduce of 16 MiB 8 to 18% faster on 2 to 8 ranks of one H200.
+/// How many segments the downloads may run ahead of the executor, or `usize::MAX` if the windows limit them anyway.
+///
+/// A copy engine runs all the copies that one process has ready before it turns to the next. So a rank that downloaded
+/// into all its windows at once would delay its peers' first segments, without which nothing can be reduced.
 fn lead(job: Job, layout: &Layout, batch: usize) -> usize {
     Some(2 * job.program.in_flight * batch).filter(|&lead| lead < layout.depth).unwrap_or(usize::MAX)
 }

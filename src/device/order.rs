@@ -1,7 +1,8 @@
-//! Shows the driver the order of a group's calls on different streams.
+//! Keeps a group's calls in order on the device, whatever their streams.
 //!
-//! The flags alone would keep that order, but the driver cannot see it there, and might schedule a later call's wait
-//! where it holds up an earlier call. In a graph, ranks could also replay two calls in different orders.
+//! They all have the same windows, so a call must not download before the last has uploaded. The driver must also see
+//! the order, or it might schedule a later call's wait where that holds up an earlier call. In a graph, ranks could
+//! replay two calls in different orders.
 
 use super::context::Event;
 use super::copies::DeviceStream;
@@ -14,8 +15,7 @@ pub(super) struct CallOrder {
 
 struct LastCall {
     end: Event,
-    /// It is only compared, and may have been destroyed.
-    stream: DeviceStream,
+    device: usize,
     capture_id: Option<u64>,
 }
 
@@ -28,15 +28,16 @@ impl CallOrder {
         add_call: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let last = self.last.take().filter(|last| last.capture_id == capture_id);
-        if let Some(last) = last.as_ref().filter(|last| !last.stream.is(stream)) {
+        // Equal handles need not be one stream: the per-thread default has one, and a destroyed stream's is reused.
+        if let Some(last) = &last {
             stream.wait_for_event(&last.end)?;
         }
         add_call()?;
-        let spare = last.filter(|last| last.stream.device.ordinal == stream.device.ordinal);
+        let spare = last.filter(|last| last.device == stream.device.ordinal);
         let end = spare.map_or_else(|| Event::new(stream.device), |last| Ok(last.end))?;
         // SAFETY: the stream is live, and of the event's device.
         unsafe { end.record(stream.handle()) }?;
-        self.last = Some(LastCall { end, stream, capture_id });
+        self.last = Some(LastCall { end, device: stream.device.ordinal, capture_id });
         Ok(())
     }
 }

@@ -5,7 +5,7 @@
 //!
 //! | the stream | the host |
 //! |---|---|
-//! | follows the group's earlier queued calls, which had the windows | begins the call, when all earlier ones have ended |
+//! | follows the group's earlier queued calls, and if a staged call or a replay could have the windows, waits until the call has begun | begins the call, when all earlier ones have ended |
 //! | downloads some segments ahead, counting them | admits those that are counted to the executor |
 //! | waits for the oldest segments, uploads them, and downloads others into their windows | counts the segments that the executor has finished and that no peer is reading |
 //! | says that it is done | ends the call |

@@ -56,12 +56,15 @@ impl<'a> QueuedMemory<'a> {
 
     /// Whether, at the last poll, the stream had work to do that the executor needs.
     pub fn needs_polling(&self) -> bool {
-        let QueuedProgress { downloaded, freed, .. } = *self.progress;
+        let QueuedProgress { downloaded, freed, ref loans, .. } = *self.progress;
         let (segments, depth) = (self.call.windows.segments, self.call.windows.layout.depth);
-        match self.call.form {
-            Form::Steps { .. } => freed == downloaded,
-            _ => freed == segments || downloaded < segments.min(freed + depth),
-        }
+        let lead = match self.call.form {
+            Form::Steps { .. } => return freed == downloaded,
+            Form::Copies { lead, .. } => lead,
+            Form::Relay { .. } => usize::MAX,
+        };
+        let finished = freed + loans.len();
+        freed == segments || downloaded < segments.min(freed + depth).min(finished.saturating_add(lead))
     }
 
     /// Frees the segments that are `finished` and that no peer is reading, for a stream that copies by itself.

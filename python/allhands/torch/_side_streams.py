@@ -22,7 +22,9 @@ class SideStream:
         self.device = device
         self.stream = torch.cuda.Stream(device, priority=-1 if is_high_priority else 0)
         self.spare_events: list[torch.cuda.Event] = []
-        self._copier: tuple[torch.cuda.Stream, Callable[[], object]] | None = None
+        # Allocating, and the first copy, may wait for a stream that is waiting for peers. So no later call does them.
+        self._copy_stream, self._copy = torch.cuda.Stream(device), _byte_copy(device)
+        run_on(self._copy_stream, device, self._copy)
 
     def record(self, stream: torch.cuda.Stream) -> torch.cuda.Event:
         """An event behind the work so far on `stream`, which is of this device. Making one takes longer than that."""
@@ -43,15 +45,12 @@ class SideStream:
     def behind_copy(self) -> torch.cuda.Stream:
         """A stream that follows this one's work so far, and then copies one byte to the host.
 
-        A process that waits for an event behind a kernel keeps its turn on the device, which then idles for 2 ms if the
-        kernel needs another process's. Behind a copy, it gives its turn up.
+        While a stream waits for an event that follows a kernel, its process keeps its turn on the device, for up to
+        2 ms. Peers that share the device cannot run meanwhile. If the event follows a copy, the turn is given up.
         """
-        if self._copier is None:
-            self._copier = torch.cuda.Stream(self.device), _byte_copy(self.device)
-        stream, copy = self._copier
-        self.follow(self.stream, stream)
-        run_on(stream, self.device, copy)
-        return stream
+        self.follow(self.stream, self._copy_stream)
+        run_on(self._copy_stream, self.device, self._copy)
+        return self._copy_stream
 
 
 class SideCall:

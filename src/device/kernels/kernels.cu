@@ -10,7 +10,7 @@ typedef unsigned long long u64;
 
 #define INLINE __device__ __forceinline__
 
-// In a block. More would leave each too few registers.
+// The threads in a block. More would leave each too few registers.
 constexpr u32 MOST_THREADS = 768;
 constexpr u32 WARP_THREADS = 32;
 
@@ -316,7 +316,7 @@ INLINE bool fold(Words<typename Type::Word, WORDS> &result, Reduction reduction,
 
 // The count, and up to 4095 words of moves.
 constexpr u32 LIST_WORDS = 4096;
-// In a step.
+// The lists in a step.
 constexpr u32 LISTS = 2;
 // The loads that a thread has in flight in a copy. In a fold it has half as many from each of two sources.
 constexpr u32 LOADS = 4;
@@ -682,8 +682,9 @@ extern "C" __global__ void linger(const volatile u32 *flag, u32 value, u64 limit
 // What a launch of `relay` does, as in mod.rs.
 constexpr u32 AWAITS_REPLAY = 1, AWAITS_BEGIN = 2, DOWNLOADS = 4, UPLOADS = 8;
 
-// Those `stages` of the stream's side of a queued call of one segment, in one block of any size. After a download it
-// waits up to `limit_ns` for the result. It traps if a wait that a later stage needs takes longer.
+// Runs `stages` of the stream's side of a queued call of one segment, in one block of any size. Each wait lasts up to
+// `limit_ns`, and then traps if a stage follows. The wait for the result is part of the download, so an upload alone
+// waits for nothing.
 //
 // No fence follows a wait, since each would cost a round trip. The block goes on only once the flag's value has
 // arrived, and what it then reads of the host's memory comes from no cache.

@@ -58,8 +58,8 @@ pub(super) struct Relay {
     pub flags: DeviceAddress,
     /// A union of the constants below.
     pub stages: u32,
-    /// How long each wait may last. If a later stage needs it, the kernel then traps, which ends all work of the
-    /// device's context.
+    /// How long each wait may last. If a stage follows, the kernel then traps, which ends all work of the device's
+    /// context.
     pub limit_ns: u64,
 }
 

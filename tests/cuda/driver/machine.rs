@@ -12,7 +12,9 @@ use crate::memory::Allocation;
 use crate::require;
 
 pub const DEVICES: usize = 4;
-/// Handles below this all mean the current device's default stream.
+/// The handle of each thread's own default stream.
+const PER_THREAD: usize = 2;
+/// Other handles below this all mean the current device's default stream.
 const FIRST_HANDLE: usize = 16;
 /// A call that would give more work than this to a stream that runs by itself blocks until there is room.
 const MOST_QUEUED: usize = 128;
@@ -197,6 +199,9 @@ impl Machine {
     }
 
     pub fn stream(&mut self, handle: usize, device: usize) -> Outcome<&mut Stream> {
+        if handle == PER_THREAD {
+            self.streams.entry(key(handle, device)).or_insert_with(|| Stream { device, ..Stream::default() });
+        }
         let stream = self.streams.get_mut(&key(handle, device));
         stream.filter(|stream| stream.device == device && !stream.is_destroyed).ok_or(Status::InvalidHandle)
     }
@@ -332,5 +337,10 @@ fn run_streams() {
 }
 
 fn key(handle: usize, device: usize) -> usize {
-    if handle < FIRST_HANDLE { device } else { handle }
+    match handle {
+        // SAFETY: it has no preconditions.
+        PER_THREAD => usize::MAX - DEVICES * unsafe { libc::gettid() } as usize - device,
+        ..FIRST_HANDLE => device,
+        _ => handle,
+    }
 }

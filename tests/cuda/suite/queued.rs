@@ -4,9 +4,12 @@ use std::sync::Arc;
 
 use allhands::cuda::cudarc::driver::{CudaSlice, CudaStream};
 use allhands::testing::{self, Harness};
-use allhands::{Algorithm, BufferMut, Group, Op, Reduction, Work};
+use allhands::{Algorithm, BufferMut, DType, Group, Op, Place, RawBuffer, Reduction, Work};
 
 use crate::rig::{self, Hold, MOMENT, download, eventually, ordered, stream, sums, upload, values};
+
+/// `CU_STREAM_PER_THREAD`.
+const PER_THREAD: usize = 2;
 
 /// The rest of a started call: it gives what the call left in its output.
 type Ending = Box<dyn FnOnce() -> Vec<i32>>;
@@ -269,6 +272,61 @@ fn a_queued_call_leaves_the_windows_to_a_staged_call_that_overtakes_it() {
         });
         assert!(download(&staged) == vec![11; count]);
     });
+}
+
+/// All threads' default streams have one handle.
+#[test]
+fn calls_on_the_default_streams_of_two_threads_keep_their_order() {
+    let _turn = rig::begin();
+    for count in [100, 20_000] {
+        Harness::new(2).configure(ordered).run(move |group| {
+            let stream = warm_stream(&group);
+            if group.rank() == 1 {
+                testing::barrier();
+                return (0..2).for_each(|_| group.all_reduce(&mut vec![10; count], Op::Sum).unwrap());
+            }
+            let buffers = [1, 2].map(|value| upload(&stream, &vec![value; count]));
+            let (works, all_queued) = (std::sync::Mutex::new(Vec::new()), std::sync::Barrier::new(3));
+            std::thread::scope(|scope| {
+                for (index, buffer) in buffers.iter().enumerate() {
+                    let (group, works, all_queued) = (&group, &works, &all_queued);
+                    scope.spawn(move || {
+                        let place = Place::cuda(0, PER_THREAD);
+                        // SAFETY: the buffer outlives the call, and is left alone during it.
+                        let raw =
+                            unsafe { RawBuffer::new(&[(rig::address(buffer) as _, count)], DType::I32, place, ()) };
+                        works.lock().unwrap().push(group.start_all_reduce(raw.unwrap(), Op::Sum).unwrap());
+                        // A thread's stream ends with it.
+                        all_queued.wait();
+                    });
+                    eventually(|| works.lock().unwrap().len() > index);
+                }
+                std::thread::sleep(MOMENT);
+                testing::barrier();
+                let works = std::mem::take(&mut *works.lock().unwrap());
+                let are_queued =
+                    works.into_iter().map(|work| work.is_queued() & work.wait().is_ok()).collect::<Vec<_>>();
+                all_queued.wait();
+                assert_eq!(are_queued, [true; 2]);
+            });
+            assert!(buffers.each_ref().map(download) == [11, 12].map(|sum| vec![sum; count]));
+        });
+    }
+}
+
+/// The call is long enough for batches of several segments, and has more windows than its downloads may run ahead by.
+#[test]
+fn paced_batches_run_in_one_hardware_queue() {
+    let _turn = rig::begin();
+    rig::stand_in().inspect(|driver| driver.set_mode(c"one hardware queue", true));
+    for job in rig::transports(2, |builder| builder.stream_ordered(true).device_memory(false).threads(1)) {
+        job.run(|group| {
+            let (stream, count) = (stream(group.rank()), 9_000_001);
+            let buffer = upload(&stream, &values(group.rank(), count));
+            testing::barrier();
+            assert!(download(&queue_sum(&group, buffer).wait().unwrap()) == sums(2, count));
+        });
+    }
 }
 
 #[test]
