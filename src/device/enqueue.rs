@@ -58,8 +58,8 @@ impl Enqueue<'_> {
             is_ready: at(std::mem::offset_of!(Flags, is_ready)),
             gate: at(std::mem::offset_of!(Flags, gate)),
         };
-        // SAFETY: the caller vouches for the buffers and for the call's memory. From when the call has begun the
-        // lists are its own, and so are the windows by then at the latest, and the host uses them only as the flags allow.
+        // SAFETY: the caller vouches for the buffers and for the call's memory. The windows are the call's own
+        // after its opening, and the lists once it has begun. The host uses both only as the flags allow.
         unsafe {
             match &self.call.form {
                 &Form::Copies { batch, lead } => self.put_copies(flags, batch, lead),

@@ -102,8 +102,8 @@ impl Forms {
         self.neighbours.in_process == self.neighbours.on_machine
     }
 
-    /// Any kernel waits for its process's turn on a shared device, which a copy engine does not. So other processes must
-    /// be likely to have devices of their own, or the call be among kernels anyway, as one in a graph is.
+    /// Any kernel waits for its process's turn on a shared device, which a copy engine does not. So other processes
+    /// must be likely to have devices of their own, or the call be among kernels anyway, as one in a graph is.
     fn may_relay(&self, is_captured: bool) -> bool {
         is_captured || self.may_spin() || device_count().is_ok_and(|devices| self.neighbours.on_machine <= devices)
     }

@@ -36,8 +36,8 @@ pub(super) const BEGUN: u32 = 1;
 /// The stream's flag once a replay has reached the call. It then rises by one for each segment that is downloaded and
 /// once more at the end, or for each step.
 pub(super) const REACHED: u32 = 1;
-/// Passes every wait, and opens no step. The driver compares by the sign of a 32-bit difference, so a larger value would
-/// pass fewer.
+/// Passes every wait, and opens no step. The driver compares by the sign of a 32-bit difference, so a larger value
+/// would pass fewer.
 const RELEASED: u32 = i32::MAX as u32;
 
 /// The pinned memory of one queued call. Whoever queues the call keeps this until the stream has finished with it.
