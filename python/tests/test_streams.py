@@ -100,20 +100,23 @@ def test_a_future_orders_those_who_wait_for_it(on_gpus):
 def test_a_call_through_the_memory_of_a_shared_device_is_asynchronous_too(on_gpus):
     has_run_ahead = FORK.Event()
 
+    def device_calls():
+        return allhands.torch.group_of().stats().cache["device_calls"]
+
     def body(rank, gpu):
         tensors = [gpu.tensor([rank + 1] * 2**20) for _ in range(3)]
         other, is_ready = gpu.tensor([7]), gpu.tensor([0])
         with torch.inference_mode():
             while is_ready.tolist() != [2]:
-                (work := dist.all_reduce(tensors[0], async_op=True)).wait()
-                dist.all_reduce(is_ready := gpu.tensor([int(work._queued_calls[0]._takes_turns)]))
+                dist.all_reduce(tensors[0], async_op=True).wait()
+                dist.all_reduce(is_ready := gpu.tensor([int(device_calls() > 0)]))
         assert rank == 0 or has_run_ahead.wait(PATIENCE_SECONDS)
         first, second = (dist.all_reduce(tensor, async_op=True) for tensor in tensors[1:])
         assert other.tolist() == [7]
         has_run_ahead.set()
         first.wait()
         assert set(tensors[1].tolist()) == set(second.get_future().wait()[0].tolist()) == {3}
-        assert allhands.torch.group_of().stats().cache["device_calls"] >= 2
+        assert member_of(dist.group.WORLD)._streams.sides._calls[-1].call._takes_turns
 
     on_gpus(body)
 
