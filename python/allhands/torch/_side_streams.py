@@ -116,6 +116,7 @@ class SideStreams:
                 self._calls[-age].wait(current_stream(tensor.get_device()))
 
 
+@functools.cache
 def _byte_copy(device: int) -> Callable[[], object]:
     """What queues such a copy on the current stream. Unlike tensors, storages work in and out of inference mode."""
     source = torch.empty(1, dtype=torch.uint8, device=torch.device("cuda", device))
