@@ -26,7 +26,7 @@ pub(crate) struct ContextGuard {
 
 /// A point in a stream's work.
 pub(super) struct Event {
-    device: Device,
+    pub device: Device,
     handle: RawEvent,
 }
 

@@ -15,7 +15,6 @@ pub(super) struct CallOrder {
 
 struct LastCall {
     end: Event,
-    device: usize,
     capture_id: Option<u64>,
 }
 
@@ -33,11 +32,11 @@ impl CallOrder {
             stream.wait_for_event(&last.end)?;
         }
         add_call()?;
-        let spare = last.filter(|last| last.device == stream.device.ordinal);
+        let spare = last.filter(|last| last.end.device.ordinal == stream.device.ordinal);
         let end = spare.map_or_else(|| Event::new(stream.device), |last| Ok(last.end))?;
         // SAFETY: the stream is live, and of the event's device.
         unsafe { end.record(stream.handle()) }?;
-        self.last = Some(LastCall { end, device: stream.device.ordinal, capture_id });
+        self.last = Some(LastCall { end, capture_id });
         Ok(())
     }
 }
