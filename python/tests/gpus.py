@@ -151,9 +151,6 @@ class Stream:
     def wait_event(self, event):
         self._gpu.call("cuStreamWaitEvent", self.cuda_stream, event.handle, 0)
 
-    def wait_stream(self, other):
-        self.wait_event(other.record_event())
-
     def synchronize(self):
         self._gpu.call("cuStreamSynchronize", self.cuda_stream)
 

@@ -49,8 +49,9 @@ impl Queue {
     /// Its buffers are valid whenever the graph runs.
     pub unsafe fn capture(&mut self, call: &Call, timeout: Duration) -> Result<Arc<QueuedCall>> {
         check_reduction(call)?;
+        let job = self.programs.find(call, || self.planner.compile(call)).job(call);
         // SAFETY: the caller's promise.
-        unsafe { self.streams.capture(self.programs.find(call, || self.planner.compile(call)).job(call), timeout) }
+        unsafe { self.streams.capture(job, call.fold(), timeout) }
     }
 }
 

@@ -19,16 +19,18 @@ use std::ptr::null_mut;
 use allhands_algorithms::{Blocks, Buffer};
 use allhands_transport::{Header, Mesh, Run};
 
+use super::context::Device;
 use super::extents::Extents;
 use super::fence::Fence;
+use super::kernels::Kernels;
 use super::layout::Layout;
 use super::options::Options;
 use super::own_block::OwnBlock;
 use super::peers::PeerWindows;
 use super::pinned::Span;
 use super::stager::Stager;
-use crate::Result;
 use crate::executor::{Halt, InPlace, Job, Memory};
+use crate::{DType, Op, Result};
 
 /// How many segments may have windows at once, unless the schedule has more than half as many in flight.
 const MOST_DEPTH: usize = 8;
@@ -105,16 +107,20 @@ impl StagedMemory {
             self.stager.add_windows(buffer.split(depth, layout.window_bytes));
         }
         (self.waits_for_fence, self.layout, self.host) = (true, *layout, InPlace { scratch });
-        (self.lends, self.own_block) = (layout.can_lend(job), OwnBlock::kept_on_device(job.data, self.rank));
+        (self.lends, self.own_block) = (layout.can_lend(job), None);
         self.counts = Counts { segments: geometry.segments, ..Counts::default() };
         self.loans.resize(depth, 0);
         self.adopted.resize(depth * geometry.blocks, false);
         Ok(())
     }
 
-    /// Lets the call go on if its `fence` has passed.
-    pub fn poll_fence(&mut self, fence: &Fence) -> Result<()> {
-        self.waits_for_fence = self.waits_for_fence && !fence.has_passed()?;
+    /// Lets `job` go on if its `fence` has passed. `fold` is its reduction, if that is built in.
+    pub fn poll_fence(&mut self, job: Job, fence: &Fence, fold: Option<(DType, Op)>) -> Result<()> {
+        if self.waits_for_fence && fence.has_passed()? {
+            // No sooner, since loading kernels would wait for a stream that is stuck, and hold the driver up meanwhile.
+            let kernels = || Kernels::get_without_waiting(Device::get(self.layout.devices[1]?).ok()?);
+            (self.own_block, self.waits_for_fence) = (OwnBlock::kept_on_device(job, self.rank, fold, kernels), false);
+        }
         Ok(())
     }
 
@@ -186,9 +192,7 @@ impl StagedMemory {
         );
         // SAFETY: the window has been freed, and the call does not end before its copies have.
         unsafe { self.stager.download(&job.data.input, window, extents) }?;
-        let Some(own_block) = self.own_block.filter(|_| segment == 0) else { return Ok(()) };
-        // SAFETY: the stream is of the buffers' device, and no upload writes that block.
-        self.stager.copy_on_device(&job.data.output, |stream| unsafe { own_block.copy(job.data, stream) })
+        self.put_in_place(job, self.own_block.filter(|block| !block.is_folded() && segment == 0))
     }
 
     fn upload(&mut self, job: Job, segment: usize) -> Result<()> {
@@ -197,7 +201,14 @@ impl StagedMemory {
         let is_staged = OwnBlock::passes_through_windows(self.own_block, Buffer::Output);
         let extents = self.extents.of(job, Buffer::Output, segment, |block| is_staged(block) && !adopted[block]);
         // SAFETY: the executor has finished with the window, and the call does not end before its copies have.
-        unsafe { self.stager.upload(window, &job.data.output, extents) }
+        unsafe { self.stager.upload(window, &job.data.output, extents) }?;
+        self.put_in_place(job, self.own_block.filter(|block| block.is_folded() && segment + 1 == self.counts.segments))
+    }
+
+    fn put_in_place(&mut self, job: Job, own_block: Option<OwnBlock>) -> Result<()> {
+        let Some(own_block) = own_block else { return Ok(()) };
+        // SAFETY: the stream is of the buffers' device, and has before this any uploads that write that block.
+        self.stager.work_on_device(&job.data.output, |stream| unsafe { own_block.put_in_place(job.data, stream) })
     }
 
     /// The stager's window for `segment` of `buffer`, unless that buffer is on the host.
@@ -229,6 +240,10 @@ impl StagedMemory {
 unsafe impl Memory for StagedMemory {
     fn lends(&self) -> bool {
         self.lends
+    }
+
+    fn folds_own_input(&self) -> bool {
+        self.own_block.is_some_and(OwnBlock::is_folded)
     }
 
     fn poll(&mut self, job: Job, mesh: &mut Mesh, finished: usize) -> Result<usize, Halt> {

@@ -62,7 +62,7 @@ impl Enqueue<'_> {
         // after its opening, and the lists once it has begun. The host uses both only as the flags allow.
         unsafe {
             match &self.call.form {
-                &Form::Copies { batch, lead } => self.put_copies(flags, batch, lead),
+                &Form::Copies { batch, lead, own_block } => self.put_copies(flags, batch, lead, own_block),
                 &Form::Relay { kernels, deadline_ns } => self.put_relay(flags, kernels, deadline_ns),
                 Form::Steps { count, rounds, fold, memory, .. } => {
                     let lists = memory.ready().expect("a call gets steps only once the memory is ready").lists;
@@ -114,9 +114,15 @@ impl Enqueue<'_> {
     }
 
     /// The order is one that works even if the driver runs both streams in one hardware queue.
-    unsafe fn put_copies(&self, flags: FlagAddresses, batch: usize, lead: usize) -> Result<()> {
+    unsafe fn put_copies(
+        &self,
+        flags: FlagAddresses,
+        batch: usize,
+        lead: usize,
+        own_block: Option<OwnBlock>,
+    ) -> Result<()> {
         let (segments, depth) = (self.call.windows.segments, self.call.windows.layout.depth);
-        let (own_block, mut extents) = (OwnBlock::kept_on_device(self.job.data, self.rank), Extents::new(self.rank));
+        let mut extents = Extents::new(self.rank);
         let (uploader, downloader) = (self.stream, self.side.map_or(self.stream, |(side, _)| side));
         let next_batch = |start: usize| start..segments.min(start + batch);
         let (mut downloaded, mut uploaded) = (0, 0);
@@ -136,12 +142,15 @@ impl Enqueue<'_> {
                     downloaded = next_batch(downloaded).end;
                     downloader.write_flag(flags.stream, REACHED + downloaded as u32)?;
                 }
-                if let Some(own_block) = own_block.filter(|_| uploaded == 0) {
-                    own_block.copy(self.job.data, uploader)?;
+                if let Some(own_block) = own_block.filter(|block| !block.is_folded() && uploaded == 0) {
+                    own_block.put_in_place(self.job.data, uploader)?;
                 }
                 uploader.wait_for_flag(flags.host, BEGUN + next_batch(uploaded).end as u32)?;
                 self.copy(uploader, Buffer::Output, next_batch(uploaded), own_block, &mut extents)?;
                 uploaded = next_batch(uploaded).end;
+            }
+            if let Some(own_block) = own_block.filter(|block| block.is_folded()) {
+                own_block.put_in_place(self.job.data, uploader)?;
             }
             // Only a stream that has been released can get here before the downloads have ended.
             self.order(downloader, uploader)?;

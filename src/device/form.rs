@@ -12,6 +12,7 @@ use super::extents::Extents;
 use super::kernels::Kernels;
 use super::layout::Layout;
 use super::options::Options;
+use super::own_block::OwnBlock;
 use super::queued::Form;
 use crate::buffer::View;
 use crate::executor::Job;
@@ -56,9 +57,8 @@ impl Forms {
         timeout: Duration,
         is_captured: bool,
     ) -> Result<(Form, Layout)> {
-        let may_relay = self.may_relay(is_captured);
         // Loading waits for the device's streams, so it is done before the first call can hold one up.
-        let kernels = (may_relay || self.options.list_bytes() > 0).then(|| Kernels::get(device).ok()).flatten();
+        let kernels = Kernels::get(device).ok();
         if job.program.has_vote
             && let Some(rounds) = Rounds::new(job.data, &self.exchange)
         {
@@ -66,7 +66,8 @@ impl Forms {
         }
         let may_lend = self.has_shared_windows && job.program.geometry.slice_bytes() >= LENT_FROM_BYTES;
         let layout = Layout::new(job, &self.options, may_lend, MOST_DEPTH)?;
-        let form = match kernels.filter(|kernels| may_relay && kernels.share_host_addresses && self.is_for_relay(job)) {
+        let is_relayed = self.may_relay(is_captured) && self.is_for_relay(job);
+        let form = match kernels.filter(|kernels| is_relayed && kernels.share_host_addresses) {
             Some(kernels) => {
                 let deadline =
                     timeout.max(self.options.timeout).saturating_mul(2).saturating_add(DEADLINE_BEYOND_TIMEOUT);
@@ -75,7 +76,8 @@ impl Forms {
             }
             None => {
                 let batch = batch(job, &layout);
-                Form::Copies { batch, lead: lead(job, &layout, batch) }
+                let own_block = OwnBlock::kept_on_device(job, self.exchange.rank, fold, || kernels);
+                Form::Copies { batch, lead: lead(job, &layout, batch), own_block }
             }
         };
         Ok((form, layout))

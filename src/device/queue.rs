@@ -99,13 +99,18 @@ impl StreamQueue {
     ///
     /// # Safety
     /// The job's buffers are valid whenever the graph runs.
-    pub unsafe fn capture(&mut self, job: Job, timeout: Duration) -> Result<Arc<QueuedCall>> {
+    pub unsafe fn capture(
+        &mut self,
+        job: Job,
+        fold: Option<(DType, Op)>,
+        timeout: Duration,
+    ) -> Result<Arc<QueuedCall>> {
         let stream = stream_of(job.data)?;
         let capture = Capture::of(stream)?.ok_or_else(|| device_error("its stream is not capturing a graph".into()))?;
         if [&job.data.input, &job.data.output].into_iter().any(|view| view.lacks_address()) {
             return Err(device_error("cudarc tracks a buffer's uses by events; call `disable_event_tracking`".into()));
         }
-        let call = self.reserve(job, stream, (None, timeout), true)?;
+        let call = self.reserve(job, stream, (fold, timeout), true)?;
         capture.keep(call.clone())?;
         // It has no side stream, since the driver may run a graph's branches in an order that the flags do not allow.
         let enqueue = Enqueue { call: &call, job, rank: self.rank, stream, awaits_begin: true, side: None };

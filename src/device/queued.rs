@@ -28,6 +28,7 @@ use super::exchange::{ExchangeMemory, Rounds};
 use super::flags::FlagGuard;
 use super::kernels::Kernels;
 use super::layout::{Layout, WindowMemory};
+use super::own_block::OwnBlock;
 use super::pinned::Span;
 use crate::{DType, Op};
 
@@ -59,7 +60,7 @@ pub(crate) struct QueuedCall {
 pub(super) enum Form {
     /// Copies, with a flag after each `batch` of segments. A download begins less than `lead` segments ahead of those
     /// that the executor has finished.
-    Copies { batch: usize, lead: usize },
+    Copies { batch: usize, lead: usize, own_block: Option<OwnBlock> },
     /// The same by kernels, for a small call. With a deadline, one kernel spins where the stream would wait, and traps
     /// at the deadline. Without, one downloads and spins only for a moment, the stream waits, and another uploads.
     Relay { kernels: &'static Kernels, deadline_ns: Option<u64> },

@@ -127,6 +127,10 @@ unsafe impl Memory for QueuedMemory<'_> {
         self.lends
     }
 
+    fn folds_own_input(&self) -> bool {
+        matches!(self.call.form, Form::Copies { own_block: Some(block), .. } if block.is_folded())
+    }
+
     fn poll(&mut self, job: Job, mesh: &mut Mesh, finished: usize) -> Result<usize, Halt> {
         match &self.call.form {
             Form::Copies { .. } | Form::Relay { .. } => self.follow_copies(mesh, finished),

@@ -113,9 +113,9 @@ impl Stager {
         unsafe { self.streams[stream].1.in_batch().copy_from_device(source, owner, buffer, offset) }
     }
 
-    /// Has `copies` queue some that use no window, among the uploads to `buffer`.
-    pub fn copy_on_device(&mut self, buffer: &View, copies: impl FnOnce(DeviceStream) -> Result<()>) -> Result<()> {
-        self.queue(Direction::ToDevice, buffer, copies).map(drop)
+    /// Has `work` queue some that uses no window, in order with the uploads to `buffer`.
+    pub fn work_on_device(&mut self, buffer: &View, work: impl FnOnce(DeviceStream) -> Result<()>) -> Result<()> {
+        self.queue(Direction::ToDevice, buffer, work).map(drop)
     }
 
     /// Asks the driver which copies are done. The three questions below are answered from what it said.

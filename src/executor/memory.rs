@@ -28,6 +28,12 @@ pub(crate) unsafe trait Memory {
         false
     }
 
+    /// Whether it folds the rank's input into the output by itself, once that has the peer's. Only the memory of a
+    /// program that [only folds one peer](Program::only_folds_one_peer) may.
+    fn folds_own_input(&self) -> bool {
+        false
+    }
+
     /// Learns that the first `finished` segments have been through every round, and returns how many may be used.
     fn poll(&mut self, job: Job, _mesh: &mut Mesh, _finished: usize) -> Result<usize, Halt> {
         Ok(job.program.geometry.segments)

@@ -222,7 +222,7 @@ impl Executor {
             if step.follows_loans && mesh.lending().is_lent(destination) {
                 return Ok(false);
             }
-            if let Some(peer) = step.lands_from() {
+            if let Some(peer) = if memory.folds_own_input() { step.peers().next() } else { step.lands_from() } {
                 if step.is_final
                     && let Some(consumed) = memory.adopt(job, mesh, peer, expected, &step.destination, segment)?
                 {

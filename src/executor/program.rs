@@ -70,6 +70,16 @@ impl Program {
         }
     }
 
+    /// Whether its one step folds the rank's input with one peer's, which comes as it is.
+    pub fn only_folds_one_peer(&self) -> bool {
+        let [Round { steps, .. }] = &self.rounds[..] else { return false };
+        let [step] = &steps[..] else { return false };
+        matches!(step.operands[..], [Operand { weight: 1, .. }, Operand { weight: 1, .. }])
+            && step.peers().count() == 1
+            && step.encoded_peers.is_empty()
+            && !step.follows_sends
+    }
+
     /// The size of a slice of scratch for each segment in flight.
     pub fn scratch_bytes(&self) -> usize {
         if self.uses_scratch { self.geometry.slice_bytes() * self.in_flight.min(self.geometry.segments) } else { 0 }

@@ -42,7 +42,7 @@ impl Runner for StagedRunner {
         mesh: &mut Mesh,
         moved: &mut bool,
     ) -> Result<bool, Halt> {
-        self.memory.poll_fence(&call.fence).map_err(Halt::Local)?;
+        self.memory.poll_fence(entry.job(call), &call.fence, call.fold()).map_err(Halt::Local)?;
         let _limit = ThreadLimit::new(self.memory.most_threads());
         self.executor.advance(entry.job(call), kernel, &mut self.memory, mesh, moved)
     }

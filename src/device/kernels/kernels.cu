@@ -514,6 +514,9 @@ struct Workspace {
     u64 lists[LISTS][LIST_WORDS];
 };
 
+// Each block's own copy of the moves that it is running.
+__shared__ u64 block_words[LIST_WORDS];
+
 // Copies the host's `lists`, or leaves empty ones unless `*gate` is `open_value`. `counts` is the block's own memory.
 //
 // Reads of one word of the host's take a round trip each, in turn, so all blocks together would need hundreds of
@@ -537,15 +540,21 @@ INLINE void fetch_lists(const volatile u64 *lists, const volatile u32 *gate, u32
     }
 }
 
-// Does the share numbered `share` of a fetched `list`, which it copies to the block's own `words`.
-INLINE void run_list(const volatile u64 *list, u32 share, Reduction reduction, u64 *words) {
-    u32 count = u32(list[0]);
-#pragma unroll 1
-    for (u32 word = threadIdx.x; word < count; word += blockDim.x) words[word] = list[1 + word];
+// Has this block do the share numbered `share` of the first `count` of its words, once its threads have written those.
+// It is nearly all of the code, so the kernels have it in common.
+__device__ __noinline__ void run_block_share(u32 count, u32 share, u32 reduction) {
     __syncthreads();
     // Neighbouring tiles go to different shares, so that a short list still uses all blocks.
     u32 warp = threadIdx.x / WARP_THREADS * gridDim.x + share, warps = blockDim.x / WARP_THREADS * gridDim.x;
-    run_share(words, count, reduction, threadIdx.x % WARP_THREADS, warp, warps);
+    run_share(block_words, count, Reduction(reduction), threadIdx.x % WARP_THREADS, warp, warps);
+}
+
+// Does the share numbered `share` of a fetched `list`.
+INLINE void run_list(const volatile u64 *list, u32 share, u32 reduction) {
+    u32 count = u32(list[0]);
+#pragma unroll 1
+    for (u32 word = threadIdx.x; word < count; word += blockDim.x) block_words[word] = list[1 + word];
+    run_block_share(count, share, reduction);
 }
 
 // Runs the host's two `lists` of moves, one after the other, if `*gate` is `open_value`. In either case it then writes
@@ -557,7 +566,6 @@ INLINE void run_list(const volatile u64 *list, u32 share, Reduction reduction, u
 extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1)
     run_step(const volatile u64 *lists, const volatile u32 *gate, u32 open_value, Workspace *workspace, u32 reduction,
              volatile u32 *flag, u32 value) {
-    __shared__ u64 words[LIST_WORDS];
     __shared__ u32 task;
     u32 tasks = 1 + LISTS * gridDim.x;
 #pragma unroll 1
@@ -570,8 +578,8 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1)
         }
         __syncthreads();
         if (task >= tasks) break;
-        if (task == 0) fetch_lists(lists, gate, open_value, workspace, words);
-        else run_list(workspace->lists[(task - 1) / gridDim.x], (task - 1) % gridDim.x, Reduction(reduction), words);
+        if (task == 0) fetch_lists(lists, gate, open_value, workspace, block_words);
+        else run_list(workspace->lists[(task - 1) / gridDim.x], (task - 1) % gridDim.x, reduction);
         __syncthreads();
         if (threadIdx.x == 0) {
             __threadfence();
@@ -585,6 +593,17 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1)
         __threadfence_system();
         if (flag) *flag = value;
     }
+}
+
+// Folds the `bytes` at `source` into those at `destination`. Any grid of whole warps will do.
+extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1)
+    fold_into(u64 destination, u64 source, u64 bytes, u32 reduction) {
+    constexpr u32 COUNT = 5;
+    const u64 move[COUNT] = {destination, bytes, 2, destination, source};
+    if (threadIdx.x == 0) {
+        for (u32 word = 0; word < COUNT; word++) block_words[word] = move[word];
+    }
+    run_block_share(COUNT, blockIdx.x, reduction);
 }
 #endif
 

@@ -7,10 +7,11 @@ mod moves;
 
 use std::ffi::{CStr, c_void};
 use std::ptr::{from_ref, null};
-use std::sync::OnceLock;
+use std::sync::{Once, OnceLock};
 
 pub(super) use self::moves::MoveList;
 use super::api::{self, DeviceAddress, KernelApi, Library, RawFunction, RawModule};
+use super::background;
 use super::context::Device;
 use super::copies::DeviceStream;
 use crate::{DType, Error, Op, Result};
@@ -28,6 +29,7 @@ pub(super) struct Kernels {
     device: Device,
     api: &'static KernelApi,
     run_step: Function,
+    fold_into: Function,
     relay: Function,
     linger: Function,
     multiprocessors: usize,
@@ -78,15 +80,27 @@ struct Function {
     most_threads: usize,
 }
 
+/// How far one device's kernels are from being loaded.
+struct Loading {
+    outcome: OnceLock<Result<Kernels>>,
+    in_background: Once,
+}
+
 impl Kernels {
     /// The kernels of `device`. The first call loads them, which waits for the device's streams, and takes about a
     /// second unless the driver has them in its cache. If that fails, it is not tried again.
     pub fn get(device: Device) -> Result<&'static Self> {
-        static LOADED: OnceLock<Vec<OnceLock<Result<Kernels>>>> = OnceLock::new();
-        let count = api::device_count()?;
-        let loaded = &LOADED.get_or_init(|| (0..count).map(|_| OnceLock::new()).collect())[device.ordinal];
         let load = || Self::load(device).inspect_err(|error| tracing::warn!(%error, "calls will do without kernels"));
-        loaded.get_or_init(load).as_ref().map_err(Error::clone)
+        Loading::of(device)?.outcome.get_or_init(load).as_ref().map_err(Error::clone)
+    }
+
+    /// The same if they are loaded. If not, the first call has them loaded in the background.
+    pub fn get_without_waiting(device: Device) -> Option<&'static Self> {
+        let Loading { outcome, in_background } = Loading::of(device).ok()?;
+        if outcome.get().is_none() {
+            in_background.call_once(|| _ = background::spawn("allhands-setup", move || _ = Self::get(device)));
+        }
+        outcome.get()?.as_ref().ok()
     }
 
     /// Queues a kernel that runs the two [`MoveList`]s at `lists`, one after the other, if the word at the gate has its
@@ -100,8 +114,7 @@ impl Kernels {
     /// is a type and an op that suits it, and the move holds whole elements.
     pub unsafe fn run_step(&self, stream: DeviceStream, arguments: &Step) -> Result<()> {
         let Step { lists, workspace, gate: (gate, open_value), signal, fold } = arguments;
-        let ((dtype, op), (flag, value)) = (fold.unwrap_or((DType::U8, Op::Sum)), signal.unwrap_or_default());
-        let reduction = (dtype as u32) << 8 | op as u32;
+        let (reduction, (flag, value)) = (fold.map_or(0, reduction_code), signal.unwrap_or_default());
         let parameters = [
             pointer(lists),
             pointer(gate),
@@ -113,6 +126,24 @@ impl Kernels {
         ];
         // SAFETY: these are the kernel's parameters, and the caller vouches for the memory.
         unsafe { self.launch(stream, self.run_step, self.multiprocessors, self.run_step.most_threads, &parameters) }
+    }
+
+    /// Queues a kernel that folds the `bytes` at `source` into those at `destination`.
+    ///
+    /// # Safety
+    /// `stream` is of this device. Both lie apart in its memory, are left alone until the kernel has ended, and hold
+    /// whole elements of a type that suits the op.
+    pub unsafe fn fold_into(
+        &self,
+        stream: DeviceStream,
+        [destination, source]: [DeviceAddress; 2],
+        bytes: usize,
+        fold: (DType, Op),
+    ) -> Result<()> {
+        let (bytes, reduction) = (bytes as u64, reduction_code(fold));
+        let parameters = [pointer(&destination), pointer(&source), pointer(&bytes), pointer(&reduction)];
+        // SAFETY: these are the kernel's parameters, and the caller vouches for the memory.
+        unsafe { self.launch(stream, self.fold_into, self.multiprocessors, self.fold_into.most_threads, &parameters) }
     }
 
     /// Queues a kernel that runs stages of the stream's side of a [`QueuedCall`](super::QueuedCall) of one segment.
@@ -176,6 +207,7 @@ impl Kernels {
             device,
             api,
             run_step: find(c"run_step")?,
+            fold_into: find(c"fold_into")?,
             relay: find(c"relay")?,
             linger: find(c"linger")?,
             multiprocessors: multiprocessors.max(1) as usize,
@@ -212,6 +244,19 @@ impl Kernels {
             )
         })
     }
+}
+
+impl Loading {
+    fn of(device: Device) -> Result<&'static Self> {
+        static ALL: OnceLock<Vec<Loading>> = OnceLock::new();
+        let count = api::device_count()?;
+        let new = |_| Self { outcome: OnceLock::new(), in_background: Once::new() };
+        Ok(&ALL.get_or_init(|| (0..count).map(new).collect())[device.ordinal])
+    }
+}
+
+fn reduction_code((dtype, op): (DType, Op)) -> u32 {
+    (dtype as u32) << 8 | op as u32
 }
 
 fn pointer<T>(parameter: &T) -> *const c_void {

@@ -9,7 +9,7 @@ use crate::require;
 /// Few, since threads run one after another.
 pub const MULTIPROCESSORS: i32 = 2;
 pub const MOST_THREADS: u32 = 96;
-const NAMES: [&str; 3] = ["run_step", "relay", "linger"];
+const NAMES: [&str; 4] = ["run_step", "fold_into", "relay", "linger"];
 
 /// Each is a count of words, and room for those.
 type Lists = [[u64; 4096]; 2];
@@ -22,7 +22,7 @@ unsafe extern "C" {
 pub struct Module {
     device: usize,
     /// The handles of the functions in [`NAMES`].
-    functions: [usize; 3],
+    functions: [usize; NAMES.len()],
 }
 
 /// A launch of `run_step`, but for its signal. The addresses in its lists are a device's, and are checked when it runs.
@@ -34,6 +34,16 @@ pub struct RunStep {
     workspace: usize,
     reduction: u32,
     device: usize,
+    threads: u32,
+}
+
+/// A launch of `fold_into`.
+#[derive(Clone, Copy)]
+pub struct FoldInto {
+    pub destination: usize,
+    pub source: usize,
+    bytes: usize,
+    reduction: u32,
     threads: u32,
 }
 
@@ -93,6 +103,13 @@ impl Machine {
             let signal = (wide(5) != 0)
                 .then(|| Work::WriteValue { address: self.in_kernel(wide(5), 4, device), value: narrow(6) });
             return self.queue_all(stream, device, [Work::RunStep(launch)].into_iter().chain(signal));
+        }
+        if name == "fold_into" {
+            let ([destination, source, bytes], threads) = ([0, 1, 2].map(wide), blocks * threads);
+            require(threads.is_multiple_of(32) && destination.abs_diff(source) >= bytes, Status::InvalidValue)?;
+            let [destination, source] = [destination, source].map(|address| self.in_kernel(address, bytes, device));
+            let launch = FoldInto { destination, source, bytes, reduction: narrow(3), threads };
+            return self.queue_all(stream, device, [Work::FoldInto(launch)]);
         }
         require(blocks == 1, Status::InvalidValue)?;
         let copy = |buffer, window, bytes: u32, is_upload| {
@@ -159,6 +176,16 @@ impl RunStep {
             }
         }
         // SAFETY: the list is well formed, and all its memory is live.
+        unsafe { run_moves_on_host(words.as_ptr(), words.len() as u32, self.reduction, self.threads) };
+    }
+}
+
+impl FoldInto {
+    /// # Safety
+    /// Its memory is still live.
+    pub unsafe fn run(self) {
+        let words = [self.destination, self.bytes, 2, self.destination, self.source].map(|word| word as u64);
+        // SAFETY: the caller's promise.
         unsafe { run_moves_on_host(words.as_ptr(), words.len() as u32, self.reduction, self.threads) };
     }
 }

@@ -7,7 +7,7 @@ use std::thread;
 use std::time::Duration;
 
 use crate::graphs::{Branch, Graphs};
-use crate::kernels::{Module, RelayCopy, RunStep};
+use crate::kernels::{FoldInto, Module, RelayCopy, RunStep};
 use crate::memory::Allocation;
 use crate::require;
 
@@ -103,6 +103,7 @@ pub enum Work {
     AwaitValue { address: usize, value: u32 },
     WriteValue { address: usize, value: u32 },
     RunStep(RunStep),
+    FoldInto(FoldInto),
     RelayCopy(RelayCopy),
     EndLaunch(usize),
 }
@@ -297,6 +298,7 @@ impl Machine {
                 }
                 Work::WriteValue { address, value } => (*(address as *const AtomicU32)).store(value, Ordering::SeqCst),
                 Work::RunStep(launch) => launch.run(self),
+                Work::FoldInto(launch) => launch.run(),
                 Work::RelayCopy(copy) => copy.run(),
                 Work::EndLaunch(graph) => self.graphs.release(graph).unwrap(),
                 Work::Follow(_) | Work::AwaitValue { .. } => {}

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::ptr::null_mut;
 
-use crate::kernels::{RelayCopy, RunStep};
+use crate::kernels::{FoldInto, RelayCopy, RunStep};
 use crate::machine::{Machine, Outcome, Point, Status, Stream, Work};
 use crate::require;
 
@@ -136,6 +136,7 @@ fn assert_unused<'a>(mut work: impl Iterator<Item = &'a Work>, memory: Range<usi
     let is_used = work.any(|work| match work {
         Work::Copy { to: one, from: other, .. }
         | Work::RunStep(RunStep { lists: one, gate: other, .. })
+        | Work::FoldInto(FoldInto { destination: one, source: other, .. })
         | Work::RelayCopy(RelayCopy { buffer: one, window: other, .. }) => {
             memory.contains(one) || memory.contains(other)
         }

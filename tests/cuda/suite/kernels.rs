@@ -18,6 +18,11 @@ const OPEN: u32 = 7;
 const SIGNALLED: u32 = 9;
 /// What memory holds where no kernel should write.
 const FILLER: u8 = 0xa5;
+/// The stages of `relay`.
+const AWAITS_REPLAY: usize = 1;
+const AWAITS_BEGIN: usize = 2;
+const DOWNLOADS: usize = 4;
+const UPLOADS: usize = 8;
 
 /// The module, a stream, and pinned memory. With unified addressing, a device sees that at the host's address.
 struct Bench {
@@ -331,8 +336,10 @@ fn a_relay_follows_the_hosts_flags_at_any_alignment() {
     let cases = lengths.into_iter().flat_map(|lengths| skews.map(|skews| (lengths, skews)));
     for (index, ([input_bytes, output_bytes], [input_at, down_at, up_at, output_at])) in cases.enumerate() {
         let (sent, answer) = (random.bytes(input_bytes + 16), random.bytes(output_bytes));
-        let stages = [4 | 8, 2 | 4 | 8, 1 | 2 | 4 | 8, 4][index % 4];
-        let [awaits_replay, awaits_begin, is_whole] = [1, 2, 8].map(|stage| stages & stage != 0);
+        let whole = DOWNLOADS | UPLOADS;
+        let stages = [whole, AWAITS_BEGIN | whole, AWAITS_REPLAY | AWAITS_BEGIN | whole, DOWNLOADS][index % 4];
+        let [awaits_replay, awaits_begin, is_whole] =
+            [AWAITS_REPLAY, AWAITS_BEGIN, UPLOADS].map(|stage| stages & stage != 0);
         let (input, output) = (upload(&bench.stream, &sent), upload(&bench.stream, &vec![FILLER; output_bytes + 32]));
         let padded = |bytes: &[u8], at: usize| [&[FILLER; 32][..at], bytes, &[FILLER; 32][at..]].concat();
         let down = &down[..input_bytes + 32];
@@ -363,7 +370,7 @@ fn a_relay_follows_the_hosts_flags_at_any_alignment() {
             // The second is what a call that fails writes.
             host.store([2, i32::MAX as u32][index / 4 % 2], SeqCst);
         } else {
-            launch(8, 0);
+            launch(UPLOADS, 0);
         }
         rests_at(3);
         assert_same(&download(&output), &padded(&answer, output_at), "the upload");
