@@ -1,15 +1,19 @@
 """Calls on the same memory take effect in the order they were made, and that memory stays, with no wait between."""
 
 import gc
+import itertools
 import random
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
+from allhands.torch import _side_streams
+from allhands.torch._tensors import span
 from allhands.torch._writers import LastWriters
 from ranks import FORK, with_torch
 
@@ -113,6 +117,50 @@ def test_the_map_of_last_writers_agrees_with_a_list():
         end = min(end, start + 9)
         writers.add([(start, end)], number)
         expected[start:end] = [number] * (end - start)
+
+
+def test_a_signal_handler_may_make_side_calls_at_any_point_of_another(monkeypatch):
+    """A handler can run wherever a function is entered or has returned, and so can a profiler."""
+    waited_for = []
+
+    class Event(SimpleNamespace):
+        def wait(self, stream):
+            waited_for.append(self)
+
+    def start(tensor):
+        call = SimpleNamespace(_takes_turns=False, is_done=lambda: tensor is ended)
+        return sides.add(0, call, [tensor])
+
+    def make_calls(own):
+        sides.await_writes(running)
+        start(own)
+
+    def interrupt(frame, event, argument):
+        if event != "c_call" and next(points) == point:
+            make_calls(handlers)
+
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(_side_streams, "current_stream", lambda device: None)
+    ended, running, programs, handlers = torch.ones(4, 2)
+    for point in itertools.count():
+        sides, points = _side_streams.SideStreams(False), itertools.count()
+        sides._sides[0] = SimpleNamespace(stream=None, spare_events=[], record=lambda stream: Event())
+        first = start(torch.ones(1))
+        start(ended), start(running)
+        first.call.is_done = lambda: True
+        sys.setprofile(interrupt)
+        make_calls(programs)
+        sys.setprofile(None)
+        was_interrupted = next(points) > point
+        for tensor in [running, programs, handlers][: 2 + was_interrupted]:
+            (writer,) = (call for call in sides._calls if call.written == [span(tensor)])
+            waited_for.clear()
+            sides.await_writes(tensor)
+            assert len(waited_for) == 1 and waited_for[0] is writer._end, point
+        if not was_interrupted:
+            break
+    assert point > 30
 
 
 @pytest.mark.parametrize("step", [1, 2], ids=["dense", "strided"])

@@ -6,14 +6,13 @@ call has ended. Those copies must keep their place in the order too.
 """
 
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from torch import Tensor
 
 from allhands.torch._tensors import Span, span
-from allhands.torch._writers import WriterIndex
+from allhands.torch._writers import NumberedCalls, WriterIndex
 
 
 class Started(Protocol):
@@ -36,11 +35,10 @@ class Pending:
 
     def __init__(self, await_queued: Callable[[Tensor], None]) -> None:
         """The calls that are queued on streams are not among these, and `await_queued` orders a copy behind them."""
-        self.calls: deque[Started] = deque()
+        self.calls: NumberedCalls[Started] = NumberedCalls()
         self._await_queued = await_queued
         # A signal handler may come back in.
         self._lock = threading.RLock()
-        self._count = 0
         self._last_to_copy_back = -1
         self._writers = WriterIndex(self.calls, lambda call: call.written)
         self._copy_back_writers = WriterIndex(self.calls, lambda call: call.copied_back)
@@ -48,24 +46,22 @@ class Pending:
     def add(self, call: Started) -> int:
         """Returns its number."""
         with self._lock:
-            number, self._count = self._count, self._count + 1
-            self.calls.append(call)
+            number = self.calls.add(call)
             if call.copied_back:
-                self._last_to_copy_back = number
+                self._last_to_copy_back = self.calls.added - 1
         return number
 
     def settle(self, last: int | None = None) -> None:
         """Waits until the outputs are written of all calls up to the number `last`, or so far."""
-        last = self._count - 1 if last is None else last
+        last = self.calls.added - 1 if last is None else last
         while (oldest := self._oldest(last)) is not None:
             oldest.settle_alone()
             with self._lock:
-                if self.calls and self.calls[0] is oldest:
-                    self.calls.popleft()
+                self.calls.remove_oldest(oldest)
 
     def settle_ended(self) -> None:
         """Lets go of the calls that have ended, and so of their tensors."""
-        while (oldest := self._oldest(self._count)) is not None and oldest.has_ended():
+        while (oldest := self._oldest(self.calls.added)) is not None and oldest.has_ended():
             self.settle(self._first_number())
 
     def have_ended(self) -> bool:
@@ -77,7 +73,7 @@ class Pending:
         self._await_queued(tensor)
         if self.calls:
             with self._lock:
-                last = self._writers.last(span(tensor), self._count)
+                last = self._writers.last(span(tensor))
             self.settle(last)
 
     def await_copies_back(self, tensors: Iterable[Tensor]) -> None:
@@ -85,12 +81,12 @@ class Pending:
         with self._lock:
             if self._last_to_copy_back < self._first_number():
                 return
-            last = max((self._copy_back_writers.last(span(tensor), self._count) for tensor in tensors), default=-1)
+            last = max((self._copy_back_writers.last(span(tensor)) for tensor in tensors), default=-1)
         self.settle(last)
 
     def _first_number(self) -> int:
-        return self._count - len(self.calls)
+        return self.calls.added - len(self.calls)
 
     def _oldest(self, last: int) -> Started | None:
         with self._lock:
-            return self.calls[0] if self.calls and self._first_number() <= last else None
+            return self.calls[0] if self._first_number() <= last and self.calls else None

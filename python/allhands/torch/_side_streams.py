@@ -2,7 +2,6 @@
 
 import functools
 import threading
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor
 from allhands import _native
 from allhands.torch._current_stream import current_stream, run_on
 from allhands.torch._tensors import Span, Tensors, span
-from allhands.torch._writers import WriterIndex
+from allhands.torch._writers import NumberedCalls, WriterIndex
 
 
 class SideStream:
@@ -80,8 +79,7 @@ class SideStreams:
     def __init__(self, is_high_priority: bool) -> None:
         self._is_high_priority = is_high_priority
         self._sides: dict[int, SideStream] = {}
-        self._calls: deque[SideCall] = deque()
-        self._call_count = 0
+        self._calls: NumberedCalls[SideCall] = NumberedCalls()
         self._writers = WriterIndex(self._calls, lambda side_call: side_call.written)
         # A signal handler may come back in.
         self._lock = threading.RLock()
@@ -98,10 +96,10 @@ class SideStreams:
         """`call` is the last that has been put on the side stream of `device`."""
         side_call = SideCall(call, [span(output) for output in outputs], self._sides[device], self._lock)
         with self._lock:
-            while self._calls and self._calls[0].call.is_done():
-                self._calls.popleft().give_event_back()
-            self._call_count += 1
-            self._calls.append(side_call)
+            while self._calls and (oldest := self._calls[0]).call.is_done():
+                self._calls.remove_oldest(oldest)
+                oldest.give_event_back()
+            self._calls.add(side_call)
         return side_call
 
     def await_writes(self, tensor: Tensor) -> None:
@@ -110,10 +108,8 @@ class SideStreams:
         if not (self._calls and tensor.is_cuda) or torch.cuda.is_current_stream_capturing():
             return
         with self._lock:
-            count = self._call_count
-            age = count - self._writers.last(span(tensor), count)
-            if age <= len(self._calls):
-                self._calls[-age].wait(current_stream(tensor.get_device()))
+            if (writer := self._calls.get(self._writers.last(span(tensor)))) is not None:
+                writer.wait(current_stream(tensor.get_device()))
 
 
 @functools.cache

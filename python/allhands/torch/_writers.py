@@ -1,7 +1,6 @@
 """Finds the last of a group's unfinished calls that writes some memory."""
 
 import bisect
-import itertools
 import operator
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -12,31 +11,60 @@ from allhands.torch._tensors import Span
 _Call = TypeVar("_Call")
 
 
+class NumberedCalls(deque[_Call]):
+    """Calls that are added on the right, numbered from 0, and removed on the left.
+
+    A signal handler may make calls of its own whenever a function is entered or has returned. So no method here has
+    such a point between looking at the calls and changing them.
+    """
+
+    added = 0
+
+    def add(self, call: _Call) -> int:
+        """Returns its number."""
+        number, self.added = self.added, self.added + 1
+        self.append(call)
+        return number
+
+    def get(self, number: int) -> _Call | None:
+        """The call of that `number`, unless it has been removed."""
+        try:
+            return self[number - self.added]
+        except IndexError:
+            return None
+
+    def remove_oldest(self, call: _Call) -> None:
+        """Removes `call`, which was the oldest, unless that has been done."""
+        if self and self[0] is call:
+            self.popleft()
+
+
 class WriterIndex(Generic[_Call]):
-    """An index of `calls`, which are added on the right, numbered from 0, and removed on the left.
+    """An index of `calls`.
 
     It is brought up to date only when it is asked, so programs whose tensors are all dense never pay for it.
     """
 
-    def __init__(self, calls: deque[_Call], written: Callable[[_Call], list[Span]]) -> None:
+    def __init__(self, calls: NumberedCalls[_Call], written: Callable[[_Call], list[Span]]) -> None:
         self._calls, self._written = calls, written
-        self._writers = LastWriters()
-        self._indexed = range(0)
+        self._index: tuple[LastWriters, range] | None = None
+        """The writers among the calls of these numbers."""
 
-    def last(self, memory: Span, count: int) -> int:
-        """The number of the last call that writes any of `memory`, once `count` calls have been added.
-
-        If none of the present calls does, it is less than the first one's.
-        """
-        first = count - len(self._calls)
-        # Starting afresh once most entries are of removed calls keeps both the memory and the time linear.
-        if first - self._indexed.start > len(self._calls):
-            self._writers, self._indexed = LastWriters(), range(first, first)
-        new = list(itertools.islice(reversed(self._calls), count - self._indexed.stop))
-        for number, call in enumerate(reversed(new), count - len(new)):
-            self._writers.add(self._written(call), number)
-        self._indexed = range(self._indexed.start, count)
-        return self._writers.last(memory)
+    def last(self, memory: Span) -> int:
+        """The number of the last call that writes any of `memory`, or else a number below the oldest call's."""
+        # A signal handler that comes back in makes an index of its own, and leaves the copy of the calls alone.
+        index, self._index = self._index, None
+        count, calls = self._calls.added, list(self._calls)
+        first = count - len(calls)
+        # Starting afresh once most entries are of removed calls keeps the index as small as the calls.
+        if index is None or first - index[1].start > len(calls):
+            index = LastWriters(), range(first, first)
+        writers, indexed = index
+        for number in range(max(first, indexed.stop), count):
+            writers.add(self._written(calls[number - first]), number)
+        last = writers.last(memory)
+        self._index = writers, range(indexed.start, count)
+        return last
 
 
 class LastWriters:
