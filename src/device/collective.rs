@@ -19,7 +19,6 @@ use std::ptr::null_mut;
 use allhands_algorithms::{Blocks, Buffer};
 use allhands_transport::{Header, Mesh, Run};
 
-use super::context::Device;
 use super::extents::Extents;
 use super::fence::Fence;
 use super::kernels::Kernels;
@@ -99,28 +98,35 @@ impl StagedMemory {
     /// Sets up for `job`, which touches no device until [`poll_fence`](Self::poll_fence) has seen its fence pass.
     ///
     /// `buffers` are an input and an output buffer that were sized for `layout`. The caller keeps them and the
-    /// `scratch` for this call until it is settled or has been [drained](Self::drain).
-    pub fn begin(&mut self, job: Job, layout: &Layout, buffers: [Span; 2], scratch: Run) -> Result<()> {
+    /// `scratch` for this call until it is settled or has been [drained](Self::drain). `fold` is the job's
+    /// reduction, if that is built in.
+    pub fn begin(
+        &mut self,
+        job: Job,
+        layout: &Layout,
+        buffers: [Span; 2],
+        scratch: Run,
+        fold: Option<(DType, Op)>,
+    ) -> Result<()> {
         let (geometry, depth) = (&job.program.geometry, layout.depth);
         self.stager.clear_windows()?;
         for (buffer, _) in buffers.into_iter().zip(layout.has_rings()).filter(|&(_, has_ring)| has_ring) {
             self.stager.add_windows(buffer.split(depth, layout.window_bytes));
         }
         (self.waits_for_fence, self.layout, self.host) = (true, *layout, InPlace { scratch });
-        (self.lends, self.own_block) = (layout.can_lend(job), None);
+        // Loading kernels would wait for streams that the fence knows nothing of.
+        let kernels = layout.devices[1].and_then(Kernels::if_loaded);
+        (self.lends, self.own_block) =
+            (layout.can_lend(job), OwnBlock::kept_on_device(job, self.rank, kernels.zip(fold)));
         self.counts = Counts { segments: geometry.segments, ..Counts::default() };
         self.loans.resize(depth, 0);
         self.adopted.resize(depth * geometry.blocks, false);
         Ok(())
     }
 
-    /// Lets `job` go on if its `fence` has passed. `fold` is its reduction, if that is built in.
-    pub fn poll_fence(&mut self, job: Job, fence: &Fence, fold: Option<(DType, Op)>) -> Result<()> {
-        if self.waits_for_fence && fence.has_passed()? {
-            // No sooner, since loading kernels would wait for a stream that is stuck, and hold the driver up meanwhile.
-            let kernels = || Kernels::get_without_waiting(Device::get(self.layout.devices[1]?).ok()?);
-            (self.own_block, self.waits_for_fence) = (OwnBlock::kept_on_device(job, self.rank, fold, kernels), false);
-        }
+    /// Lets the call go on if its `fence` has passed.
+    pub fn poll_fence(&mut self, fence: &Fence) -> Result<()> {
+        self.waits_for_fence = self.waits_for_fence && !fence.has_passed()?;
         Ok(())
     }
 
@@ -141,7 +147,7 @@ impl StagedMemory {
         self.waits_for_fence || self.stager.is_busy()
     }
 
-    /// Ends a call that has failed: when this returns, no copy is running.
+    /// Ends a call that has failed: when this returns, no copy or kernel is running.
     pub fn drain(&mut self) {
         // The call has its error already.
         let _ = self.stager.drain();
@@ -192,7 +198,7 @@ impl StagedMemory {
         );
         // SAFETY: the window has been freed, and the call does not end before its copies have.
         unsafe { self.stager.download(&job.data.input, window, extents) }?;
-        self.put_in_place(job, self.own_block.filter(|block| !block.is_folded() && segment == 0))
+        self.write_own_block(job, self.own_block.filter(|block| !block.is_folded() && segment == 0))
     }
 
     fn upload(&mut self, job: Job, segment: usize) -> Result<()> {
@@ -202,13 +208,16 @@ impl StagedMemory {
         let extents = self.extents.of(job, Buffer::Output, segment, |block| is_staged(block) && !adopted[block]);
         // SAFETY: the executor has finished with the window, and the call does not end before its copies have.
         unsafe { self.stager.upload(window, &job.data.output, extents) }?;
-        self.put_in_place(job, self.own_block.filter(|block| block.is_folded() && segment + 1 == self.counts.segments))
+        self.write_own_block(
+            job,
+            self.own_block.filter(|block| block.is_folded() && segment + 1 == self.counts.segments),
+        )
     }
 
-    fn put_in_place(&mut self, job: Job, own_block: Option<OwnBlock>) -> Result<()> {
+    fn write_own_block(&mut self, job: Job, own_block: Option<OwnBlock>) -> Result<()> {
         let Some(own_block) = own_block else { return Ok(()) };
         // SAFETY: the stream is of the buffers' device, and has before this any uploads that write that block.
-        self.stager.work_on_device(&job.data.output, |stream| unsafe { own_block.put_in_place(job.data, stream) })
+        self.stager.work_on_device(&job.data.output, |stream| unsafe { own_block.write_output(job.data, stream) })
     }
 
     /// The stager's window for `segment` of `buffer`, unless that buffer is on the host.

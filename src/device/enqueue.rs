@@ -143,14 +143,14 @@ impl Enqueue<'_> {
                     downloader.write_flag(flags.stream, REACHED + downloaded as u32)?;
                 }
                 if let Some(own_block) = own_block.filter(|block| !block.is_folded() && uploaded == 0) {
-                    own_block.put_in_place(self.job.data, uploader)?;
+                    own_block.write_output(self.job.data, uploader)?;
                 }
                 uploader.wait_for_flag(flags.host, BEGUN + next_batch(uploaded).end as u32)?;
                 self.copy(uploader, Buffer::Output, next_batch(uploaded), own_block, &mut extents)?;
                 uploaded = next_batch(uploaded).end;
             }
             if let Some(own_block) = own_block.filter(|block| block.is_folded()) {
-                own_block.put_in_place(self.job.data, uploader)?;
+                own_block.write_output(self.job.data, uploader)?;
             }
             // Only a stream that has been released can get here before the downloads have ended.
             self.order(downloader, uploader)?;

@@ -76,7 +76,7 @@ impl Forms {
             }
             None => {
                 let batch = batch(job, &layout);
-                let own_block = OwnBlock::kept_on_device(job, self.exchange.rank, fold, || kernels);
+                let own_block = OwnBlock::kept_on_device(job, self.exchange.rank, kernels.zip(fold));
                 Form::Copies { batch, lead: lead(job, &layout, batch), own_block }
             }
         };

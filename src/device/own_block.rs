@@ -11,7 +11,7 @@ use crate::{DType, Op, Result};
 /// Work within a device waits for its process's turn there, which takes as long as moving this much over the link.
 const KEPT_FROM_BYTES: usize = 4 << 20;
 
-/// A rank's own block that its device puts in place.
+/// A rank's own block that its device takes to the output.
 #[derive(Clone, Copy)]
 pub(super) struct OwnBlock {
     rank: usize,
@@ -33,14 +33,9 @@ enum Role {
 }
 
 impl OwnBlock {
-    /// That of `rank`, if both buffers are on one device and the block is in place already or large. `fold` is the
-    /// job's reduction if that is built in, and `kernels` is called only if they are needed.
-    pub fn kept_on_device(
-        job: Job,
-        rank: usize,
-        fold: Option<(DType, Op)>,
-        kernels: impl FnOnce() -> Option<&'static Kernels>,
-    ) -> Option<Self> {
+    /// That of `rank`, if both buffers are on one device and the block is in place already or large. `fold` is what
+    /// can run the job's reduction there, if anything can.
+    pub fn kept_on_device(job: Job, rank: usize, fold: Option<(&'static Kernels, (DType, Op))>) -> Option<Self> {
         use Collective::*;
         let Data { collective, input, output, .. } = job.data;
         if !matches!(collective, AllGather | Gather | Scatter | AllToAll | ReduceScatter)
@@ -58,8 +53,8 @@ impl OwnBlock {
             // In place, the peer's block would land on this one.
             ReduceScatter if is_large && !is_in_place && job.program.only_folds_one_peer() => {
                 let is_one_run = [input, output].iter().all(|view| view.as_run().is_some() && !view.lacks_address());
-                let fold = fold.filter(|_| is_one_run)?;
-                Role::Folded(kernels()?, fold)
+                let (kernels, fold) = fold.filter(|_| is_one_run)?;
+                Role::Folded(kernels, fold)
             }
             ReduceScatter => return None,
             AllGather => Role::CopiedAndSent,
@@ -68,7 +63,7 @@ impl OwnBlock {
         (is_large || is_in_place).then_some(Self { rank, offsets, bytes, role })
     }
 
-    /// Tells which blocks of `buffer` do so, given the one that is `kept` on the device.
+    /// Tells which blocks of `buffer` pass through the windows, given the one that is `kept` on the device.
     pub fn passes_through_windows(kept: Option<Self>, buffer: Buffer) -> impl Fn(usize) -> bool {
         let skipped = kept.filter(|kept| match kept.role {
             Role::Copied => true,
@@ -79,7 +74,7 @@ impl OwnBlock {
         move |block| Some(block) != skipped
     }
 
-    /// Whether it is put in place after the call's last upload. Otherwise that may be done at any time.
+    /// Whether it is folded, which must follow the call's last upload. A copy may be made at any time.
     pub fn is_folded(self) -> bool {
         matches!(self.role, Role::Folded(..))
     }
@@ -88,7 +83,7 @@ impl OwnBlock {
     ///
     /// # Safety
     /// `stream` is of the buffers' device. They stay valid, and nothing else writes the block, until that is done.
-    pub unsafe fn put_in_place(self, data: &Data, stream: DeviceStream) -> Result<()> {
+    pub unsafe fn write_output(self, data: &Data, stream: DeviceStream) -> Result<()> {
         let (from, to) = ((&data.input, self.offsets[0]), (&data.output, self.offsets[1]));
         // SAFETY: the caller's promise. A block that is folded is one run in each buffer, and those lie apart.
         unsafe {

@@ -17,6 +17,7 @@ use super::api::{Library, Stream, device_error};
 use super::copies::DeviceStream;
 use super::extents::Extent;
 use super::fence::check_stream;
+use super::kernels::Kernels;
 use super::options::Options;
 use super::room::{Reservation, Room};
 use crate::buffer::View;
@@ -65,6 +66,8 @@ impl MessageQueue {
         if stream.is_capturing()? {
             return Err(device_error("a message's stream is capturing a graph".into()));
         }
+        // A collective that loaded them later would wait for any receive that is holding a stream.
+        let _ = Kernels::get(stream.device);
         let room = match &mut self.room {
             Some(room) => room,
             none => none.insert(Room::new(&self.options, stream.device)?),

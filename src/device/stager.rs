@@ -151,7 +151,7 @@ impl Stager {
         Ok(self.memory(window))
     }
 
-    /// Waits for every copy, and returns the first error. Even after an error none is running.
+    /// Waits for all the streams' work, and returns the first error. Even after an error none is running.
     ///
     /// After any method has failed, this is the only way to know that the copies which it did queue have ended.
     pub fn drain(&mut self) -> Result<()> {

@@ -70,14 +70,18 @@ impl Program {
         }
     }
 
-    /// Whether its one step folds the rank's input with one peer's, which comes as it is.
+    /// Whether its one step folds a peer's block, which comes as it is, with the same of the rank's input, which nothing
+    /// else reads.
     pub fn only_folds_one_peer(&self) -> bool {
-        let [Round { steps, .. }] = &self.rounds[..] else { return false };
+        let [Round { sends, steps }] = &self.rounds[..] else { return false };
         let [step] = &steps[..] else { return false };
+        let own = Blocks { buffer: Buffer::Input, ranges: step.destination.ranges.clone() };
+        let is_own = |operand: &Operand| matches!(&operand.source, Source::Local(blocks) if *blocks == own);
         matches!(step.operands[..], [Operand { weight: 1, .. }, Operand { weight: 1, .. }])
+            && step.operands.iter().any(is_own)
             && step.peers().count() == 1
             && step.encoded_peers.is_empty()
-            && !step.follows_sends
+            && sends.iter().flat_map(|send| send.blocks.numbers()).all(|sent| own.numbers().all(|block| block != sent))
     }
 
     /// The size of a slice of scratch for each segment in flight.

@@ -30,7 +30,7 @@ impl Runner for StagedRunner {
         let shared = mesh.lending().windows();
         let layout = StagedMemory::layout(job, &self.options, shared.is_some())?;
         buffers.pin_buffers(&layout, &self.options, shared)?;
-        self.memory.begin(job, &layout, [buffers.input_buffer(), buffers.output_buffer()], scratch)?;
+        self.memory.begin(job, &layout, [buffers.input_buffer(), buffers.output_buffer()], scratch, call.fold())?;
         Ok(Some(buffers))
     }
 
@@ -42,7 +42,7 @@ impl Runner for StagedRunner {
         mesh: &mut Mesh,
         moved: &mut bool,
     ) -> Result<bool, Halt> {
-        self.memory.poll_fence(entry.job(call), &call.fence, call.fold()).map_err(Halt::Local)?;
+        self.memory.poll_fence(&call.fence).map_err(Halt::Local)?;
         let _limit = ThreadLimit::new(self.memory.most_threads());
         self.executor.advance(entry.job(call), kernel, &mut self.memory, mesh, moved)
     }

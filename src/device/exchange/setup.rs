@@ -15,7 +15,7 @@ use crate::Result;
 use crate::device::api::{DeviceAddress, Library, device_error};
 use crate::device::background;
 use crate::device::context::Device;
-use crate::device::kernels::WORKSPACE_BYTES;
+use crate::device::kernels::{Kernels, WORKSPACE_BYTES};
 use crate::device::stream::CopyStream;
 
 /// The thread that is setting up, if any is.
@@ -86,6 +86,10 @@ fn allocate(memory: &ExchangeMemory, ordinal: usize, names: &[BufferName]) -> Re
         uuids.iter().position(|&uuid| uuid == name.device).is_some_and(|owner| device.can_reach(owner))
     };
     if let Some(rank) = names.iter().position(|name| !is_reachable(name)) {
+        if names.len() == 2 {
+            // Two ranks fold their own blocks with them through pinned memory too.
+            let _ = Kernels::get(device);
+        }
         return Err(device_error(format!("CUDA device {ordinal} has no peer access to that of rank {rank}")));
     }
     let buffer = ExchangeBuffer::allocate(device, names[memory.rank].device)?;

@@ -7,11 +7,10 @@ mod moves;
 
 use std::ffi::{CStr, c_void};
 use std::ptr::{from_ref, null};
-use std::sync::{Once, OnceLock};
+use std::sync::OnceLock;
 
 pub(super) use self::moves::MoveList;
 use super::api::{self, DeviceAddress, KernelApi, Library, RawFunction, RawModule};
-use super::background;
 use super::context::Device;
 use super::copies::DeviceStream;
 use crate::{DType, Error, Op, Result};
@@ -23,6 +22,9 @@ const WARP_THREADS: usize = 32;
 const VECTOR_BYTES: usize = 16;
 /// What the blocks of a step share: two counts, and a copy of its lists.
 pub(super) const WORKSPACE_BYTES: usize = 2 * size_of::<u32>() + 2 * MoveList::BYTES;
+
+/// For each device, the outcome of loading its kernels.
+static LOADED: OnceLock<Vec<OnceLock<Result<Kernels>>>> = OnceLock::new();
 
 /// The kernels, loaded on one device for the life of the process.
 pub(super) struct Kernels {
@@ -80,27 +82,19 @@ struct Function {
     most_threads: usize,
 }
 
-/// How far one device's kernels are from being loaded.
-struct Loading {
-    outcome: OnceLock<Result<Kernels>>,
-    in_background: Once,
-}
-
 impl Kernels {
     /// The kernels of `device`. The first call loads them, which waits for the device's streams, and takes about a
     /// second unless the driver has them in its cache. If that fails, it is not tried again.
     pub fn get(device: Device) -> Result<&'static Self> {
+        let count = api::device_count()?;
+        let loaded = &LOADED.get_or_init(|| (0..count).map(|_| OnceLock::new()).collect())[device.ordinal];
         let load = || Self::load(device).inspect_err(|error| tracing::warn!(%error, "calls will do without kernels"));
-        Loading::of(device)?.outcome.get_or_init(load).as_ref().map_err(Error::clone)
+        loaded.get_or_init(load).as_ref().map_err(Error::clone)
     }
 
-    /// The same if they are loaded. If not, the first call has them loaded in the background.
-    pub fn get_without_waiting(device: Device) -> Option<&'static Self> {
-        let Loading { outcome, in_background } = Loading::of(device).ok()?;
-        if outcome.get().is_none() {
-            in_background.call_once(|| _ = background::spawn("allhands-setup", move || _ = Self::get(device)));
-        }
-        outcome.get()?.as_ref().ok()
+    /// Those of the device of this `ordinal`, if they have been loaded.
+    pub fn if_loaded(ordinal: usize) -> Option<&'static Self> {
+        LOADED.get()?.get(ordinal)?.get()?.as_ref().ok()
     }
 
     /// Queues a kernel that runs the two [`MoveList`]s at `lists`, one after the other, if the word at the gate has its
@@ -243,15 +237,6 @@ impl Kernels {
                 null(),
             )
         })
-    }
-}
-
-impl Loading {
-    fn of(device: Device) -> Result<&'static Self> {
-        static ALL: OnceLock<Vec<Loading>> = OnceLock::new();
-        let count = api::device_count()?;
-        let new = |_| Self { outcome: OnceLock::new(), in_background: Once::new() };
-        Ok(&ALL.get_or_init(|| (0..count).map(new).collect())[device.ordinal])
     }
 }
 

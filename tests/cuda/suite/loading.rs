@@ -1,11 +1,14 @@
-//! Which library is taken for the driver. Each test runs itself again, in a process that has not loaded one.
+//! Which library is taken for the driver, and when the kernels are loaded. Each test runs itself again, in a process
+//! that has loaded neither.
 
 use std::fs;
 use std::path::Path;
 
+use allhands::testing::Harness;
 use allhands::{ErrorKind, Op, Place, RawBuffer, cuda, testing};
 
-use crate::rig::{self, assert_says};
+use crate::exchange::{LARGE, direct};
+use crate::rig::{self, assert_says, download, eventually, stream, upload};
 
 /// Runs `test` in a child whose library path has a copy of the stand-in under each of `names`.
 fn run_with_libraries(test: &str, names: &[&str]) {
@@ -13,6 +16,16 @@ fn run_with_libraries(test: &str, names: &[&str]) {
     names.iter().for_each(|name| _ = fs::copy(rig::stand_in_path(), folder.path().join(name)).unwrap());
     let output = rig::child(test, folder.path()).env("LD_LIBRARY_PATH", folder.path()).output().unwrap();
     assert!(output.status.success(), "{output:?}");
+}
+
+/// Runs `test` in a child, unless this is that child.
+fn has_run_as_child(test: &str) -> bool {
+    let is_parent = std::env::var_os(rig::CHILD).is_none();
+    if is_parent {
+        let output = rig::child(test, "1").output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+    }
+    is_parent
 }
 
 /// The names of the files in `folder` that this process has mapped.
@@ -44,11 +57,54 @@ fn the_toolkits_stub_is_never_loaded_where_there_is_a_driver() {
 #[test]
 fn a_stub_in_the_drivers_place_is_named() {
     let Some(driver) = rig::stand_in_for("a stub") else { return };
-    if std::env::var_os(rig::CHILD).is_none() {
-        let mut child = rig::child("loading::a_stub_in_the_drivers_place_is_named", "1");
-        let output = child.output().unwrap();
-        return assert!(output.status.success(), "{output:?}");
+    if has_run_as_child("loading::a_stub_in_the_drivers_place_is_named") {
+        return;
     }
     driver.become_stub();
     assert_says(&cuda::device_count().unwrap_err(), ErrorKind::Device, "the CUDA toolkit's stub");
+}
+
+#[test]
+fn blocking_calls_of_two_ranks_without_peer_access_get_kernels_unless_device_memory_is_off() {
+    let Some(driver) = rig::stand_in_for("several devices") else { return };
+    if has_run_as_child(
+        "loading::blocking_calls_of_two_ranks_without_peer_access_get_kernels_unless_device_memory_is_off",
+    ) {
+        return;
+    }
+    for (device_memory, expected) in [(false, 0), (true, 2)] {
+        Harness::new(2).configure(move |builder| direct(builder).device_memory(device_memory)).run(|group| {
+            let stream = stream(2 * group.rank());
+            let (input, mut output) = (upload(&stream, &vec![1; LARGE]), upload(&stream, &vec![0; LARGE / 2]));
+            for _ in 0..2 {
+                group.reduce_scatter(&input, &mut output, Op::Sum).unwrap();
+                assert!(download(&output) == vec![2; LARGE / 2]);
+                testing::barrier();
+                eventually(|| !rig::has_thread("allhands-setup"));
+            }
+        });
+        assert_eq!(driver.count(c"cuModuleLoadData"), expected);
+    }
+}
+
+/// Loading the kernels for the collective would wait for the receive, whose message is sent only afterwards.
+#[test]
+fn a_first_collective_is_queued_while_a_receive_holds_another_stream() {
+    if has_run_as_child("loading::a_first_collective_is_queued_while_a_receive_holds_another_stream") {
+        return;
+    }
+    let _turn = rig::begin();
+    Harness::new(2).configure(rig::ordered).run(|group| {
+        let (buffer, message) = (upload(&stream(0), &[1]), upload(&stream(0), &[0]));
+        testing::barrier();
+        let receive = (group.rank() == 0).then(|| group.start_receive(message, 1, 0).unwrap());
+        testing::barrier();
+        let buffer = group.start_all_reduce(buffer, Op::Sum).unwrap().wait().unwrap();
+        match receive {
+            Some(receive) => drop(receive.wait().unwrap()),
+            None => group.send(&[7][..], 0, 0).unwrap(),
+        }
+        testing::barrier();
+        assert_eq!(download(&buffer), [2]);
+    });
 }

@@ -41,7 +41,7 @@ fn check(
     }
 }
 
-/// The first queued call does so. A blocking one would do without them until they had been loaded in the background.
+/// Makes a queued call, which loads the kernels. A staged one uses them only if they are loaded.
 fn load_kernels() {
     Harness::new(2).configure(rig::ordered).run(|group| {
         group.start_all_reduce(upload(&stream(group.rank()), &[0]), Op::Sum).unwrap().wait().unwrap();
