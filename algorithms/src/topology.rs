@@ -54,6 +54,11 @@ impl Topology {
         self.hosts.len()
     }
 
+    /// Whether every two ranks share memory.
+    pub fn is_all_shared_memory(&self) -> bool {
+        matches!(LinkKind::slowest(self), LinkKind::SharedMemory)
+    }
+
     /// Whether two ranks are on one host.
     ///
     /// # Panics

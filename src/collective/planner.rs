@@ -27,7 +27,7 @@ const UNCACHED_FROM_BYTES: u64 = 16 << 20;
 /// The same for a reduction, whose output often lies where its input has just been read, and so is in cache for longer.
 const REDUCTION_UNCACHED_FROM_BYTES: u64 = 64 << 20;
 /// The same for an output on a device, whose windows only a copy engine reads.
-const WINDOWS_UNCACHED_FROM_BYTES: u64 = 4 << 20;
+const WINDOWS_UNCACHED_FROM_BYTES: u64 = 256 << 10;
 
 /// A group's choice of algorithms.
 #[derive(Clone)]

@@ -16,8 +16,8 @@
 use std::ops::Range;
 use std::ptr::null_mut;
 
-use allhands_algorithms::{Blocks, Buffer};
-use allhands_transport::{Header, Mesh, Run};
+use allhands_algorithms::{Algorithm, Blocks, Buffer};
+use allhands_transport::{CachePolicy, Header, Mesh, Run};
 
 use super::extents::Extents;
 use super::fence::Fence;
@@ -29,6 +29,7 @@ use super::peers::PeerWindows;
 use super::pinned::Span;
 use super::stager::Stager;
 use crate::executor::{Halt, InPlace, Job, Memory};
+use crate::reduce::Eviction;
 use crate::{DType, Op, Result};
 
 /// How many segments may have windows at once, unless the schedule has more than half as many in flight.
@@ -38,6 +39,9 @@ const MOST_DEPTH: usize = 8;
 const DOWNLOADS_AT_ONCE: usize = 1;
 /// A smaller frame costs less to copy into the output window, where it joins its neighbours in one upload.
 const ADOPTED_FROM_BYTES: usize = 128 << 10;
+/// A short call's windows are still in the cores' caches at the next call's download. Fewer threads take longer to
+/// evict them than that loses.
+const TERMS_EVICTED_FROM_THREADS: usize = 4;
 
 /// The executor's [`Memory`] for calls with a buffer on a device. A group reuses it from call to call, so that running
 /// one allocates nothing.
@@ -53,6 +57,8 @@ pub(crate) struct StagedMemory {
     /// The scratch, and a buffer that is on the host.
     host: InPlace,
     lends: bool,
+    /// That of all the call's folds, if only copy engines read their results.
+    eviction: Option<Eviction>,
     counts: Counts,
     /// For each place in the rings, how many loans the mesh had made when its segment finished.
     loans: Vec<u64>,
@@ -83,6 +89,7 @@ impl StagedMemory {
             layout: Layout::default(),
             host: InPlace { scratch: Run { data: null_mut(), bytes: 0 } },
             lends: false,
+            eviction: None,
             counts: Counts::default(),
             loans: Vec::new(),
             adopted: Vec::new(),
@@ -99,7 +106,7 @@ impl StagedMemory {
     ///
     /// `buffers` are an input and an output buffer that were sized for `layout`. The caller keeps them and the
     /// `scratch` for this call until it is settled or has been [drained](Self::drain). `fold` is the job's
-    /// reduction, if that is built in.
+    /// reduction if that is built in, and `threads` share it.
     pub fn begin(
         &mut self,
         job: Job,
@@ -107,6 +114,7 @@ impl StagedMemory {
         buffers: [Span; 2],
         scratch: Run,
         fold: Option<(DType, Op)>,
+        threads: usize,
     ) -> Result<()> {
         let (geometry, depth) = (&job.program.geometry, layout.depth);
         self.stager.clear_windows()?;
@@ -119,6 +127,12 @@ impl StagedMemory {
         (self.lends, self.own_block) =
             (layout.can_lend(job), OwnBlock::kept_on_device(job, self.rank, kernels.zip(fold)));
         self.counts = Counts { segments: geometry.segments, ..Counts::default() };
+        let is_adopted = self.lends
+            && job.program.algorithm == Algorithm::Direct
+            && job.program.is_in_shared_memory
+            && geometry.slice_bytes() / geometry.blocks >= ADOPTED_FROM_BYTES;
+        let evicts_terms = !self.is_long() && threads >= TERMS_EVICTED_FROM_THREADS;
+        self.eviction = is_adopted.then_some(if evicts_terms { Eviction::ResultAndTerms } else { Eviction::Result });
         self.loans.resize(depth, 0);
         self.adopted.resize(depth * geometry.blocks, false);
         Ok(())
@@ -130,11 +144,9 @@ impl StagedMemory {
         Ok(())
     }
 
-    /// How many threads should share the call's folds. In a long call whose peers upload from its windows there is
-    /// little else to do, and more threads only slow the copies: eight took 40% longer than two, for two ranks on one
-    /// H200.
-    pub fn most_threads(&self) -> usize {
-        if self.lends && self.counts.segments >= MOST_DEPTH { 2 } else { usize::MAX }
+    /// Whether the call goes round its windows, as one that overlaps the program's own work is likely to.
+    pub fn is_long(&self) -> bool {
+        self.counts.segments >= MOST_DEPTH
     }
 
     /// Whether the call has yet to see its fence pass.
@@ -253,6 +265,10 @@ unsafe impl Memory for StagedMemory {
 
     fn folds_own_input(&self) -> bool {
         self.own_block.is_some_and(OwnBlock::is_folded)
+    }
+
+    fn eviction(&self, policy: CachePolicy) -> Option<Eviction> {
+        self.eviction.or((policy == CachePolicy::Bypass).then_some(Eviction::Result))
     }
 
     fn poll(&mut self, job: Job, mesh: &mut Mesh, finished: usize) -> Result<usize, Halt> {

@@ -5,13 +5,14 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 
 use allhands_algorithms::{Blocks, Buffer};
-use allhands_transport::{Mesh, Run};
+use allhands_transport::{CachePolicy, Mesh, Run};
 
 use super::api::DeviceAddress;
 use super::exchange::{Address, ListWriter, Lists};
 use super::extents::{Extent, Extents};
 use super::queued::{BEGUN, Form, QueuedCall};
 use crate::executor::{Halt, InPlace, Job, Memory};
+use crate::reduce::Eviction;
 
 /// How far a queued call had got at the last poll. A group reuses it from call to call.
 pub(crate) struct QueuedProgress {
@@ -129,6 +130,11 @@ unsafe impl Memory for QueuedMemory<'_> {
 
     fn folds_own_input(&self) -> bool {
         matches!(self.call.form, Form::Copies { own_block: Some(block), .. } if block.is_folded())
+    }
+
+    /// A result that is not final is copied by the peers' processors, which find it soonest in a cache.
+    fn eviction(&self, policy: CachePolicy) -> Option<Eviction> {
+        (policy == CachePolicy::Bypass).then_some(Eviction::Result)
     }
 
     fn poll(&mut self, job: Job, mesh: &mut Mesh, finished: usize) -> Result<usize, Halt> {

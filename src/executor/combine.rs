@@ -6,7 +6,7 @@ use allhands_transport::{Mesh, Run, ThreadPool};
 use super::fold::copy_or_fold;
 use super::memory::{Job, Memory, locate};
 use super::round::Step;
-use crate::reduce::{Kernel, Term};
+use crate::reduce::{Eviction, Kernel, Term};
 
 /// A step that has all its frames.
 #[derive(Clone, Copy)]
@@ -15,6 +15,7 @@ pub(super) struct Combination<'a> {
     /// Needed by a step of several operands.
     pub kernel: Option<Kernel<'a>>,
     pub pool: &'a ThreadPool,
+    pub eviction: Option<Eviction>,
 }
 
 impl Combination<'_> {
@@ -26,7 +27,14 @@ impl Combination<'_> {
     #[inline(always)]
     pub unsafe fn of_contiguous(self, destination: Run, terms: &[Term]) {
         // SAFETY: the caller's promise.
-        unsafe { copy_or_fold(destination, terms, self.kernel, self.pool, self.step.cache_policy) }
+        unsafe {
+            match (self.eviction, self.kernel, terms) {
+                (Some(eviction), Some(kernel), [_, _, ..]) => {
+                    kernel.fold_evicting(self.pool, destination, terms, eviction)
+                }
+                _ => copy_or_fold(destination, terms, self.kernel, self.pool, self.step.cache_policy),
+            }
+        }
     }
 
     /// The same for a step whose destination or operands may lie in several runs. It cuts wherever any of them does.

@@ -1,4 +1,4 @@
-//! The one place where the executor copies or folds.
+//! How the executor and its shortcut copy or fold.
 
 use allhands_transport::{CachePolicy, Run, ThreadPool};
 

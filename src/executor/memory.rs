@@ -1,11 +1,12 @@
 //! How the executor reaches a call's data.
 
 use allhands_algorithms::{Blocks, Buffer};
-use allhands_transport::{Header, Mesh, Run};
+use allhands_transport::{CachePolicy, Header, Mesh, Run};
 
 use super::data::Data;
 use super::geometry::Piece;
 use super::{Halt, Program};
+use crate::reduce::Eviction;
 
 /// What is being run, as [`Memory`] needs to see it.
 #[derive(Clone, Copy)]
@@ -32,6 +33,11 @@ pub(crate) unsafe trait Memory {
     /// program that [only folds one peer](Program::only_folds_one_peer) may.
     fn folds_own_input(&self) -> bool {
         false
+    }
+
+    /// What a fold should keep out of the cores' caches, in a step whose copies would have this `policy`.
+    fn eviction(&self, _policy: CachePolicy) -> Option<Eviction> {
+        None
     }
 
     /// Learns that the first `finished` segments have been through every round, and returns how many may be used.

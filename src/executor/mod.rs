@@ -260,7 +260,8 @@ impl Executor {
             if !ready {
                 return Ok(false);
             }
-            let combination = Combination { step, kernel, pool: mesh.pool() };
+            let combination =
+                Combination { step, kernel, pool: mesh.pool(), eviction: memory.eviction(step.cache_policy) };
             // SAFETY: the terms come from `Memory` and from frames that are not yet released, and the checker has
             // proved that every operand is as long as the destination.
             unsafe {

@@ -24,6 +24,8 @@ pub(crate) struct Program {
     pub codec: Option<&'static dyn Codec>,
     /// Whether the ranks first vote on exchanging through device memory instead. All take part, wherever their buffers.
     pub has_vote: bool,
+    /// Whether all its frames go through shared memory.
+    pub is_in_shared_memory: bool,
 }
 
 /// What a program is compiled for, beyond its plan.
@@ -67,6 +69,7 @@ impl Program {
             shortcut,
             codec: target.codec,
             has_vote: target.has_vote,
+            is_in_shared_memory: target.topology.is_all_shared_memory(),
         }
     }
 

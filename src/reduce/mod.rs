@@ -37,6 +37,7 @@ macro_rules! both {
 }
 
 mod custom;
+mod eviction;
 mod floats;
 mod instructions;
 mod integers;
@@ -57,9 +58,9 @@ use std::sync::Arc;
 
 use allhands_transport::{Run, ThreadPool};
 use bytemuck::Pod;
-use smallvec::SmallVec;
 
 use self::custom::Custom;
+pub(crate) use self::eviction::Eviction;
 use self::instructions::InstructionSet;
 use self::interface::Entry;
 pub use self::op::Op;
@@ -211,8 +212,7 @@ impl Kernel<'_> {
         }
         let shared = &destination;
         pool.split(destination.bytes, |part| {
-            let shift = |term: &Term| Term { data: term.data.wrapping_add(part.start), ..*term };
-            let terms: SmallVec<[Term; 16]> = terms.iter().map(shift).collect();
+            let terms = Term::shifted(terms, part.start);
             // SAFETY: the caller's promise covers each part, and parts begin between numbers.
             unsafe { self.fold(shared.data.add(part.start), &terms, part.len() / self.element_bytes) };
         });

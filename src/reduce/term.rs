@@ -1,5 +1,7 @@
 //! The inputs of a fold.
 
+use smallvec::SmallVec;
+
 /// How much is folded at a time when terms are taken one by one. Two tiles fill half of a small first-level cache.
 pub(super) const TILE_BYTES: usize = 8 << 10;
 
@@ -9,6 +11,14 @@ pub(crate) struct Term {
     pub data: *const u8,
     /// How many ranks are already folded into it: 1 for a rank's own input. Only an average reads this.
     pub weight: usize,
+}
+
+impl Term {
+    /// The parts of `terms` from `offset` on.
+    #[inline]
+    pub(super) fn shifted(terms: &[Self], offset: usize) -> SmallVec<[Self; 16]> {
+        terms.iter().map(|term| Self { data: term.data.wrapping_add(offset), ..*term }).collect()
+    }
 }
 
 #[inline(always)]

@@ -289,6 +289,35 @@ fn long_buffers_are_right_across_tiles() {
 }
 
 #[test]
+fn a_fold_that_evicts_gives_the_same_bits_and_touches_nothing_else() {
+    let (pool, average) = (ThreadPool::new(3), Reduction::from(Op::Avg));
+    for (dtype, count) in [(DType::Bf16, 3), (DType::F32, 4097), (DType::F64, 20_011), (DType::I8, 100_003)] {
+        let (kernel, bytes) = (average.kernel(Some(dtype), dtype.bytes(), 3).unwrap(), count * dtype.bytes());
+        let memory = Vec::from_iter((0..4 * bytes as u32 + 2).map(|at| (at.wrapping_mul(2_654_435_761) >> 24) as u8));
+        // The destination is the first term, or lies after all three.
+        for start in [1, 1 + 3 * bytes] {
+            let fold = |eviction| {
+                let mut memory = memory.clone();
+                let base = memory.as_mut_ptr();
+                let terms = [0, 1, 2].map(|index| Term { data: base.wrapping_add(1 + index * bytes), weight: 1 });
+                let destination = Run { data: base.wrapping_add(start), bytes };
+                // SAFETY: all four lie in `memory`, and are apart or the same.
+                unsafe {
+                    match eviction {
+                        Some(eviction) => kernel.fold_evicting(&pool, destination, &terms, eviction),
+                        None => kernel.fold(destination.data, &terms, count),
+                    }
+                }
+                memory
+            };
+            for eviction in [Eviction::Result, Eviction::ResultAndTerms] {
+                assert!(fold(Some(eviction)) == fold(None), "{count} x {dtype}, {eviction:?}");
+            }
+        }
+    }
+}
+
+#[test]
 fn small_terms_survive_beside_a_large_one() {
     for place in 0..5 {
         let terms: Vec<_> =

@@ -47,7 +47,7 @@ pub enum CachePolicy {
 /// # Safety
 /// As for [`std::ptr::copy_nonoverlapping`].
 #[inline]
-pub(crate) unsafe fn copy(source: *const u8, destination: *mut u8, bytes: usize, cache_policy: CachePolicy) {
+pub unsafe fn copy(source: *const u8, destination: *mut u8, bytes: usize, cache_policy: CachePolicy) {
     #[cfg(target_arch = "x86_64")]
     if bytes >= LONG_BYTES {
         if cache_policy == CachePolicy::Bypass {
@@ -137,6 +137,17 @@ pub(crate) fn prefetch(data: *const u8, bytes: usize) {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         // SAFETY: a prefetch accesses nothing, and all x86-64 processors have SSE.
         unsafe { _mm_prefetch::<_MM_HINT_T0>(data.wrapping_add(offset).cast()) };
+    }
+    let _ = (data, bytes);
+}
+
+/// Moves the `bytes` at `data` from this core's own caches to the one that all share, if the processor can.
+#[inline]
+pub fn demote(data: *const u8, bytes: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for line in (0..bytes).step_by(LINE_BYTES).map(|offset| data.wrapping_add(offset)) {
+        // SAFETY: it is a hint that accesses nothing, and x86-64 processors that lack it ignore it.
+        unsafe { std::arch::asm!("cldemote [{}]", in(reg) line, options(readonly, nostack, preserves_flags)) };
     }
     let _ = (data, bytes);
 }

@@ -25,7 +25,7 @@ mod sync;
 mod testing;
 pub mod watch;
 
-pub use copy::{CachePolicy, is_amd};
+pub use copy::{CachePolicy, copy, demote, is_amd};
 pub use endpoint::Endpoint;
 pub use fault::{Fault, Whereabouts};
 pub use frame::{Header, MAX_FRAME_BYTES, Run, Stamp};

@@ -1,6 +1,6 @@
 //! What the engine needs of a runner.
 
-use allhands_transport::{Mesh, Stamp};
+use allhands_transport::{Mesh, Stamp, ThreadLimit};
 
 use crate::Result;
 use crate::collective::cache::{Entry, Guard};
@@ -49,4 +49,9 @@ pub(crate) enum LocalWait {
     Stream,
     /// The runner's own copies or kernels.
     Copies,
+}
+
+/// Limits the threads of a call beside which the program's own run on. A helper that lost its core would hold it up.
+pub(super) fn leave_cores_free(mesh: &Mesh) -> ThreadLimit {
+    ThreadLimit::new((3 * mesh.pool().threads()).div_ceil(4))
 }

@@ -1,9 +1,9 @@
 //! The runner for a call whose copies are already on its stream: the executor, on the windows that those fill and
 //! empty.
 
-use allhands_transport::{Mesh, Run, Stamp, ThreadLimit};
+use allhands_transport::{Mesh, Run, Stamp};
 
-use super::interface::{LocalWait, Runner};
+use super::interface::{LocalWait, Runner, leave_cores_free};
 use crate::Result;
 use crate::buffer::NO_RUN;
 use crate::collective::cache::{Entry, Guard};
@@ -47,8 +47,7 @@ impl Runner for QueuedRunner {
     ) -> Result<bool, Halt> {
         let queued = call.queued.as_deref().expect("only queued calls have this runner");
         let mut memory = QueuedMemory::new(entry.job(call), queued, &mut self.progress, self.scratch);
-        // The program's own threads run on meanwhile, and a helper that loses its core holds the whole call up.
-        let _limit = ThreadLimit::new((3 * mesh.pool().threads()).div_ceil(4));
+        let _limit = leave_cores_free(mesh);
         let outcome = self.executor.advance(entry.job(call), kernel, &mut memory, mesh, moved);
         self.local_wait = if memory.waits_for_stream() {
             Some(LocalWait::Stream)

@@ -1,8 +1,8 @@
 //! The runner for device buffers: the executor, on windows of pinned memory through which their data is staged.
 
-use allhands_transport::{Mesh, Stamp, ThreadLimit};
+use allhands_transport::{Mesh, Stamp};
 
-use super::interface::{LocalWait, Runner};
+use super::interface::{LocalWait, Runner, leave_cores_free};
 use crate::Result;
 use crate::collective::cache::{Entry, Guard};
 use crate::collective::call::Call;
@@ -30,7 +30,14 @@ impl Runner for StagedRunner {
         let shared = mesh.lending().windows();
         let layout = StagedMemory::layout(job, &self.options, shared.is_some())?;
         buffers.pin_buffers(&layout, &self.options, shared)?;
-        self.memory.begin(job, &layout, [buffers.input_buffer(), buffers.output_buffer()], scratch, call.fold())?;
+        self.memory.begin(
+            job,
+            &layout,
+            [buffers.input_buffer(), buffers.output_buffer()],
+            scratch,
+            call.fold(),
+            mesh.pool().threads(),
+        )?;
         Ok(Some(buffers))
     }
 
@@ -43,7 +50,7 @@ impl Runner for StagedRunner {
         moved: &mut bool,
     ) -> Result<bool, Halt> {
         self.memory.poll_fence(&call.fence).map_err(Halt::Local)?;
-        let _limit = ThreadLimit::new(self.memory.most_threads());
+        let _limit = self.memory.is_long().then(|| leave_cores_free(mesh));
         self.executor.advance(entry.job(call), kernel, &mut self.memory, mesh, moved)
     }
 
