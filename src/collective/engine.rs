@@ -178,6 +178,9 @@ impl Engine {
                 Ok(Ok(true)) => {
                     self.membership.journal().finish();
                     self.is_unconfirmed = !call.synchronises() || self.runners.is_exchanging();
+                    if entry.algorithm().has_vote {
+                        self.runners.finish_vote(call);
+                    }
                     return Ok(Status::Done);
                 }
                 Ok(Ok(false)) => {}

@@ -137,7 +137,8 @@ impl StreamQueue {
         let rings = self.memory.pin(&layout, &self.forms.options, self.shared.clone())?;
         let windows =
             QueuedWindows { layout, rings, segments: job.program.geometry.segments, _memory: self.memory.clone() };
-        Ok(Arc::new(QueuedCall::new(stream.device, flags, form, windows, is_captured)))
+        let is_among_threads = self.forms.neighbours.in_process > 1;
+        Ok(Arc::new(QueuedCall::new(stream.device, flags, form, windows, is_captured, is_among_threads)))
     }
 }
 

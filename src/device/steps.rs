@@ -108,12 +108,19 @@ impl Steps {
                 self.step += 1;
                 self.run_step(call)?;
             } else {
-                self.setup.advance(&self.notices, device_of(call.data));
                 self.phase = Phase::Declined;
             }
         }
         *moved |= mesh.take_progress() | ((self.step, self.phase) != before);
         Ok(self.phase)
+    }
+
+    /// Goes on with setting up, if `call` has lost its vote and then succeeded. That may wait for all of the device's
+    /// streams and hold the driver up meanwhile, and some stream may be waiting for the call.
+    pub fn finish(&mut self, call: StepsCall) {
+        if self.phase == Phase::Declined {
+            self.setup.advance(&self.notices, device_of(call.data));
+        }
     }
 
     /// The ranks that the call is waiting for, some perhaps twice.

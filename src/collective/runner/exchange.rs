@@ -28,6 +28,12 @@ impl ExchangeRunner {
     pub fn memory(&self) -> Arc<ExchangeMemory> {
         self.steps.memory().clone()
     }
+
+    /// `call`, which it began, has succeeded on this runner or on the other.
+    #[inline(never)]
+    pub fn finish(&mut self, call: &Call) {
+        self.steps.finish(steps_call(call));
+    }
 }
 
 impl Runner for ExchangeRunner {

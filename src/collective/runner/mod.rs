@@ -56,6 +56,11 @@ impl Runners {
         self.exchange.is_active
     }
 
+    /// `call`, which had a vote, has succeeded.
+    pub fn finish_vote(&mut self, call: &Call) {
+        self.exchange.finish(call);
+    }
+
     pub fn exchange_memory(&self) -> Arc<ExchangeMemory> {
         self.exchange.memory()
     }

@@ -50,7 +50,8 @@ impl Setup {
         };
         let names: Vec<_> = notices.all.iter().map(|notice| notice.buffer).collect();
         memory.counters.bytes.store(BUFFER_BYTES as u64, Relaxed);
-        self.thread = background::spawn("allhands-setup", move || stage.run(&memory, &names)).ok();
+        self.thread =
+            background::spawn("allhands-setup", move || background::between_calls(|| stage.run(&memory, &names))).ok();
     }
 }
 

@@ -8,7 +8,7 @@ use allhands::testing::Harness;
 use allhands::{ErrorKind, Op, Place, RawBuffer, cuda, testing};
 
 use crate::exchange::{LARGE, direct};
-use crate::rig::{self, assert_says, download, eventually, stream, upload};
+use crate::rig::{self, Hold, assert_says, download, eventually, stream, upload};
 
 /// Runs `test` in a child whose library path has a copy of the stand-in under each of `names`.
 fn run_with_libraries(test: &str, names: &[&str]) {
@@ -106,5 +106,25 @@ fn a_first_collective_is_queued_while_a_receive_holds_another_stream() {
         }
         testing::barrier();
         assert_eq!(download(&buffer), [2]);
+    });
+}
+
+/// The call's own stream is late, so that setting up would come first if it began at the vote.
+#[test]
+fn the_first_large_call_ends_while_another_stream_is_held() {
+    if has_run_as_child("loading::the_first_large_call_ends_while_another_stream_is_held") {
+        return;
+    }
+    let _turn = rig::begin();
+    Harness::new(2).configure(direct).run(|group| {
+        let (stream, other) = (stream(group.rank()), stream(group.rank()));
+        let (mut buffer, holds) = (upload(&stream, &vec![1; LARGE]), [Hold::pinned(&stream), Hold::pinned(&other)]);
+        testing::barrier();
+        let [own_hold, other_hold] = holds;
+        let other_hold = other_hold.put(&other);
+        own_hold.put(&stream).release_soon();
+        group.all_reduce(&mut buffer, Op::Sum).unwrap();
+        drop(other_hold);
+        assert!(download(&buffer) == vec![2; LARGE]);
     });
 }
