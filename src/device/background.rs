@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 use std::{io, mem};
 
 use allhands_transport::{fork, spawn_thread};
-use parking_lot::Mutex;
 
 use super::fence::is_any_stream_stuck;
 
@@ -24,14 +23,9 @@ static WAITING_STREAMS: AtomicUsize = AtomicUsize::new(0);
 static THREADS: AtomicUsize = AtomicUsize::new(0);
 static GENERATION: AtomicU64 = AtomicU64::new(0);
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
-/// How many [`CallAmongThreads`] there are. [`between_calls`] keeps it locked.
-static CALLS_AMONG_THREADS: Mutex<usize> = Mutex::new(0);
 
 /// Shows that some stream may not get past a call for a long time. Nothing is freed in the background while it lives.
 pub(crate) struct WaitingStream(());
-
-/// Shows that a stream may be waiting for a call that another rank of this process has yet to queue.
-pub(super) struct CallAmongThreads(());
 
 /// Counts a thread.
 struct Running(());
@@ -47,19 +41,6 @@ pub(super) fn drop_later<T: Send + 'static>(value: T) {
             thread::sleep(POLL_INTERVAL);
         }
     });
-}
-
-/// Does `work` while there is no [`CallAmongThreads`], unless the process exits first. Work that waited for such a
-/// stream would keep the other rank out of the driver.
-pub(super) fn between_calls(work: impl FnOnce()) {
-    while !IS_EXITING.load(SeqCst) {
-        let calls = CALLS_AMONG_THREADS.lock();
-        if *calls == 0 {
-            return work();
-        }
-        drop(calls);
-        thread::sleep(POLL_INTERVAL);
-    }
 }
 
 /// Starts a thread that an exit waits for, within a limit, since the driver must not shut down in the middle of a call.
@@ -99,20 +80,6 @@ impl WaitingStream {
 impl Drop for WaitingStream {
     fn drop(&mut self) {
         WAITING_STREAMS.fetch_sub(1, SeqCst);
-    }
-}
-
-impl CallAmongThreads {
-    /// Waits for any work that is being done [`between_calls`].
-    pub fn new() -> Self {
-        *CALLS_AMONG_THREADS.lock() += 1;
-        Self(())
-    }
-}
-
-impl Drop for CallAmongThreads {
-    fn drop(&mut self) {
-        *CALLS_AMONG_THREADS.lock() -= 1;
     }
 }
 

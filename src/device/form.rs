@@ -93,7 +93,7 @@ impl Forms {
         Ok((Form::Steps { count, batch, rounds, fold, memory: self.exchange.clone() }, layout))
     }
 
-    /// Whether some ranks of this process must be sharing a device.
+    /// Whether the process has more ranks than devices.
     pub fn has_threads_on_one_device(&self) -> bool {
         device_count().is_ok_and(|devices| self.neighbours.in_process > devices)
     }

@@ -11,7 +11,7 @@ use crate::{DType, Op, Result};
 /// Work within a device waits for its process's turn there, which takes as long as moving this much over the link.
 const KEPT_FROM_BYTES: usize = 4 << 20;
 
-/// A rank's own block that its device takes to the output.
+/// A rank's own block that its device copies or folds into the output.
 #[derive(Clone, Copy)]
 pub(super) struct OwnBlock {
     rank: usize,

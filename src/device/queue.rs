@@ -90,8 +90,8 @@ impl StreamQueue {
         let side = side_of(&self.sides, stream).filter(|_| is_two_way(call));
         // Another thread's staged call may have come ahead of this one since it was prepared.
         let enqueue = Enqueue { call, job, rank: self.rank, stream, awaits_begin: is_anything_staged(), side };
-        let is_alone = matches!(call.form, Form::Copies { .. }) && self.forms.has_threads_on_one_device();
-        let _alone = is_alone.then(|| QUEUEING_COPIES.try_lock_for(QUEUEING_PATIENCE));
+        let takes_turn = matches!(call.form, Form::Copies { .. }) && self.forms.has_threads_on_one_device();
+        let _turn = takes_turn.then(|| QUEUEING_COPIES.try_lock_for(QUEUEING_PATIENCE));
         // SAFETY: the caller's promise.
         self.order.append(stream, None, || unsafe { enqueue.put() })
     }
@@ -147,8 +147,7 @@ impl StreamQueue {
         let rings = self.memory.pin(&layout, &self.forms.options, self.shared.clone())?;
         let windows =
             QueuedWindows { layout, rings, segments: job.program.geometry.segments, _memory: self.memory.clone() };
-        let is_among_threads = self.forms.neighbours.in_process > 1;
-        Ok(Arc::new(QueuedCall::new(stream.device, flags, form, windows, is_captured, is_among_threads)))
+        Ok(Arc::new(QueuedCall::new(stream.device, flags, form, windows, is_captured)))
     }
 }
 

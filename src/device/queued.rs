@@ -22,7 +22,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use allhands_algorithms::Buffer;
 
-use super::background::{CallAmongThreads, WaitingStream};
+use super::background::WaitingStream;
 use super::context::Device;
 use super::exchange::{ExchangeMemory, Rounds};
 use super::flags::FlagGuard;
@@ -52,9 +52,8 @@ pub(crate) struct QueuedCall {
     pub is_captured: bool,
     /// Set if only some of its work could be queued, once that has run.
     is_abandoned: AtomicBool,
-    /// A captured call has neither of these, since it lives between replays too.
+    /// A captured call has none, since it lives between replays too.
     _waiting: Option<WaitingStream>,
-    _among_threads: Option<CallAmongThreads>,
 }
 
 /// What is on the stream for a call.
@@ -99,14 +98,7 @@ impl QueuedWindows {
 }
 
 impl QueuedCall {
-    pub(super) fn new(
-        device: Device,
-        flags: FlagGuard,
-        form: Form,
-        windows: QueuedWindows,
-        is_captured: bool,
-        is_among_threads: bool,
-    ) -> Self {
+    pub(super) fn new(device: Device, flags: FlagGuard, form: Form, windows: QueuedWindows, is_captured: bool) -> Self {
         flags.is_ready.store(1, SeqCst);
         Self {
             device,
@@ -116,7 +108,6 @@ impl QueuedCall {
             is_captured,
             is_abandoned: false.into(),
             _waiting: (!is_captured).then(WaitingStream::new),
-            _among_threads: (!is_captured && is_among_threads).then(CallAmongThreads::new),
         }
     }
 

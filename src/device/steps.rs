@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use allhands_algorithms::Collective;
 use allhands_transport::{Mesh, Stamp};
 
 use super::exchange::{ExchangeMemory, Notices, Rounds, Setup};
@@ -115,11 +116,18 @@ impl Steps {
         Ok(self.phase)
     }
 
-    /// Goes on with setting up, if `call` has lost its vote and then succeeded. That may wait for all of the device's
-    /// streams and hold the driver up meanwhile, and some stream may be waiting for the call.
+    /// Goes on with setting up, if `call` has lost its vote and then succeeded. Begun any sooner, it could block the
+    /// call, since it may wait for all of the device's streams and hold the driver up meanwhile.
     pub fn finish(&mut self, call: StepsCall) {
-        if self.phase == Phase::Declined {
-            self.setup.advance(&self.notices, device_of(call.data));
+        if self.phase != Phase::Declined {
+            return;
+        }
+        let device = device_of(call.data);
+        self.setup.advance(&self.notices, device);
+        // Through pinned memory, later calls like this one fold their own blocks on the device.
+        let may_fold = call.data.collective == Collective::ReduceScatter && self.memory().ranks == 2;
+        if let Some(device) = device.filter(|_| may_fold) {
+            self.setup.load_kernels(device);
         }
     }
 

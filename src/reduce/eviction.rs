@@ -24,12 +24,13 @@ pub(crate) enum Eviction {
 struct Piece(MaybeUninit<[u8; PIECE_BYTES]>);
 
 impl Kernel<'_> {
-    /// As [`fold_with`](Self::fold_with), with the same bits. A user's function gets no `eviction`.
+    /// As [`fold_with`](Self::fold_with), with the same bits. A user's function gets no `eviction`, and nor does
+    /// any fold on a processor other than x86-64.
     ///
     /// # Safety
     /// As for [`fold`](Self::fold).
     pub(crate) unsafe fn fold_evicting(&self, pool: &ThreadPool, destination: Run, terms: &[Term], eviction: Eviction) {
-        if self.is_custom() {
+        if self.is_custom() || cfg!(not(target_arch = "x86_64")) {
             // SAFETY: the caller's promise.
             return unsafe { self.fold_with(pool, destination, terms) };
         }

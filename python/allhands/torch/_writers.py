@@ -52,16 +52,17 @@ class WriterIndex(Generic[_Call]):
 
     def last(self, memory: Span) -> int:
         """The number of the last call that writes any of `memory`, or else a number below the oldest call's."""
-        # A signal handler that comes back in makes an index of its own, and leaves the copy of the calls alone.
+        # A signal handler that comes back in makes an index of its own.
         index, self._index = self._index, None
-        count, calls = self._calls.added, list(self._calls)
-        first = count - len(calls)
+        count, held = self._calls.added, len(self._calls)
+        first = count - held
         # Starting afresh once most entries are of removed calls keeps the index as small as the calls.
-        if index is None or first - index[1].start > len(calls):
+        if index is None or first - index[1].start > held:
             index = LastWriters(), range(first, first)
         writers, indexed = index
         for number in range(max(first, indexed.stop), count):
-            writers.add(self._written(calls[number - first]), number)
+            if (call := self._calls.get(number)) is not None:
+                writers.add(self._written(call), number)
         last = writers.last(memory)
         self._index = writers, range(indexed.start, count)
         return last

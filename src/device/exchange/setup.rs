@@ -3,6 +3,7 @@
 //! That takes the driver, which the thread that runs queued calls must not use, and compiling the kernels takes about a
 //! second. So it is done on a thread of its own, and calls go through the host meanwhile.
 
+use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::thread::JoinHandle;
@@ -22,6 +23,7 @@ use crate::device::stream::CopyStream;
 pub(in crate::device) struct Setup {
     pub memory: Arc<ExchangeMemory>,
     thread: Option<JoinHandle<()>>,
+    has_loaded_kernels: bool,
 }
 
 enum Stage {
@@ -31,7 +33,7 @@ enum Stage {
 
 impl Setup {
     pub fn new(memory: Arc<ExchangeMemory>) -> Self {
-        Self { memory, thread: None }
+        Self { memory, thread: None, has_loaded_kernels: false }
     }
 
     /// Starts the next stage if the `notices` of a vote allow it, without calling the driver. This rank's buffers in
@@ -40,7 +42,7 @@ impl Setup {
         let (least, memory) = (notices.least_state(), self.memory.clone());
         memory.is_refused.fetch_or(least == State::REFUSES, SeqCst);
         // In this order, so that a stage which ends meanwhile is not run again.
-        if self.thread.as_ref().is_some_and(|it| !it.is_finished()) || memory.is_refused() || memory.ready().is_some() {
+        if self.is_busy() || memory.is_refused() || memory.ready().is_some() {
             return;
         }
         let stage = match (memory.own.get(), device) {
@@ -50,8 +52,19 @@ impl Setup {
         };
         let names: Vec<_> = notices.all.iter().map(|notice| notice.buffer).collect();
         memory.counters.bytes.store(BUFFER_BYTES as u64, Relaxed);
-        self.thread =
-            background::spawn("allhands-setup", move || background::between_calls(|| stage.run(&memory, &names))).ok();
+        self.thread = background::spawn("allhands-setup", move || stage.run(&memory, &names)).ok();
+    }
+
+    /// Has the kernels of the device of this `ordinal` loaded, if the group will do without device memory.
+    pub fn load_kernels(&mut self, ordinal: usize) {
+        if self.memory.is_refused() && !self.is_busy() && !mem::replace(&mut self.has_loaded_kernels, true) {
+            let load = move || _ = Device::get(ordinal).and_then(Kernels::get);
+            self.thread = background::spawn("allhands-setup", load).ok();
+        }
+    }
+
+    fn is_busy(&self) -> bool {
+        self.thread.as_ref().is_some_and(|thread| !thread.is_finished())
     }
 }
 
@@ -72,7 +85,7 @@ impl Stage {
 impl Drop for Setup {
     fn drop(&mut self) {
         match self.thread.take() {
-            thread if self.memory.is_inherited() => std::mem::forget(thread),
+            thread if self.memory.is_inherited() => mem::forget(thread),
             // The memory is then freed by the time that the group has closed.
             Some(thread) if self.memory.may_wait_for_device() => _ = thread.join(),
             _ => {}
@@ -87,10 +100,6 @@ fn allocate(memory: &ExchangeMemory, ordinal: usize, names: &[BufferName]) -> Re
         uuids.iter().position(|&uuid| uuid == name.device).is_some_and(|owner| device.can_reach(owner))
     };
     if let Some(rank) = names.iter().position(|name| !is_reachable(name)) {
-        if names.len() == 2 {
-            // Two ranks fold their own blocks with them through pinned memory too.
-            let _ = Kernels::get(device);
-        }
         return Err(device_error(format!("CUDA device {ordinal} has no peer access to that of rank {rank}")));
     }
     let buffer = ExchangeBuffer::allocate(device, names[memory.rank].device)?;

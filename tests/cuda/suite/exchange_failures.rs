@@ -52,30 +52,6 @@ fn an_error_in_setting_up_fails_no_call() {
 }
 
 #[test]
-fn setting_up_waits_while_a_stream_needs_a_call_from_another_thread() {
-    let _turn = rig::begin();
-    let Some(driver) = rig::stand_in_for("counts") else { return };
-    let exports = driver.count(c"cuIpcGetMemHandle");
-    Harness::new(2).configure(direct_and_ordered).run(move |group| {
-        let stream = stream(group.rank());
-        let start = |buffer| group.start_all_reduce(buffer, Op::Sum).unwrap();
-        let (large, small) = (upload(&stream, &vec![1; LARGE]), upload(&stream, &[1]));
-        if group.rank() == 0 {
-            let works = [start(large), start(small)];
-            testing::barrier();
-            works.into_iter().for_each(|work| drop(work.wait().unwrap()));
-        } else {
-            testing::barrier();
-            start(large).wait().unwrap();
-            std::thread::sleep(MOMENT);
-            assert_eq!(driver.count(c"cuIpcGetMemHandle"), exports);
-            start(small).wait().unwrap();
-        }
-        eventually(|| driver.count(c"cuIpcGetMemHandle") == exports + 2);
-    });
-}
-
-#[test]
 fn an_error_in_a_launch_fails_every_rank() {
     let _turn = rig::begin();
     let Some(driver) = rig::stand_in_for("an error on demand") else { return };

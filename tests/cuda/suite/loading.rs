@@ -65,25 +65,26 @@ fn a_stub_in_the_drivers_place_is_named() {
 }
 
 #[test]
-fn blocking_calls_of_two_ranks_without_peer_access_get_kernels_unless_device_memory_is_off() {
+fn without_peer_access_blocking_calls_load_kernels_only_for_a_reduce_scatter() {
     let Some(driver) = rig::stand_in_for("several devices") else { return };
-    if has_run_as_child(
-        "loading::blocking_calls_of_two_ranks_without_peer_access_get_kernels_unless_device_memory_is_off",
-    ) {
+    if has_run_as_child("loading::without_peer_access_blocking_calls_load_kernels_only_for_a_reduce_scatter") {
         return;
     }
-    for (device_memory, expected) in [(false, 0), (true, 2)] {
-        Harness::new(2).configure(move |builder| direct(builder).device_memory(device_memory)).run(|group| {
-            let stream = stream(2 * group.rank());
-            let (input, mut output) = (upload(&stream, &vec![1; LARGE]), upload(&stream, &vec![0; LARGE / 2]));
-            for _ in 0..2 {
-                group.reduce_scatter(&input, &mut output, Op::Sum).unwrap();
-                assert!(download(&output) == vec![2; LARGE / 2]);
+    for (device_memory, scatters, loads) in [(false, true, 0), (true, false, 0), (true, true, 2)] {
+        Harness::new(2).configure(move |builder| direct(builder).device_memory(device_memory)).run(move |group| {
+            let (stream, count) = (stream(2 * group.rank()), if scatters { LARGE / 2 } else { LARGE });
+            let (input, mut output) = (upload(&stream, &vec![1; LARGE]), upload(&stream, &vec![0; count]));
+            for _ in 0..3 {
+                match scatters {
+                    true => group.reduce_scatter(&input, &mut output, Op::Sum).unwrap(),
+                    false => group.all_reduce_into(&input, &mut output, Op::Sum).unwrap(),
+                }
+                assert!(download(&output) == vec![2; count]);
                 testing::barrier();
                 eventually(|| !rig::has_thread("allhands-setup"));
             }
         });
-        assert_eq!(driver.count(c"cuModuleLoadData"), expected);
+        assert_eq!(driver.count(c"cuModuleLoadData"), loads);
     }
 }
 
