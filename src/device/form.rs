@@ -93,9 +93,10 @@ impl Forms {
         Ok((Form::Steps { count, batch, rounds, fold, memory: self.exchange.clone() }, layout))
     }
 
-    /// Whether the process has more ranks than devices.
-    pub fn has_threads_on_one_device(&self) -> bool {
-        device_count().is_ok_and(|devices| self.neighbours.in_process > devices)
+    /// Whether downloads may have a stream of their own. Ranks that share a process and a device would run out of
+    /// hardware queues sooner, and their copies overlap each other's anyway.
+    pub fn may_use_side_stream(&self) -> bool {
+        device_count().is_ok_and(|devices| self.neighbours.in_process <= devices)
     }
 
     /// A kernel that spins would keep the device from the job's other processes.

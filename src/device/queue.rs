@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allhands_transport::Windows;
-use parking_lot::Mutex;
 
 use super::api::{Library, Stream, device_error};
 use super::capture::Capture;
@@ -22,12 +21,6 @@ use super::queued::{Form, QueuedCall, QueuedWindows};
 use super::stream::CopyStream;
 use crate::executor::{Data, Job};
 use crate::{DType, Op, Place, Result};
-
-/// Held by a rank that shares its process and its device while it queues copies. If two do so at the same moment, the
-/// driver now and then puts one's copies behind the other's wait.
-static QUEUEING_COPIES: Mutex<()> = Mutex::new(());
-/// A rank that holds it for longer may have filled its stream, and be waiting for this one.
-const QUEUEING_PATIENCE: Duration = Duration::from_millis(100);
 
 /// The callers' side of a group's queued calls. It calls the driver, so the thread that runs the calls never uses it.
 pub(crate) struct StreamQueue {
@@ -69,8 +62,7 @@ impl StreamQueue {
             return Err(device_error("its stream is capturing a graph".into()));
         }
         let call = self.reserve(job, stream, (fold, timeout), false)?;
-        // Threads on one device would run out of hardware queues sooner, and their copies overlap each other's anyway.
-        if is_two_way(&call) && !self.forms.has_threads_on_one_device() && side_of(&self.sides, stream).is_none() {
+        if is_two_way(&call) && self.forms.may_use_side_stream() && side_of(&self.sides, stream).is_none() {
             let side = CopyStream::new(stream.device, self.forms.options.high_priority)?;
             self.sides.push((side, Event::new(stream.device)?));
         }
@@ -90,8 +82,6 @@ impl StreamQueue {
         let side = side_of(&self.sides, stream).filter(|_| is_two_way(call));
         // Another thread's staged call may have come ahead of this one since it was prepared.
         let enqueue = Enqueue { call, job, rank: self.rank, stream, awaits_begin: is_anything_staged(), side };
-        let takes_turn = matches!(call.form, Form::Copies { .. }) && self.forms.has_threads_on_one_device();
-        let _turn = takes_turn.then(|| QUEUEING_COPIES.try_lock_for(QUEUEING_PATIENCE));
         // SAFETY: the caller's promise.
         self.order.append(stream, None, || unsafe { enqueue.put() })
     }
