@@ -133,7 +133,12 @@ impl Engine {
 
     /// The ranks that hold `task` up, in rising order. There are none while it waits for this rank's own stream.
     pub fn awaited(&mut self, task: &Task, call: &Call) -> &[usize] {
-        if self.local_wait(call) == Some(LocalWait::Stream) { &[] } else { self.list_awaited(task, call) }
+        if self.waits_for_stream(call) { &[] } else { self.list_awaited(task, call) }
+    }
+
+    /// Whether `call`, which is under way, is behind other work on its CUDA stream.
+    pub fn waits_for_stream(&mut self, call: &Call) -> bool {
+        self.local_wait(call) == Some(LocalWait::Stream)
     }
 
     /// Fails the group if a frame is left over from a call that this rank has finished. Only a call that differed

@@ -32,6 +32,8 @@ pub(crate) struct Matcher {
     pub log: MessageLog,
     /// While this is off, no transfer on a device begins.
     pub may_stage: bool,
+    /// How many times its timeout a transfer may wait for its stream.
+    pub stream_timeout_factor: u32,
     /// The fences of transfers that failed meanwhile, since dropping one calls the driver.
     spent_fences: Vec<Fence>,
     /// Made by the first transfer on a device.
@@ -68,6 +70,7 @@ impl Matcher {
             device_options,
             log,
             may_stage: true,
+            stream_timeout_factor: 1,
             spent_fences: Vec::new(),
             staging: None,
             fenced: VecDeque::new(),
@@ -217,7 +220,7 @@ impl Matcher {
         for transfer in &mut self.fenced {
             let (stalled, timeout) = transfer.measure_stall(closing_since, now);
             sleep = sleep.min(device::poll_interval(stalled.total));
-            if stalled.counted >= timeout {
+            if stalled.counted / self.stream_timeout_factor >= timeout {
                 self.reporter.raise(ErrorKind::Timeout, &device::stuck(timeout));
             }
         }

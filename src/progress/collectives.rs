@@ -19,6 +19,7 @@ use crate::Result;
 use crate::callback::Callback;
 use crate::collective::{Call, Engine, Status, Task};
 use crate::completion::Completion;
+use crate::error::STALL_INTERVAL;
 
 /// How long a caller that waits for a started call tries to take over from whoever is running it.
 const TAKE_OVER_SPIN: Duration = Duration::from_millis(1);
@@ -386,7 +387,13 @@ impl Collectives {
     fn handle_stall(&self, engine: &mut Engine, task: &mut Task, call: &Call, backoff: &mut Backoff) -> Duration {
         let handle = || {
             self.note_wait(engine, task, call, backoff.since());
-            engine.handle_stall(task, call, backoff.waited())
+            let (holds, mut waited) = (&self.context.runtime.holds, backoff.waited());
+            if engine.waits_for_stream(call) {
+                waited /= holds.stream_timeout_factor();
+            } else if call.queued.is_some() && waited >= STALL_INTERVAL {
+                holds.note_stall();
+            }
+            engine.handle_stall(task, call, waited)
         };
         self.context.contain(handle).unwrap_or(Duration::ZERO)
     }

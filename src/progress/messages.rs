@@ -100,7 +100,10 @@ impl Messages {
         let moved = self.step(matcher);
         let need = match matcher.is_busy() {
             // This is done also if something has moved, or steady traffic would keep a lost message from timing out.
-            true if may_sleep => Need::Within(self.contain(matcher, |matcher| matcher.handle_stalls(Instant::now()))),
+            true if may_sleep => {
+                matcher.stream_timeout_factor = self.context.runtime.holds.stream_timeout_factor();
+                Need::Within(self.contain(matcher, |matcher| matcher.handle_stalls(Instant::now())))
+            }
             true => Need::Within(Duration::ZERO),
             false => Need::Nothing,
         };

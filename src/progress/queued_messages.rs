@@ -129,10 +129,11 @@ impl QueuedMessages {
     /// that for the other messages.
     pub fn handle_stalls(&self) -> Need {
         let (now, mut need, mut overdue) = (Instant::now(), Need::Nothing, None::<Duration>);
+        let factor = self.context.runtime.holds.stream_timeout_factor();
         for followed in self.followed.lock().iter_mut().filter(|followed| followed.message.outcome().is_some()) {
             let stalled = now - *followed.stalled_since.get_or_insert(now);
             need = need.min(Need::Within(device::poll_interval(stalled)));
-            overdue = overdue.or(Some(followed.completion.timeout).filter(|&timeout| stalled >= timeout));
+            overdue = overdue.or(Some(followed.completion.timeout).filter(|&timeout| stalled / factor >= timeout));
         }
         if let Some(timeout) = overdue {
             self.context.reporter.raise(ErrorKind::Timeout, &device::stuck(timeout));
