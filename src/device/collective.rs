@@ -144,7 +144,7 @@ impl StagedMemory {
         Ok(())
     }
 
-    /// Whether the call goes round its windows, as one that overlaps the program's own work is likely to.
+    /// Whether the call has enough segments to fill the deepest ring of windows.
     pub fn is_long(&self) -> bool {
         self.counts.segments >= MOST_DEPTH
     }

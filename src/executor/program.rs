@@ -73,8 +73,8 @@ impl Program {
         }
     }
 
-    /// Whether its one step folds a peer's block, which comes as it is, with the same of the rank's input, which nothing
-    /// else reads.
+    /// Whether its one step folds a block that a peer sends unencoded with the same block of the rank's input, which
+    /// nothing else reads.
     pub fn only_folds_one_peer(&self) -> bool {
         let [Round { sends, steps }] = &self.rounds[..] else { return false };
         let [step] = &steps[..] else { return false };

@@ -23,6 +23,7 @@ use crate::device::stream::CopyStream;
 pub(in crate::device) struct Setup {
     pub memory: Arc<ExchangeMemory>,
     thread: Option<JoinHandle<()>>,
+    /// Whether [`load_kernels`](Self::load_kernels) has started a thread.
     has_loaded_kernels: bool,
 }
 
