@@ -70,6 +70,8 @@ pub struct Machine {
     pub dead_device: Option<usize>,
     /// The devices on which a load or an unpin is waiting. No stream or event can be made there meanwhile.
     pub locked_devices: HashSet<usize>,
+    /// The streams for which a copy with pageable memory is waiting. Nothing can be pinned meanwhile.
+    pub pageable_copies: HashSet<usize>,
     /// The names of the [modes](crate::stand_in_set_mode) that are on.
     pub modes: HashSet<String>,
 }

@@ -48,6 +48,7 @@ impl Machine {
     }
 
     pub fn pin(&mut self, address: usize, bytes: usize, is_mapped: bool) -> Outcome {
+        require(self.pageable_copies.is_empty(), Status::Blocked)?;
         let below = self.pinned.range(..address + bytes).next_back();
         require(below.is_none_or(|(start, size)| start + size <= address), Status::AlreadyRegistered)?;
         self.pinned.insert(address, bytes);
@@ -131,7 +132,10 @@ impl Machine {
             return self.queue(handle, device, copy);
         }
         let end = self.end(handle, device)?;
-        self.finish(end)?;
+        let outcome = self.finish(end);
+        self.pageable_copies.remove(&end.stream);
+        self.pageable_copies.extend((outcome == Err(Status::Blocked)).then_some(end.stream));
+        outcome?;
         *self.calls.entry("unpinned copies").or_default() += 1;
         self.queue(handle, device, copy)?;
         self.finish(Point { count: end.count + 1, ..end })

@@ -31,9 +31,31 @@ fn after_an_abort_the_streams_drain_and_a_new_group_uses_them() {
             assert_says(&next.error, ErrorKind::Aborted, "as planned");
 
             let (buffer, new) = (upload(&stream, &[2]), group.subgroup(&group.survivors()).unwrap());
-            assert_eq!(download(&queue_sum(&new, buffer).wait().unwrap()), [4]);
+            assert_eq!(download(&queue_sum(&new, buffer).wait_on_stream().unwrap()), [4]);
         });
     }
+}
+
+#[test]
+fn a_pageable_download_that_keeps_a_peer_thread_from_pinning_ends_at_the_timeout() {
+    let _turn = rig::begin();
+    Harness::new(2).configure(ordered).run(|group| {
+        let stream = rig::stream(0);
+        let buffer = upload(&stream, &[1]);
+        testing::barrier();
+        if group.rank() == 0 {
+            let buffer = queue_sum(&group.with_timeout(Duration::from_secs(6)), buffer).wait_on_stream().unwrap();
+            testing::barrier();
+            stream.clone_dtoh(&buffer).unwrap();
+            let error = group.check().unwrap_err();
+            assert_eq!((error.kind(), error.ranks()), (ErrorKind::Timeout, &[1][..]), "{error}");
+        } else {
+            testing::barrier();
+            // Nothing shows when the peer is inside the driver.
+            std::thread::sleep(Duration::from_secs(3));
+            assert!(!group.start_all_reduce(buffer, Op::Sum).is_ok_and(|work| work.wait().is_ok()));
+        }
+    });
 }
 
 #[test]

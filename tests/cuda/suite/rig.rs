@@ -149,6 +149,8 @@ pub fn upload<T: DeviceRepr>(stream: &Arc<CudaStream>, values: &[T]) -> CudaSlic
 }
 
 pub fn download<T: DeviceRepr>(buffer: &CudaSlice<T>) -> Vec<T> {
+    // The copy would wait too, but keep peers from pinning memory meanwhile.
+    buffer.stream().synchronize().unwrap();
     let values = buffer.stream().clone_dtoh(buffer).unwrap();
     buffer.stream().synchronize().unwrap();
     values
