@@ -39,6 +39,8 @@ struct Followed {
     awaited: Arc<Completion>,
     /// When it was first found to wait for its stream, since an earlier message last ended.
     stalled_since: Option<Instant>,
+    /// When a caller was last found to be waiting for it with a limit beyond its timeout.
+    extended_at: Option<Instant>,
     _hold: Option<(Hold, WaitingStream)>,
 }
 
@@ -80,6 +82,7 @@ impl QueuedMessages {
             completion: completion.clone(),
             awaited: awaited.clone(),
             stalled_since: None,
+            extended_at: None,
             _hold: holds_stream(message).then(|| (self.context.runtime.holds.add(), WaitingStream::new())),
         }));
         Ok(true)
@@ -140,16 +143,18 @@ impl QueuedMessages {
         let (now, mut need, mut overdue) = (Instant::now(), Need::Nothing, None::<Duration>);
         let holds = &self.context.runtime.holds;
         let factor = holds.stream_timeout_factor();
-        for Followed { message, awaited, stalled_since, .. } in self.followed.lock().iter_mut() {
+        for Followed { message, awaited, stalled_since, extended_at, .. } in self.followed.lock().iter_mut() {
             let has_arrived = message.outcome().is_some();
             if has_arrived || message.is_unreached_receive() {
-                let is_extended = awaited.waited(now).is_none();
-                stalled_since.take_if(|_| is_extended);
-                let stalled = now - *stalled_since.get_or_insert(now);
+                let since = *stalled_since.get_or_insert(now);
                 // Until then the matcher is busy with it, and so comes back here.
                 if has_arrived {
-                    need = need.min(Need::Within(device::poll_interval(stalled)));
+                    need = need.min(Need::Within(device::poll_interval(now - since)));
                 }
+                if !awaited.is_done() && awaited.waited(now).is_none() {
+                    *extended_at = Some(now);
+                }
+                let stalled = now - extended_at.map_or(since, |extended_at| since.max(extended_at));
                 overdue = overdue.or(Some(awaited.timeout).filter(|&timeout| stalled / factor >= timeout));
             } else if !message.is_send {
                 *stalled_since = None;

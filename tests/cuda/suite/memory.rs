@@ -10,6 +10,9 @@ use allhands::{Group, Op, Transport};
 use crate::queued::queue_sum;
 use crate::rig::{self, Hold, download, stream, upload, values};
 
+/// How long a held stream keeps an unpinning waiting.
+const UNPINNING: Duration = Duration::from_secs(4);
+
 #[test]
 fn pinned_memory_is_bounded_for_any_size_and_number_of_shapes() {
     let _turn = rig::begin();
@@ -117,7 +120,8 @@ fn no_stream_is_held_while_a_closed_groups_memory_is_being_unpinned() {
     let Some(driver) = rig::stand_in_for("its count of calls") else { return };
     check_call_during_unpinning(driver, |group, buffer| download(&queue_sum(group, buffer).wait().unwrap()) == [2]);
     check_call_during_unpinning(driver, |group, buffer| match group.rank() {
-        0 => group.start_receive(buffer, 1, 0).unwrap().wait().is_ok(),
+        // Its timeout begins only after the unpinning.
+        0 => group.with_timeout(UNPINNING / 2).start_receive(buffer, 1, 0).unwrap().wait().is_ok(),
         _ => group.start_send(buffer, 0, 0).unwrap().wait().is_ok(),
     });
 }
@@ -136,7 +140,7 @@ fn check_call_during_unpinning(driver: rig::StandIn, succeeds: fn(&Group, CudaSl
         closed.close().unwrap();
         rig::eventually(|| driver.count(c"cuMemHostUnregister") > unpinned);
         testing::barrier();
-        hold.release_soon();
+        hold.release_after(UNPINNING);
         let buffer = if group.rank() == 0 { buffer } else { upload(&stream(0), &[1]) };
         assert!(succeeds(&group, buffer));
     });

@@ -200,6 +200,7 @@ fn cudarc_orders_another_stream_behind_a_queued_call() {
             std::thread::sleep(MOMENT);
         }
         let buffer = queue_sum(&group, buffer).wait_on_stream().unwrap();
+        // This waits inside the driver, which does no harm since the peer has nothing left to pin.
         let found = other.clone_dtoh(&buffer).unwrap();
         other.synchronize().unwrap();
         assert_eq!(found, [8]);

@@ -53,7 +53,9 @@ fn a_pageable_download_that_keeps_a_peer_thread_from_pinning_ends_at_the_timeout
             testing::barrier();
             // Nothing shows when the peer is inside the driver.
             std::thread::sleep(Duration::from_secs(3));
-            assert!(!group.start_all_reduce(buffer, Op::Sum).is_ok_and(|work| work.wait().is_ok()));
+            // The call may yet succeed, from what the peer sent before it gave up.
+            drop(group.start_all_reduce(buffer, Op::Sum).map(|work| work.wait().is_ok()));
+            eventually(|| group.check().is_err());
         }
     });
 }

@@ -240,8 +240,12 @@ impl Hold {
 
     /// Lets go after a [`MOMENT`], from another thread.
     pub fn release_soon(self) {
+        self.release_after(MOMENT);
+    }
+
+    pub fn release_after(self, delay: Duration) {
         std::thread::spawn(move || {
-            std::thread::sleep(MOMENT);
+            std::thread::sleep(delay);
             drop(self);
         });
     }

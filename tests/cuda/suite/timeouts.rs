@@ -150,6 +150,32 @@ fn a_longer_wait_extends_the_timeout_of_a_receive_that_its_stream_has_not_reache
 }
 
 #[test]
+fn a_longer_wait_that_has_ended_hides_no_stuck_stream() {
+    let _turn = rig::begin();
+    Harness::new(2).configure(ordered).run(|group| {
+        let stream = prepared_stream([&group, &group]);
+        if group.rank() == 1 {
+            testing::barrier();
+            group.send(&[5][..], 0, 0).unwrap();
+            return testing::barrier();
+        }
+        let (buffer, hurried) = (upload(&stream, &[1]), group.with_timeout(TIMEOUT / 2));
+        let (early, delivery) = hurried.start_early_receive(rig::raw(&buffer, &[(0, 1)]), 1, 0).unwrap();
+        let hold = Hold::new(&stream);
+        early.extend_timeout(Duration::from_secs(3600));
+        // SAFETY: the buffer is kept until the stream has been synchronized.
+        assert_eq!(unsafe { delivery.unwrap().try_put() }, Ok(true));
+        testing::barrier();
+        rig::eventually(|| group.check().is_err());
+        assert!(early.wait().is_ok());
+        assert_says(&group.check().unwrap_err(), ErrorKind::Timeout, "earlier work on its CUDA stream");
+        drop(hold);
+        stream.synchronize().unwrap();
+        testing::barrier();
+    });
+}
+
+#[test]
 fn a_call_behind_one_with_a_far_longer_timeout_still_times_out() {
     let _turn = rig::begin();
     Harness::new(2).configure(ordered).run(|group| {
