@@ -52,8 +52,10 @@ def main() -> int:
 
 def rust() -> Iterator[str]:
     """Reads rustdoc's pages. Unlike its JSON, they need no nightly, and hold the items that other crates define."""
-    run("cargo", "doc", "--locked", "--no-deps", "--all-features")
-    pages = TARGET / "doc" / "allhands"
+    # CI's lints have built them there already.
+    target = TARGET / "lints"
+    run("cargo", "doc", "--locked", "--no-deps", "--all-features", "--target-dir", str(target))
+    pages = target / "doc" / "allhands"
     features = tomllib.loads((ROOT / "Cargo.toml").read_text())["features"]
     yield from (f"feature {feature}" for feature in sorted(features) if not feature.startswith("_"))
 
