@@ -52,28 +52,8 @@ pub(crate) enum LocalWait {
 }
 
 /// Limits the threads of a call beside which the program's own run on. A helper that lost its core would hold it up.
-pub(super) fn leave_cores_free(call: &Call, entry: &Entry, mesh: &Mesh) -> ThreadLimit {
-    let stripes = if entry.algorithm().is_in_shared_memory { 1 } else { mesh.most_stripes() };
-    ThreadLimit::new(most_threads(mesh.pool().threads(), stripes, call.queued.is_some()))
-}
-
-/// Three quarters of the `threads`, rounded up, unless the `stripes` are more. Then a staged call gets one for each. A
-/// queued call's program keeps a core busy, if only by spinning until its stream is idle. So that call gets the fewest
-/// that are as fast as the three quarters: two take no longer over four stripes than three do.
-fn most_threads(threads: usize, stripes: usize, is_queued: bool) -> usize {
-    let share = (3 * threads).div_ceil(4);
-    if is_queued && stripes > share { stripes.div_ceil(stripes.div_ceil(share)) } else { share.max(stripes) }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::most_threads;
-
-    #[test]
-    fn more_stripes_than_threads_give_a_staged_call_more_and_a_queued_call_fewer() {
-        for (threads, stripes, staged, queued) in [(1, 1, 1, 1), (2, 2, 2, 2), (4, 1, 3, 3), (4, 4, 4, 2), (8, 4, 6, 6)]
-        {
-            assert_eq!([false, true].map(|is_queued| most_threads(threads, stripes, is_queued)), [staged, queued]);
-        }
-    }
+pub(super) fn leave_cores_free(entry: &Entry, mesh: &Mesh) -> ThreadLimit {
+    // Three threads take as long over four stripes as two do.
+    let fewest = if entry.algorithm().is_in_shared_memory { 1 } else { mesh.most_stripes() };
+    ThreadLimit::new((3 * mesh.pool().threads()).div_ceil(4).max(fewest))
 }

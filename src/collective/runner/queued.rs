@@ -47,7 +47,7 @@ impl Runner for QueuedRunner {
     ) -> Result<bool, Halt> {
         let queued = call.queued.as_deref().expect("only queued calls have this runner");
         let mut memory = QueuedMemory::new(entry.job(call), queued, &mut self.progress, self.scratch);
-        let _limit = leave_cores_free(call, entry, mesh);
+        let _limit = leave_cores_free(entry, mesh);
         let outcome = self.executor.advance(entry.job(call), kernel, &mut memory, mesh, moved);
         self.local_wait = if memory.waits_for_stream() {
             Some(LocalWait::Stream)

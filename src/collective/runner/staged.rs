@@ -50,7 +50,7 @@ impl Runner for StagedRunner {
         moved: &mut bool,
     ) -> Result<bool, Halt> {
         self.memory.poll_fence(&call.fence).map_err(Halt::Local)?;
-        let _limit = self.memory.is_long().then(|| leave_cores_free(call, entry, mesh));
+        let _limit = self.memory.is_long().then(|| leave_cores_free(entry, mesh));
         self.executor.advance(entry.job(call), kernel, &mut self.memory, mesh, moved)
     }
 
