@@ -7,6 +7,7 @@ they can. "floor-staged" blocks, and sums on the CPU. A "share" is ranks x bytes
 moves bytes in each direction while both are in use. That counts on all ranks sharing one GPU.
 
 Every contender runs once a round, in turn, and its median round counts. One that fails is reported and left out.
+The link takes its turn too, since other users of the host slow it, and as a limit counts by its best round.
 The floors need nvcc, and Gloo a torch with CUDA.
 """
 
@@ -61,9 +62,10 @@ class Field:
                 self._staged_floor = build(folder, "floor_cuda.cc", "-Xcompiler", "-march=native")
             self._stream_floor = stream.result()
 
-    def link_bytes_per_us(self) -> float:
+    def link_bytes_per_us(self) -> list[float]:
+        """One rate, or none if it cannot be measured."""
         times = self._attempt("link", partial(run_floor, self._stream_floor, ["link"], [LINK_BYTES]))
-        return next((cell.size / timing.time_us for cell, timing in times.items()), nan)
+        return [cell.size / timing.time_us for cell, timing in times.items()]
 
     def time(self, table: str, name: str, ranks: int, cells: list[Cell]) -> Times:
         return self._attempt(f"{name} ({table})", partial(self._time, table, name, ranks, cells))
@@ -108,22 +110,32 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         field = Field(program, Path(folder), chosen)
         contenders.PATIENCE_SECONDS = options.patience
-        link_rate = field.link_bytes_per_us()
-        print(f"The link moves {link_rate / 1e3:.1f} GB/s in each direction at once.", flush=True)
         for ranks in options.ranks:
             for table in options.tables:
                 cells = contenders.cells(
                     ["all_reduce"], [THREADS_BYTES] if table == "threads" else options.sizes, ranks
                 )
                 names = [name for name in TABLES[table] if name in chosen]
-                rounds: dict[tuple[str, Cell], list[float]] = {}
-                for name in names * options.rounds:
-                    for cell, timing in field.time(table, name, ranks, cells).items():
-                        rounds.setdefault((name, cell), []).append(timing.time_us)
-                medians = {key: statistics.median(times) for key, times in rounds.items()}
-                medians |= {("link", cell): ranks * cell.size / link_rate for cell in cells}
-                show(table, ranks, names, cells, medians)
+                compare(field, table, ranks, names, cells, options.rounds)
     sys.exit(field.has_failures)
+
+
+def compare(field: Field, table: str, ranks: int, names: list[str], cells: list[Cell], round_count: int) -> None:
+    needs_link = any(first in names and second == "link" for first, second in RATIOS[table])
+    rounds: dict[tuple[str, Cell], list[float]] = {}
+    link_rates: list[float] = []
+    for _ in range(round_count):
+        for name in names:
+            for cell, timing in field.time(table, name, ranks, cells).items():
+                rounds.setdefault((name, cell), []).append(timing.time_us)
+        if needs_link:
+            link_rates += field.link_bytes_per_us()
+    medians = {key: statistics.median(times) for key, times in rounds.items()}
+    medians |= {("link", cell): ranks * cell.size / max(link_rates, default=nan) for cell in cells}
+    show(table, ranks, names, cells, medians)
+    if link_rates:
+        rates = ", ".join(f"{rate / 1e3:.1f}" for rate in link_rates)
+        print(f"The link moved {rates} GB/s in each direction at once.", flush=True)
 
 
 def build(folder: Path, name: str, *arguments: str) -> Path | None:
